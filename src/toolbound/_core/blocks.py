@@ -1,0 +1,31 @@
+"""The API's content blocks, as far as the loop needs to tell them apart."""
+
+from toolbound._core.values import Content, Json
+
+SERVER_CALLS = frozenset({"server_tool_use", "mcp_tool_use"})
+WEB_RESULTS = frozenset({"web_search_tool_result", "web_fetch_tool_result"})
+THINKING = frozenset({"thinking", "redacted_thinking"})
+
+
+def text_block(text: str) -> Json:
+    return {"type": "text", "text": text}
+
+
+def as_blocks(content: Content) -> list[Json]:
+    return [text_block(content)] if isinstance(content, str) else content
+
+
+def result_block(call: Json, content: Content, *, is_error: bool) -> Json:
+    """The `tool_result` that answers a `tool_use` block."""
+    block = {"type": "tool_result", "tool_use_id": call["id"], "content": content}
+    if is_error:
+        block["is_error"] = True
+    if call.get("toolset_name"):
+        block["toolset_name"] = call["toolset_name"]
+    return block
+
+
+def is_programmatic(call: Json) -> bool:
+    """Whether code that the model wrote made this call, and waits for its result."""
+    caller = call.get("caller")
+    return isinstance(caller, dict) and str(caller.get("type")).startswith("code_execution")

@@ -1,0 +1,155 @@
+"""The facts of a run, in the order in which they happen. Its state is a fold over them.
+
+An entry holds what was decided and said, word for word, so that a later release rebuilds the same history.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+from toolbound._core.values import (
+    Caller,
+    Content,
+    Effect,
+    Failure,
+    Json,
+    Limits,
+    Outcome,
+    Reason,
+    Status,
+    Usage,
+)
+
+Adjustment: TypeAlias = Literal["forcing", "thinking", "container", "cache"]
+Flaw: TypeAlias = Literal["invalid_json", "duplicate_id"]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolFacts:
+    """What the core and an auditor need to know of a tool without having its code."""
+
+    effect: Effect
+    polling: bool = False
+    untrusted: bool = False
+    sensitive: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Doubts:
+    """What a conversation has given us reason to be careful about.
+
+    Attributes:
+        unknown: The tools with a call that ended unknown, and none approved since.
+        untrusted: Whether the model has read content that an attacker could have written.
+    """
+
+    unknown: tuple[str, ...] = ()
+    untrusted: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Policy:
+    """The agent's side of a run."""
+
+    model: str
+    tools: dict[str, ToolFacts]
+    read_only: bool
+    stop_on_failure: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Started:
+    """A run begins. `messages` is the conversation so far, and ends with the prompt."""
+
+    run_id: str
+    messages: list[Json]
+    system: Content | None
+    tool_choice: Json | None
+    limits: Limits
+    caller: Caller | None
+    policy: Policy
+    doubts: Doubts
+    container: str | None
+    adjustments: tuple[Adjustment, ...]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replied:
+    """A whole reply arrived.
+
+    Attributes:
+        content: What joins the history. It is empty if nothing does.
+        flaws: The calls that had to be mended in a way that makes them unsafe to run, by id.
+        detail: Why the model refused, if it did.
+    """
+
+    stop_reason: str | None
+    content: list[Json]
+    usage: Usage
+    flaws: dict[str, Flaw] = field(default_factory=dict)
+    container: str | None = None
+    detail: str | None = None
+    request_id: str | None = None
+    attempts: int = 1
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Noted:
+    """The loop told the model something, in a user turn."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Adjusted:
+    """The API rejected one thing in the request, and the run goes on without it.
+
+    Attributes:
+        messages: The history from here on, if it had to change.
+    """
+
+    what: Adjustment
+    messages: list[Json] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Decided:
+    """Someone approved or denied a call. `input` is the digest of the input that they saw."""
+
+    call_id: str
+    input: str
+    approved: bool
+    by: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class WriteStarted:
+    """A write is about to run. `fingerprint` is the same for calls that mean the same."""
+
+    call_id: str
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallFinished:
+    """A call has its result."""
+
+    call_id: str
+    outcome: Outcome
+    reason: str | None
+    result: Content
+    attempts: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    """The run has come to rest."""
+
+    status: Status
+    reason: Reason | None = None
+    error: Failure | None = None
+
+
+Entry: TypeAlias = Started | Replied | Noted | Adjusted | Decided | WriteStarted | CallFinished | Ended

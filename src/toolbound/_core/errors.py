@@ -1,0 +1,44 @@
+"""The exception tree. Expected endings of a run are values, so none of these describes one."""
+
+
+class ToolboundError(Exception):
+    """The base of every exception that toolbound defines."""
+
+
+class NoAnswer(ToolboundError):
+    """`run.text` was read from a run that has no final answer."""
+
+
+class DefinitionError(ToolboundError, ValueError):
+    """A tool, an agent or a run is set up in a way that cannot work."""
+
+
+class RunNotFound(ToolboundError, LookupError):
+    """The journal holds no such run."""
+
+
+class RunConflict(ToolboundError):
+    """The run's state or owner does not allow what was asked."""
+
+
+class JournalError(ToolboundError):
+    """The journal cannot be read or written."""
+
+
+class ToolError(ToolboundError):
+    """Raise it in a tool to tell the model why the call failed. The call is not retried.
+
+    In a write it also asserts that nothing was changed.
+    """
+
+
+class TransientError(ToolError):
+    """A failure that may pass. Reads and idempotent tools are retried; a write's outcome is unknown."""
+
+
+class PermissionDenied(ToolError):
+    """The service behind the tool refused the caller. It is logged as an alert."""
+
+
+class QuotaExceeded(ToolError):
+    """The service behind the tool is out of quota. The tool is refused for the rest of the run."""

@@ -1,0 +1,72 @@
+"""Making text and data safe to send, to compare and to show."""
+
+import hashlib
+import json
+import re
+from typing import Any, NoReturn
+
+# Control characters, line separators, direction overrides and surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
+
+
+def whole_characters(text: str) -> str:
+    """Replace each lone surrogate, which UTF-8 cannot carry, with U+FFFD."""
+    if text.isascii():
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def printable(text: str, *, keep: str = "") -> str:
+    """Spell out whatever could start a line or steer a terminal, except the characters in `keep`."""
+    return _UNPRINTABLE.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def printable_json(value: object, indent: int | None = None) -> str:
+    """JSON in which Chinese stays readable and nothing can steer a terminal."""
+    text = json.dumps(value, ensure_ascii=False, indent=indent)
+    return _UNPRINTABLE.sub(lambda found: "\n" if found[0] == "\n" else f"\\u{ord(found[0]):04x}", text)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def digest(*values: object) -> str:
+    """A fingerprint of JSON values that ignores the order of keys."""
+    return hashlib.sha256(_canonical(values).encode()).hexdigest()[:32]
+
+
+def parse_json(text: str) -> Any:
+    """Parse strictly: Python's reader takes NaN and Infinity, and JSON has neither."""
+
+    def refuse(constant: str) -> NoReturn:
+        raise ValueError(f"{constant} is not JSON")
+
+    try:
+        return json.loads(text, parse_constant=refuse)
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def parse_container(text: str) -> Any:
+    """The list or object that a text is the JSON of, or None."""
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        value = parse_json(text)
+        to_json(value)
+    except (ValueError, RecursionError):
+        return None
+    return value
+
+
+def text_of(content: object) -> str:
+    """The text of a message's or a result's content. Citations split sentences, so nothing is put between."""
+    if isinstance(content, str):
+        return content
+    blocks = content if isinstance(content, list) else []
+    texts = (block.get("text") for block in blocks if isinstance(block, dict) and block.get("type") == "text")
+    return "".join(text for text in texts if isinstance(text, str))

@@ -1,0 +1,151 @@
+"""The small immutable values that cross the public API."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Literal, Self, TypeAlias
+
+from toolbound._core.errors import DefinitionError
+
+Json: TypeAlias = dict[str, Any]
+Content: TypeAlias = str | list[Json]
+Effect: TypeAlias = Literal["read", "idempotent", "write"]
+Outcome: TypeAlias = Literal["ok", "invalid", "denied", "failed", "unknown", "not_run", "pending"]
+Status: TypeAlias = Literal["answered", "stopped", "waiting", "running"]
+Reason: TypeAlias = Literal[
+    "max_rounds",
+    "deadline",
+    "budget",
+    "repeating",
+    "truncated",
+    "refused",
+    "empty",
+    "tool_required",
+    "tool_failed",
+    "api_error",
+    "protocol",
+    "cancelled",
+]
+
+
+def names(value: Iterable[str]) -> frozenset[str]:
+    """A set of names. A lone string is one name, not its letters."""
+    return frozenset([value] if isinstance(value, str) else value)
+
+
+def require_number(name: str, value: object, *, whole: bool = True, zero: bool = False) -> None:
+    """Refuse a setting that is not a positive number."""
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not is_number or not (value > 0 or (zero and value == 0)):  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number"
+        raise DefinitionError(f"{name} must be {kind} {'from' if zero else 'above'} 0, not {value!r}.")
+
+
+@dataclass(frozen=True, init=False)
+class Caller:
+    """Whom a run acts for, as your application authenticated them."""
+
+    id: str
+    scopes: frozenset[str]
+
+    def __init__(self, id: str, scopes: Iterable[str] = ()) -> None:
+        object.__setattr__(self, "id", id)
+        object.__setattr__(self, "scopes", names(scopes))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The bounds of one run.
+
+    Attributes:
+        rounds: Replies from the model.
+        seconds: Working time. Waiting for an approval does not count.
+        tokens: Input, cached and output tokens together, checked after each reply.
+        repeats: How often the same call may return the same result.
+        calls_per_round: Calls in one reply. Those past it are not run.
+        parallel: Reads that run at once.
+        wrap_up: Spend the last round on a closing message, found in `run.last_text`.
+    """
+
+    rounds: int = 20
+    seconds: float = 900
+    tokens: int | None = None
+    repeats: int = 2
+    calls_per_round: int = 64
+    parallel: int = 8
+    wrap_up: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("rounds", "repeats", "calls_per_round", "parallel"):
+            require_number(f"Limits.{name}", getattr(self, name))
+        require_number("Limits.seconds", self.seconds, whole=False)
+        if self.tokens is not None:
+            require_number("Limits.tokens", self.tokens)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts, under the API's names."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_creation_input_tokens: int = 0
+    cache_read_input_tokens: int = 0
+
+    @classmethod
+    def _from_api(cls, usage: Mapping[str, object]) -> Self:
+        counts = (usage.get(field.name) for field in fields(cls))
+        return cls(*(count if isinstance(count, int) else 0 for count in counts))
+
+    @property
+    def total_tokens(self) -> int:
+        cached = self.cache_creation_input_tokens + self.cache_read_input_tokens
+        return self.input_tokens + cached + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cache_creation_input_tokens + other.cache_creation_input_tokens,
+            self.cache_read_input_tokens + other.cache_read_input_tokens,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One call that the model asked for.
+
+    Attributes:
+        input: As the model sent it.
+        reason: A stable code: why the outcome is not `"ok"`, or why the call needs approval.
+        result: The content that the model was given.
+        attempts: How often the function was started.
+    """
+
+    id: str
+    name: str
+    input: Json
+    outcome: Outcome = "pending"
+    reason: str | None = None
+    result: Content | None = None
+    attempts: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What stopped a run, when there is more to say than `run.reason`.
+
+    Attributes:
+        type: The API's `error.type`, or a code of ours such as `"connection_error"`.
+        status: The HTTP status, if there was a response.
+    """
+
+    type: str
+    message: str
+    status: int | None = None
+    request_id: str | None = None
+
+    def __str__(self) -> str:
+        status = f"{self.status} " if self.status else ""
+        request = f" (request {self.request_id})" if self.request_id else ""
+        return f"{status}{self.type}: {self.message}{request}"

@@ -1,0 +1,37 @@
+"""Everything that the loop itself says to the model."""
+
+# A history kept elsewhere is recognised by these two openings, so they must not change.
+UNKNOWN = "Outcome unknown:"
+TOOL_OUTPUT = "[Tool output"
+
+NOTE = "[Automatic note]"
+ASK_FOR_ANSWER = "Your last reply had no text. Please answer now."
+ASK_FOR_ANY_CALL = "You must call one of the tools before you answer."
+ASK_FOR_CALL = "You must call the tool `{name}` before you do anything else."
+ASK_FOR_CLOSING = (
+    "This is your last reply, and no more tools can be called. Say what you found and what is left undone."
+)
+REPEATED = (
+    "You repeated a call of {names} and got the same result. "
+    "Use that result or try something else: repeating it will end the run."
+)
+
+NOT_RUN = {
+    "truncated": "Not run: your reply was cut off at the token limit. Call again, with less input at a time.",
+    "unfinished": "Not run: the turn was paused before it was complete. Call again if it is still needed.",
+    "tool_required": "Not run: the required tool must be called first.",
+    "tool_choice_none": "Not run: tools are switched off for this reply. Answer without them.",
+    "too_many_calls": "Not run: there were too many calls in one reply. Call it again in your next reply.",
+    "earlier_unknown": "Not run: an earlier write in the same reply has an unknown outcome.",
+}
+
+
+def not_run(reason: str) -> str:
+    return NOT_RUN.get(reason) or f"Not run: the run stopped first ({reason})."
+
+
+def unknown(cause: str) -> str:
+    return (
+        f"{UNKNOWN} {cause} It may have taken effect, or may still do so. Do not simply call it again: "
+        "check with a tool that reads, or tell the user."
+    )
