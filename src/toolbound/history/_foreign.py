@@ -1,0 +1,193 @@
+"""Other providers' shapes, and what they are in the Messages API."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from toolbound._core.blocks import text_block
+from toolbound._core.values import Json
+from toolbound.history._findings import DROP, Fault, Fix, Path, put
+from toolbound.history._values import as_text
+
+_ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant"}
+_OPENAI_FIELDS = (
+    "tool_calls",
+    "function_call",
+    "refusal",
+    "annotations",
+    "audio",
+    "reasoning_content",
+    "name",
+)
+_DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
+
+
+def _fault(path: Path, source: str, converted: Any) -> Fault:
+    fix = None if converted is None else put(path, converted, f"Converted it from {source}'s form.")
+    return Fault("foreign_format", path, f"This is in {source}'s form.", fix)
+
+
+def _call(call_id: object, name: object, arguments: object) -> Json:
+    # Arguments that are still a JSON string, and ids that are missing, are mended by their own rules.
+    return {"type": "tool_use", "id": call_id, "name": name, "input": arguments}
+
+
+def _result(call_id: object, content: object, *, is_error: bool = False) -> Json:
+    block = {"type": "tool_result", "tool_use_id": call_id, "content": "" if content is None else content}
+    return block | {"is_error": True} if is_error else block
+
+
+def _fields(value: object) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def _blocks(content: object) -> list[Any]:
+    if isinstance(content, list):
+        return content
+    return (
+        []
+        if content in (None, "")
+        else [content if isinstance(content, dict) else text_block(as_text(content))]
+    )
+
+
+def foreign_message(message: Json, path: Path) -> Fault | None:
+    role, kind, content = message.get("role"), message.get("type"), message.get("content")
+    if role in ("tool", "function"):
+        # The Vercel AI SDK puts whole result blocks into a tool message.
+        whole = isinstance(content, list) and all("toolCallId" in _fields(block) for block in content)
+        blocks = (
+            content
+            if whole and content
+            else [_result(message.get("tool_call_id", message.get("name")), content)]
+        )
+        return _fault(path, "OpenAI", {"role": "user", "content": blocks})
+    if kind == "function_call":
+        call = _call(message.get("call_id"), message.get("name"), message.get("arguments"))
+        return _fault(path, "OpenAI", {"role": "assistant", "content": [call]})
+    if kind == "function_call_output":
+        result = _result(message.get("call_id"), message.get("output"))
+        return _fault(path, "OpenAI", {"role": "user", "content": [result]})
+    if "parts" in message and "content" not in message:
+        return _fault(path, "Gemini", {"role": role or "user", "content": message["parts"]})
+    if isinstance(role, str) and role in _ROLES:
+        return _fault(path, "another provider", message | {"role": _ROLES[role]})
+    if any(field in message for field in _OPENAI_FIELDS):
+        return _fault(path, "OpenAI", _from_openai(message))
+    return None
+
+
+def _from_openai(message: Json) -> Json:
+    calls = [
+        _call(call.get("id"), function.get("name"), function.get("arguments", function.get("args")))
+        for call in map(_fields, _blocks(message.get("tool_calls")))
+        for function in [_fields(call.get("function", call))]
+    ]
+    if function := _fields(message.get("function_call")):
+        calls.append(_call(function.get("name"), function.get("name"), function.get("arguments")))
+    kept = {key: value for key, value in message.items() if key not in _OPENAI_FIELDS}
+    if added := [*_blocks(message.get("refusal")), *calls]:
+        kept["content"] = [*_blocks(message.get("content")), *added]
+    return kept
+
+
+def foreign_block(block: Json, path: Path) -> Fault | None:
+    match block:
+        case {"type": "image", "data": data} if "source" not in block:
+            source = {
+                "type": "base64",
+                "media_type": block.get("mimeType", block.get("mime_type")),
+                "data": data,
+            }
+            return _fault(path, "MCP", {"type": "image", "source": source})
+        case {"type": "resource", "resource": {"text": text}}:
+            return _fault(path, "MCP", text_block(text))
+        case {"type": "resource_link", "uri": _}:
+            return _fault(path, "MCP", text_block(as_text(block)))
+        case {"type": "image_url" | "input_image", "image_url": {"url": str(url)} | str(url)}:
+            return _fault(path, "OpenAI", {"type": "image", "source": _source(url)})
+        case {"type": "file", "file": {"file_data": str(url)}} if _DATA_URL.match(url):
+            return _fault(path, "OpenAI", {"type": "document", "source": _source(url)})
+        case {"type": "input_text" | "output_text", "text": text} | {"type": "refusal", "refusal": text}:
+            return _fault(path, "OpenAI", text_block(text))
+        case {"type": "input_audio", "input_audio": _}:
+            return _fault(path, "OpenAI", None)
+        case {"type": "tool-call", "toolCallId": call_id}:
+            call = _call(call_id, block.get("toolName"), block.get("input", block.get("args")))
+            return _fault(path, "the Vercel AI SDK", call)
+        case {"type": "tool-result", "toolCallId": call_id}:
+            output = block.get("output", block.get("result"))
+            failed = bool(block.get("isError")) or str(_fields(output).get("type")).startswith("error")
+            content = as_text(_fields(output).get("value", output) if "output" in block else output)
+            return _fault(path, "the Vercel AI SDK", _result(call_id, content, is_error=failed))
+        case {"type": _}:
+            return None
+        case {"toolUse": dict(use)}:
+            return _fault(
+                path, "Bedrock Converse", _call(use.get("toolUseId"), use.get("name"), use.get("input"))
+            )
+        case {"toolResult": dict(done)}:
+            result = _result(
+                done.get("toolUseId"), done.get("content"), is_error=done.get("status") == "error"
+            )
+            return _fault(path, "Bedrock Converse", result)
+        case {"functionCall": dict(use)}:
+            return _fault(
+                path, "Gemini", _call(use.get("id", use.get("name")), use.get("name"), use.get("args"))
+            )
+        case {"functionResponse": dict(done)}:
+            return _fault(
+                path, "Gemini", _result(done.get("id", done.get("name")), as_text(done.get("response")))
+            )
+        case {"text": str(text)} if len(block) == 1:
+            return _fault(path, "another provider", text_block(text))
+    return None
+
+
+def split_data_url(url: str) -> tuple[str, str] | None:
+    """The media type and the base64 of a `data:` URL."""
+    found = _DATA_URL.match(url)
+    return (found[1], url[found.end() :]) if found else None
+
+
+def _source(url: str) -> Json:
+    if parts := split_data_url(url):
+        return {"type": "base64", "media_type": parts[0], "data": parts[1]}
+    return {"type": "url", "url": url}
+
+
+def foreign_tool(tool: Json, path: Path) -> Fault | None:
+    if tool.get("type") == "function" or ("parameters" in tool and "input_schema" not in tool):
+        source, function, key = "OpenAI", _fields(tool.get("function", tool)), "parameters"
+    elif "inputSchema" in tool and "input_schema" not in tool:
+        source, function, key = "MCP", tool, "inputSchema"
+    else:
+        return None
+    kept = {field: function[field] for field in ("name", "description") if function.get(field) is not None}
+    return _fault(path, source, kept | {"input_schema": function.get(key) or {"type": "object"}})
+
+
+def foreign_settings(body: Json) -> Iterator[Fault]:
+    choice = body.get("tool_choice")
+    match choice:
+        case "auto" | "none" | "any" | "required":
+            yield _fault(("tool_choice",), "OpenAI", {"type": "any" if choice == "required" else choice})
+        case {"type": "function", "function": {"name": name}} | {"type": "function", "name": name}:
+            yield _fault(("tool_choice",), "OpenAI", {"type": "tool", "name": name})
+    for theirs, ours in (("max_completion_tokens", "max_tokens"), ("stop", "stop_sequences")):
+        if theirs in body:
+            value = [body[theirs]] if isinstance(body[theirs], str) else body[theirs]
+            edits: dict[Path, Any] = {(theirs,): DROP}
+            if value is not None and ours not in body:
+                edits[ours,] = value
+            yield Fault("foreign_format", (theirs,), "This is OpenAI's field.", Fix(f"Used `{ours}`.", edits))
+    for field in (
+        "parallel_tool_calls",
+        "response_format",
+        "frequency_penalty",
+        "presence_penalty",
+        "n",
+        "seed",
+    ):
+        if field in body:
+            yield _fault((field,), "OpenAI", None)

@@ -1,0 +1,97 @@
+"""Mends a request in rounds: scan, fix the most basic faults, and scan again."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from toolbound._core.values import Json
+from toolbound.history import _pairing_repair
+from toolbound.history._check import TOO_DEEP, findings, is_continued, scan
+from toolbound.history._draft import Draft
+from toolbound.history._findings import Fault, Repair
+from toolbound.history._models import restrictions
+from toolbound.history._thinking import stale_thinking
+from toolbound.history._values import plain
+
+T = TypeVar("T")
+
+# Each stage may assume that those before it found nothing. Faults of shape and content come first, as 0.
+_PAIRING = 1
+_STAGES = {
+    **dict.fromkeys(("system_first", "system_unsupported", "system_misplaced"), 2),
+    **dict.fromkeys(("server_call_unfinished", "server_result_orphan", "toolset_mismatch"), 3),
+    **dict.fromkeys(("thinking_last", "text_after_call"), 4),
+    **dict.fromkeys(
+        ("prefill", "trailing_whitespace", "cache_too_many", "cache_ttl_order", "cache_conflict"), 5
+    ),
+}
+# Every round removes a layer of faults. Only data that is nested to defeat us has more layers than this.
+_MAX_ROUNDS = 60
+
+
+def repair(x: T, *, model: str | None = None) -> Repair[T]:
+    """Make a request body or a list of messages valid, with the least change and no output lost.
+
+    `x` is not altered. `model` is as for `check`; when no model is known, thinking after an edit is dropped,
+    since the newer models would reject it.
+    """
+    try:
+        original = plain(x)
+        faults = scan(original, model)
+        if any(_stage(fault) is not None for fault in faults):
+            repaired: Repair[T] = _repair(original, model)
+            # A fault that the API may well let pass is not worth the model's thinking.
+            costly = any(change.code == "stale_thinking" for change in repaired.changes)
+            if not costly or any(f.severity == "error" and _stage(f) is not None for f in faults):
+                return repaired
+        return Repair(original, [], findings(faults))
+    except RecursionError:
+        return Repair(x, [], findings([TOO_DEEP]))
+
+
+def _repair(original: Any, model: str | None) -> Repair[Any]:
+    is_request = type(original) is dict
+    before = original if is_request else {"messages": original}
+    draft = Draft(plain(before))
+    binds = restrictions(model or before.get("model")).binds is not False
+
+    def value() -> Any:
+        return draft.body if is_request else draft.body["messages"]
+
+    for _ in range(_MAX_ROUNDS):
+        faults = mend(draft, lambda: scan(value(), model))
+        if not (stale := list(stale_thinking(before, draft.body, binds=binds))):
+            break
+        draft.mend(stale)
+    return Repair(value(), draft.changes, findings(faults))
+
+
+def mend(draft: Draft, look: Callable[[], list[Fault]]) -> list[Fault]:
+    """Fix what `look` finds until it finds nothing that can be fixed, and return what it found then."""
+    for _ in range(_MAX_ROUNDS):
+        faults = look()
+        stages = [_stage(fault) for fault in faults]
+        first = min((stage for stage in stages if stage is not None), default=None)
+        if first is None:
+            return faults
+        if first == _PAIRING:
+            _pairing_repair.mend_pairing(draft, continued=is_continued(draft.body))
+        else:
+            draft.mend(fault for fault, stage in zip(faults, stages, strict=True) if stage == first)
+    return look()
+
+
+def _stage(fault: Fault) -> int | None:
+    if fault.fix:
+        return _STAGES.get(fault.code, 0)
+    return _PAIRING if fault.code in _pairing_repair.CODES else None
+
+
+def mend_errors(messages: list[Json], *, ignore: tuple[str, ...] = ()) -> list[Json]:
+    """For the loop's own use: mend in place only what the API is known to reject, and keep all thinking."""
+    draft = Draft({"messages": messages})
+    mend(
+        draft,
+        lambda: [f for f in scan(draft.body["messages"]) if f.severity == "error" and f.code not in ignore],
+    )
+    mended: list[Json] = draft.body["messages"]
+    return mended

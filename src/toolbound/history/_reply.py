@@ -1,0 +1,132 @@
+"""Makes a reply fit to be stored. One that the API would take back is left exactly as it came."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from toolbound._core.blocks import SERVER_CALLS, is_programmatic, result_block
+from toolbound._core.entries import Flaw
+from toolbound._core.text import text_of
+from toolbound._core.values import Json
+from toolbound.history._check import scan
+from toolbound.history._content import parse_input
+from toolbound.history._pairing import id_of, is_legal_id
+from toolbound.history._pairing_repair import Ids
+from toolbound.history._repair import mend_errors, repair
+from toolbound.history._values import as_text, is_sendable, value_faults
+
+_GOES_ON = ("tool_use", "end_turn", "pause_turn", "compaction")
+
+
+def mend_reply(
+    message: Json, used_ids: set[str], open_server_calls: Mapping[str, Json]
+) -> tuple[list[Json], dict[str, Flaw]]:
+    """The content to store, and the calls in it that cannot be trusted."""
+    stop_reason = message.get("stop_reason")
+    if stop_reason == "schema_enforcement_failed":
+        return [], {}
+    content = [
+        block
+        for block in message["content"]
+        if type(block) is dict and type(block.get("type")) is str and block["type"] != "tool_result"
+    ]
+    if message.get("incomplete_content") is not None:
+        content = _after_fallback(content)
+    if stop_reason not in _GOES_ON:
+        content = _without_open_server_calls(content)
+    content, flaws = _mend_calls(content, used_ids)
+    content = _mend_content(content, open_server_calls.values()) if content else []
+    # A paused turn is sent as the last message, where the API takes no trailing whitespace.
+    while stop_reason in ("pause_turn", "compaction") and (text := text_of(content[-1:])) != text.rstrip():
+        content[-1:] = [content[-1] | {"text": text.rstrip()}] if text.strip() else []
+        content = _mend_content(content, open_server_calls.values()) if content else []
+    return content, flaws
+
+
+def _after_fallback(content: list[Json]) -> list[Json]:
+    """With resumption, calls ahead of a `fallback` block are a refused model's, and get no result."""
+    last = max((n for n, block in enumerate(content) if block["type"] == "fallback"), default=0)
+    return [block for n, block in enumerate(content) if n >= last or block["type"] != "tool_use"]
+
+
+def _without_open_server_calls(content: list[Json]) -> list[Json]:
+    """The server would run them on the next request, and nothing runs from a reply that was cut."""
+    unfinished = {id_of(block, "id") for block in content if block["type"] in SERVER_CALLS}
+    unfinished -= {id_of(block, "tool_use_id") for block in content}
+    return [
+        block
+        for block in content
+        if not (block["type"] in SERVER_CALLS and id_of(block, "id") in unfinished)
+        and not (is_programmatic(block) and id_of(block["caller"], "tool_id") in unfinished)
+    ]
+
+
+def _mend_calls(content: list[Json], used_ids: set[str]) -> tuple[list[Json], dict[str, Flaw]]:
+    """Ids are made unique within the conversation, since approvals and idempotency keys hang on them."""
+    mended = []
+    flaws: dict[str, Flaw] = {}
+    seen: dict[str, list[Json]] = {}
+    ids: Ids | None = None
+    for block in content:
+        if block["type"] in SERVER_CALLS and type(block.get("id")) is not str:
+            continue
+        if block["type"] != "tool_use":
+            mended.append(block)
+            continue
+        old = id_of(block, "id")
+        twins = seen.setdefault(old, [])
+        if block in twins:
+            continue
+        call = block
+        if twins or old in used_ids or old != block.get("id") or not is_legal_id(old):
+            ids = ids or Ids(used_ids | {id_of(other, "id") for other in content})
+            call = call | {"id": ids.fresh(old)}
+        if twins and old:
+            flaws[call["id"]] = "duplicate_id"
+        twins.append(block)
+        arguments = parse_input(block.get("input"))
+        if arguments is None or _has_non_numbers(arguments):
+            arguments = {"INVALID_JSON": as_text(block["input"])}
+            flaws[call["id"]] = "invalid_json"
+        mended.append(call | {"input": arguments})
+    return mended, flaws
+
+
+def _has_non_numbers(arguments: Json) -> bool:
+    return not is_sendable(arguments) and any(
+        f.code == "not_json" for f in value_faults(arguments, ("input",))
+    )
+
+
+def _mend_content(content: list[Json], open_server_calls: Collection[Json]) -> list[Json]:
+    """Put the reply into the smallest conversation that it can stand in, and mend that."""
+    reply: Json = {"role": "assistant", "content": content}
+    messages: list[Any] = [{"role": "user", "content": "."}]
+    if open_server_calls:
+        messages.append({"role": "assistant", "content": list(open_server_calls)})
+    messages.append(reply)
+    if results := [
+        result_block(block, ".", is_error=False) for block in content if block["type"] == "tool_use"
+    ]:
+        messages.append({"role": "user", "content": results})
+    if any(fault.severity == "error" for fault in scan(messages)):
+        # Converting a foreign block could make a call of it.
+        mend_errors(messages, ignore=("foreign_format",))
+    mended: list[Json] = reply["content"]
+    return mended
+
+
+def without_unfinished_server_calls(messages: list[Json]) -> list[Json]:
+    """What is left of a history once a user's turn must be able to follow it."""
+    return repair([*messages, {"role": "user", "content": "."}]).value[:-1]
+
+
+def mend_result(blocks: list[Json]) -> list[Json]:
+    """The blocks that a tool returned, mended in place. Raises `ValueError` if the API would still refuse."""
+    call = {"type": "tool_use", "id": "call", "name": "tool", "input": {}}
+    result = result_block(call, blocks, is_error=False)
+    messages = mend_errors([{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}])
+    for fault in scan(messages):
+        if fault.severity == "error":
+            raise ValueError(fault.finding().message)
+    mended: list[Json] = result["content"]
+    return mended
