@@ -1,0 +1,3 @@
+from toolbound.cli import main
+
+main()

@@ -1,0 +1,94 @@
+"""A run's deadline and its cancellation, which every wait in the run goes through.
+
+Cancellation is a signal rather than an exception thrown into the loop, so that it can never fall between a
+write and the record of it.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, TypeVar
+
+from toolbound._threads import Interrupt
+
+T = TypeVar("T")
+# How long a task that was cut short gets to close its connections and run its `finally` blocks.
+_GRACE_SECONDS = 0.1
+
+
+class Expired(Exception):
+    """A wait was cut short."""
+
+    def __init__(self, reason: Literal["timeout", "deadline", "cancelled"]) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class Clock:
+    """`raised` holds a `KeyboardInterrupt` or the like from the user's code, to be raised once the run ends."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._origin = time.monotonic()
+        self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.raised: BaseException | None = None
+
+    @property
+    def worked(self) -> float:
+        return time.monotonic() - self._origin
+
+    @property
+    def left(self) -> float:
+        return self._seconds - self.worked
+
+    @property
+    def interruption(self) -> Literal["deadline", "cancelled"] | None:
+        return "cancelled" if self._cancelled.done() else "deadline" if self.left <= 0 else None
+
+    def cancel(self) -> None:
+        if not self._cancelled.done():
+            self._cancelled.set_result(None)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Time spent waiting for a person is not working time."""
+        seconds, self._seconds, since = self._seconds, math.inf, time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds = seconds
+            self._origin += time.monotonic() - since
+
+    async def within(
+        self, work: Coroutine[Any, Any, T], timeout: float = math.inf, *, cancellable: bool = True
+    ) -> T:
+        """The result of `work`, or `Expired`. Work that ignores its cancellation is left behind."""
+        task = asyncio.create_task(work)
+        left = self.left
+        limit = min(timeout, left)
+        awaited: list[asyncio.Future[Any]] = [task, self._cancelled] if cancellable else [task]
+        try:
+            await asyncio.wait(
+                awaited, timeout=None if limit == math.inf else limit, return_when="FIRST_COMPLETED"
+            )
+        except BaseException:
+            task.cancel()
+            raise
+        if task.done():
+            try:
+                return task.result()
+            except Interrupt as interrupt:
+                self.raised = interrupt.__cause__
+                self.cancel()
+                raise Expired("cancelled") from None
+        cancelled = cancellable and self._cancelled.done()
+        task.cancel()
+        task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        await asyncio.wait([task], timeout=_GRACE_SECONDS)
+        raise Expired("cancelled" if cancelled else "timeout" if timeout < left else "deadline")
+
+    async def sleep(self, seconds: float) -> None:
+        """Return early if the run is cancelled."""
+        await asyncio.wait([self._cancelled], timeout=seconds)

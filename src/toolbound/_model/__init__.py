@@ -1,0 +1,1 @@
+"""Talking to the model. Nothing outside this package imports the SDK."""

@@ -1,0 +1,63 @@
+"""Which SDK client a run uses: the application's own, or one made from the environment."""
+
+import asyncio
+import os
+import threading
+from typing import Any
+
+from toolbound._core.errors import DefinitionError
+
+
+def is_async(client: Any) -> bool:
+    return hasattr(client, "__aenter__")
+
+
+def make_client(*, asynchronous: bool, **options: Any) -> Any:
+    import anthropic
+
+    try:
+        client = (anthropic.AsyncAnthropic if asynchronous else anthropic.Anthropic)(**options)
+    except anthropic.AnthropicError as error:
+        raise DefinitionError(f"The client cannot be made: {error}") from None
+    if not (client.api_key or client.auth_token or client.credentials):
+        raise DefinitionError("There is no API key. Set ANTHROPIC_API_KEY.")
+    return client
+
+
+class Clients:
+    """The default client is made on first use, since importing the SDK takes seconds."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        # Connections belong to the event loop that opened them.
+        self._made: dict[asyncio.AbstractEventLoop, Any] = {}
+
+    def get(self) -> Any:
+        if self._pid != os.getpid():
+            self._after_fork()
+        if self._given is not None:
+            return self._given
+        loop = asyncio.get_running_loop()
+        with self._lock:
+            if loop not in self._made:
+                self._made = {other: client for other, client in self._made.items() if not other.is_closed()}
+                self._made[loop] = make_client(asynchronous=True)
+            return self._made[loop]
+
+    def _after_fork(self) -> None:
+        """On a connection shared with the parent, one process could read the other's reply."""
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        # Kept, since collecting them would unregister the parent's sockets from the poller that we share.
+        self._inherited, self._made = self._made, {}
+        if self._given is not None and not is_async(self._given):
+            # Closing a transport closes this process's copies of its sockets, and leaves it usable.
+            http = self._given._client
+            for transport in filter(None, (http._transport, *http._mounts.values())):
+                transport.close()
+
+    async def close(self) -> None:
+        """A client that the application gave us is the application's to close."""
+        if client := self._made.pop(asyncio.get_running_loop(), None):
+            await client.close()

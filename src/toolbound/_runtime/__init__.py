@@ -1,0 +1,1 @@
+"""The one loop, and the two agent classes in front of it."""

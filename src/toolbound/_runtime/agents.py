@@ -1,0 +1,140 @@
+"""`AsyncAgent` and `Agent`: the same engine, awaited or waited for."""
+
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, ClassVar, Literal, Self, Unpack
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.values import Limits
+from toolbound._model.clients import is_async
+from toolbound._runtime.engine import Engine
+from toolbound._runtime.opening import Prompt, RunOptions
+from toolbound._runtime.portal import Portal
+from toolbound._runtime.run import Run
+from toolbound._runtime.settings import Approver, Settings, System, ToolChoice, system_prompt
+from toolbound._runtime.streams import AsyncStream, Stream
+from toolbound._threads import unwrapping
+from toolbound._tools.toolbox import Toolbox
+from toolbound.history._values import plain
+
+
+class BaseAgent:
+    _is_async: ClassVar[bool]
+
+    def __init__(
+        self,
+        model: str,
+        tools: Iterable[Callable[..., Any] | Mapping[str, Any]] = (),
+        *,
+        client: Any = None,
+        system: System = None,
+        max_tokens: int = 16_000,
+        tool_choice: ToolChoice = None,
+        thinking: Mapping[str, Any] | None = None,
+        cache: bool = True,
+        params: Mapping[str, Any] | None = None,
+        limits: Limits = Limits(),  # noqa: B008 (frozen)
+        read_only: bool = False,
+        on_tool_error: Literal["report", "stop"] = "report",
+        approver: Approver | None = None,
+    ) -> None:
+        """An agent holds no conversation, and is safe to share between threads and tasks.
+
+        Args:
+            tools: Tools, plain functions, and the dicts of server tools.
+            client: An `anthropic` client, whose `max_retries` the loop follows. By default one is made from
+                the environment.
+            tool_choice: `"auto"`, `"any"`, `"none"`, a tool's name, or the API's object.
+            cache: Mark each request for prompt caching.
+            params: Any other field of the request, and `betas`.
+            read_only: Refuse every tool that is not declared a read.
+            on_tool_error: `"report"` tells the model of a tool's failure, and `"stop"` ends the run.
+            approver: `(ctx, call)`, sync or async, which returns `True` to let a doubtful call run.
+        """
+        if client is not None and (not hasattr(client, "post") or is_async(client) != self._is_async):
+            wanted = (
+                "an async client, such as AsyncAnthropic"
+                if self._is_async
+                else "a sync client, such as Anthropic"
+            )
+            raise DefinitionError(f"{type(self).__name__} needs {wanted}, and got {type(client).__name__}.")
+        settings = Settings(
+            model=model,
+            toolbox=Toolbox(tools),
+            client=client,
+            system=system_prompt(system),
+            max_tokens=max_tokens,
+            tool_choice=plain(tool_choice),
+            thinking=plain(thinking),
+            cache=cache,
+            params=plain(params or {}),
+            limits=limits,
+            read_only=read_only,
+            on_tool_error=on_tool_error,
+            approver=approver,
+        )
+        self._engine = Engine(settings)
+        # Neither starts anything until a sync call needs it.
+        self._portal = Portal(self._engine.close)
+        weakref.finalize(self, self._portal.close, wait=False).atexit = False
+
+
+class AsyncAgent(BaseAgent):
+    """Runs Claude's tool loop on asyncio."""
+
+    _is_async = True
+
+    async def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run:
+        """See `Agent.run`. Cancelling it lets a write that has started finish, up to its timeout."""
+        with unwrapping():
+            return await self._engine.run(prompt, options)
+
+    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncStream:
+        """Like `run`, as an async context manager that yields the run's events."""
+        return AsyncStream(partial(self._engine.start, prompt, options))
+
+    async def close(self) -> None:
+        """Cancel the runs that are going on, and release what the agent has opened."""
+        await self._engine.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class Agent(BaseAgent):
+    """Runs Claude's tool loop for sync code. It also works inside a running event loop, and after a fork."""
+
+    _is_async = False
+
+    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run:
+        """Go round until the model answers or the run stops. Either way a `Run` is returned.
+
+        Args:
+            prompt: Text, or content blocks.
+            after: A run whose conversation this one continues, with its caller and its doubts.
+            history: Earlier messages that are kept elsewhere. They are repaired if need be, in a copy.
+            caller: Whom the run acts for.
+            deps: Anything that tools need, found in `ctx.deps`.
+            run_id: By default a random one.
+            system: In place of the agent's, as are `tool_choice` and `limits`.
+        """
+        return self._portal.call(self._engine.run, prompt, options)
+
+    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Stream:
+        """Like `run`, as a context manager that yields the run's events."""
+        # The closure holds the agent, whose collection would end the loop under the stream.
+        return Stream(lambda feed: self._engine.start(prompt, options, feed), self._portal)
+
+    def close(self) -> None:
+        """Cancel the runs that are going on, and release what the agent has opened."""
+        self._portal.close(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

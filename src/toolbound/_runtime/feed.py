@@ -1,0 +1,49 @@
+"""Carries events from a run to the one reader of its stream."""
+
+import asyncio
+from collections import deque
+
+from toolbound._runtime.run import Event
+
+
+class Feed:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[Event] = deque()
+        self._closed = False
+        self._asleep = False
+        self._arrived = asyncio.Event()
+        self._idle = asyncio.Event()
+
+    def put(self, event: Event) -> None:
+        """Safe from any thread. The loop is only disturbed if the reader is waiting."""
+        if self._closed:
+            return
+        self._events.append(event)
+        if self._asleep:
+            self._asleep = False
+            self._loop.call_soon_threadsafe(self._arrived.set)
+
+    def close(self, last: Event | None) -> None:
+        self._closed = True
+        if last:
+            self._events.append(last)
+        self._arrived.set()
+
+    async def take(self) -> list[Event]:
+        """All that has arrived, and nothing once the run has ended."""
+        while True:
+            self._arrived.clear()
+            self._asleep = True
+            if self._events or self._closed:
+                self._asleep = False
+                self._idle.clear()
+                return [self._events.popleft() for _ in range(len(self._events))]
+            self._idle.set()
+            await self._arrived.wait()
+
+    async def caught_up(self) -> None:
+        """Wait until the reader has dealt with everything, so that one who leaves prevents what comes next."""
+        while self._events or not self._idle.is_set():
+            self._idle.clear()
+            await self._idle.wait()

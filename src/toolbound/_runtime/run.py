@@ -1,0 +1,112 @@
+"""What a run hands back."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
+
+from toolbound._core import wording
+from toolbound._core.errors import NoAnswer
+from toolbound._core.events import Progress
+from toolbound._core.state import State
+from toolbound._core.text import printable
+from toolbound._core.values import Call, Failure, Json, Reason, Status, Usage
+from toolbound.history._reply import without_unfinished_server_calls
+
+# What happened, and what to do.
+_ENDINGS: dict[Reason | Status, tuple[str, str]] = {
+    "max_rounds": (
+        "It used all of its rounds.",
+        "Raise Limits.rounds, or set Limits.wrap_up for a closing message.",
+    ),
+    "deadline": ("It ran out of time.", "Raise Limits.seconds."),
+    "budget": ("It used up its tokens.", "Raise Limits.tokens."),
+    "repeating": ("The model kept making the same call and getting the same result.", "Look at run.calls."),
+    "truncated": ("The reply was cut off.", "Raise max_tokens, or trim the history."),
+    "refused": ("The model declined.", "Reword the request, or try another model."),
+    "empty": ("The model kept replying with nothing.", "Reword the request."),
+    "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
+    "tool_failed": ("A tool failed.", "Look at run.calls."),
+    "api_error": ("The request failed.", "Once the cause is gone, go on with after=run."),
+    "protocol": (
+        "The reply made no sense to the loop, so nothing in it was run.",
+        "Check the model and the gateway.",
+    ),
+    "cancelled": ("It was cancelled.", "Go on with after=run."),
+    "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
+    "running": ("It has not ended.", "Get it again later, or resume it."),
+}
+
+
+class Run:
+    """A run as it stood when it was returned.
+
+    Attributes:
+        reason: Why a stopped run stopped.
+        error: The cause, for a run that a failure stopped.
+        last_text: Whatever the model last said, answer or not.
+        rounds: How many replies the model gave.
+        usage: The tokens of all rounds.
+    """
+
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self.id: str = state.started.run_id
+        self.status: Status = state.ended.status
+        self.reason: Reason | None = state.ended.reason
+        self.error: Failure | None = state.ended.error
+        self.last_text: str = state.last_text
+        self.rounds: int = state.rounds
+        self.usage: Usage = state.usage
+        self.calls: list[Call] = list(state.calls.values())
+
+    @property
+    def text(self) -> str:
+        """The final answer. Raises `NoAnswer` if there is none, so that a half-finished run cannot pass for one."""
+        if self.status != "answered":
+            raise NoAnswer(
+                f"The run has no answer: {self._explain()} {_ENDINGS[self.reason or self.status][1]}"
+            )
+        return self.last_text
+
+    @property
+    def pending(self) -> list[Call]:
+        """The calls that wait for approval."""
+        return [call for call in self.calls if call.outcome == "pending" and call.reason]
+
+    @cached_property
+    def messages(self) -> list[Json]:
+        """The conversation as plain dicts. Whatever the status, the API takes it once a user turn is added."""
+        return copy.deepcopy(self._history())
+
+    def _history(self) -> list[Json]:
+        state = self._state
+        messages = list(state.messages)
+        if state.asked:
+            messages.append(state.results([self._closed(state.calls[call_id]) for call_id in state.asked]))
+        return without_unfinished_server_calls(messages) if state.open_server_calls else messages
+
+    def _closed(self, call: Call) -> Call:
+        if call.outcome != "pending":
+            return call
+        started = call.id in self._state.writes
+        return replace(call, result=wording.unknown("The call has no result yet.") if started else "Not run.")
+
+    def _explain(self) -> str:
+        """Why there is no answer."""
+        cause = f" {printable(str(self.error)).rstrip('.')}." if self.error else ""
+        return f"{self.reason or self.status}. {_ENDINGS[self.reason or self.status][0]}{cause}"
+
+    def __repr__(self) -> str:
+        ending = f"{self.status}: {self.reason}" if self.reason else self.status
+        return f"<Run {self.id} {ending}, {self.rounds} rounds, {len(self.calls)} calls>"
+
+
+@dataclass(frozen=True, slots=True)
+class Finished:
+    """The last event of a stream."""
+
+    run: Run
+
+
+Event: TypeAlias = Progress | Finished

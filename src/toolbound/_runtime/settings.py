@@ -1,0 +1,110 @@
+"""An agent's settings, checked when it is built so that a mistake does not wait for the first request."""
+
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.values import Call, Content, Json, Limits, require_number
+from toolbound._tools.context import Context
+from toolbound._tools.toolbox import Toolbox
+from toolbound.history._check import scan
+from toolbound.history._values import plain
+
+Approver = Callable[[Context, Call], bool | Awaitable[bool]]
+ToolChoice = str | Mapping[str, Any] | None
+System = str | Iterable[Any] | None
+
+_NOT_PARAMS = {
+    **dict.fromkeys(
+        ("model", "max_tokens", "system", "tools", "tool_choice", "thinking"), "pass it to the agent"
+    ),
+    "messages": "use history=",
+    "stream": "use agent.stream",
+    "thread": "the loop keeps the history itself",
+    "timeout": "set it on the client",
+    "extra_headers": "set default_headers on the client",
+    "extra_query": "set default_query on the client",
+    "extra_body": "put its fields into params",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    toolbox: Toolbox
+    client: Any
+    system: Content | None
+    max_tokens: int
+    tool_choice: ToolChoice
+    thinking: Json | None
+    cache: bool
+    params: Json
+    limits: Limits
+    read_only: bool
+    on_tool_error: Literal["report", "stop"]
+    approver: Approver | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, str) or not self.model.strip():
+            raise DefinitionError(f'model must be a name such as "claude-opus-5-5", not {self.model!r}.')
+        require_number("max_tokens", self.max_tokens)
+        require_type("limits", self.limits, Limits)
+        if self.on_tool_error not in ("report", "stop"):
+            raise DefinitionError(f'on_tool_error must be "report" or "stop", not {self.on_tool_error!r}.')
+        if not (self.approver is None or callable(self.approver)):
+            raise DefinitionError("approver must be a function of (ctx, call).")
+        for field in self.params.keys() & _NOT_PARAMS:
+            raise DefinitionError(f"params cannot hold `{field}`: {_NOT_PARAMS[field]}.")
+        self.check(self.system, self.choice(self.tool_choice))
+
+    @property
+    def betas(self) -> list[str]:
+        betas = self.params.get("betas") or []
+        return [betas] if isinstance(betas, str) else betas
+
+    @property
+    def fixed(self) -> Json:
+        """The part of the request that is the same in every run."""
+        body: Json = {"model": self.model, "max_tokens": self.max_tokens}
+        if self.toolbox.definitions:
+            body["tools"] = self.toolbox.definitions
+        if self.thinking:
+            body["thinking"] = self.thinking
+        return body | {field: value for field, value in self.params.items() if field != "betas"}
+
+    def choice(self, given: ToolChoice) -> Json | None:
+        """The API's object for a tool choice."""
+        if given is None:
+            return None
+        if isinstance(given, str):
+            given = {"type": given} if given in ("auto", "any", "none") else {"type": "tool", "name": given}
+        choice: Json = plain(given)
+        if not isinstance(choice, dict) or choice.get("type") not in ("auto", "any", "none", "tool"):
+            raise DefinitionError(
+                f'tool_choice must be "auto", "any", "none" or a tool\'s name, not {given!r}.'
+            )
+        if choice["type"] == "any" and not self.toolbox.definitions:
+            raise DefinitionError('tool_choice is "any", and there are no tools.')
+        return {"type": "none"} if choice["type"] == "none" else choice
+
+    def check(self, system: Content | None, choice: Json | None) -> None:
+        body = self.fixed | {
+            "system": system,
+            "tool_choice": choice,
+            "messages": [{"role": "user", "content": "."}],
+        }
+        for fault in scan(body):
+            # The loop has its own way to force a call where the API cannot.
+            if fault.severity == "error" and not fault.code.startswith("forcing_"):
+                raise DefinitionError(f"{fault.finding().path}: {fault.finding().message}")
+
+
+def require_type(name: str, value: object, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise DefinitionError(f"{name} must be a {kind.__name__}, not {type(value).__name__}.")
+
+
+def system_prompt(given: System) -> Content | None:
+    prompt: Content | None = plain(given)
+    return None if not prompt or (isinstance(prompt, str) and prompt.isspace()) else prompt

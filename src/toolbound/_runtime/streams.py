@@ -1,0 +1,99 @@
+"""What `agent.stream` returns."""
+
+from collections import deque
+from collections.abc import Awaitable, Callable
+from typing import Self
+
+from toolbound._core.errors import ToolboundError
+from toolbound._runtime.feed import Feed
+from toolbound._runtime.loop import Loop
+from toolbound._runtime.portal import Portal
+from toolbound._runtime.run import Event, Run
+from toolbound._threads import unwrapping
+
+
+class _Reader:
+    _loop: Loop
+
+    def __init__(self, start: Callable[[Feed], Awaitable[Loop]]) -> None:
+        self._start = start
+        self._feed: Feed | None = None
+        self._ready: deque[Event] = deque()
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._feed is not None and self._loop.task.done()
+
+    @property
+    def run(self) -> Run:
+        """The run, once it has ended: after the last event, an early exit or a cancellation."""
+        if not self._has_ended:
+            raise ToolboundError(
+                "The run has not ended. Read the stream to its end, or leave the `with` block."
+            )
+        return self._loop.task.result()
+
+    async def _open(self) -> None:
+        if self._feed:
+            raise ToolboundError("A stream can be entered only once.")
+        feed = Feed()
+        self._loop = await self._start(feed)
+        self._feed = feed
+
+    async def _fill(self) -> None:
+        if self._feed is None:
+            raise ToolboundError("Enter the stream first: `with agent.stream(…) as stream`.")
+        self._ready.extend(await self._feed.take())
+        if not self._ready:
+            await self._loop.result()
+
+    async def _close(self) -> None:
+        await self._loop.stop()
+
+
+class AsyncStream(_Reader):
+    """A run's events, for `async with` and `async for`. Leaving the block early cancels the run."""
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if not self._ready:
+            with unwrapping():
+                await self._fill()
+        if not self._ready:
+            raise StopAsyncIteration
+        return self._ready.popleft()
+
+
+class Stream(_Reader):
+    """A run's events, for `with` and `for`. Leaving the block early cancels the run."""
+
+    def __init__(self, start: Callable[[Feed], Awaitable[Loop]], portal: Portal) -> None:
+        super().__init__(start)
+        self._portal = portal
+
+    def __enter__(self) -> Self:
+        self._portal.call(self._open)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._has_ended:
+            self._portal.call(self._close)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if not self._ready:
+            self._portal.call(self._fill)
+        if not self._ready:
+            raise StopIteration
+        return self._ready.popleft()

@@ -1,0 +1,104 @@
+"""Runs blocking functions off the event loop.
+
+The threads are daemons and their number is not capped, so a function that hangs holds up neither other work
+nor the interpreter's exit. The pools of `concurrent.futures` and anyio are joined at exit.
+"""
+
+import asyncio
+import contextvars
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+_IDLE_SECONDS = 2.0
+_Job = tuple[Callable[[], Any], "asyncio.Future[tuple[Any, BaseException | None]]"]
+
+
+class Interrupt(BaseException):
+    """Carries the like of `KeyboardInterrupt` out of a task, where the real one would end the event loop."""
+
+
+@contextmanager
+def unwrapping() -> Iterator[None]:
+    """Raise what an `Interrupt` carries, now that it has reached the caller."""
+    try:
+        yield
+    except Interrupt as interrupt:
+        raise interrupt.__cause__ or interrupt from None
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._idle: list[SimpleQueue[_Job | None]] = []
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        """Cancelling this abandons the function, since a thread cannot be stopped."""
+        if self._pid != os.getpid():
+            self._pid, self._idle = os.getpid(), []
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = SimpleQueue()
+            threading.Thread(target=self._work, args=(inbox,), name="toolbound-worker", daemon=True).start()
+        context = contextvars.copy_context()
+        done: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
+        inbox.put((lambda: context.run(function, *args), done))
+        value, error = await done
+        if error is not None:
+            raise error
+        return value
+
+    async def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function of the user's, sync or async. All that it raises is an `Exception` or `Interrupt`."""
+        try:
+            value = (
+                function(*args) if inspect.iscoroutinefunction(function) else await self.run(function, *args)
+            )
+            return await value if inspect.isawaitable(value) else value
+        except (Exception, GeneratorExit):
+            raise
+        except (SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            raise RuntimeError(f"The function raised {type(error).__name__}.") from error
+        except BaseException as error:
+            raise Interrupt from error
+
+    def close(self) -> None:
+        with suppress(IndexError):
+            while True:
+                self._idle.pop().put(None)
+
+    def _work(self, inbox: SimpleQueue[_Job | None]) -> None:
+        while self._serve(inbox):
+            pass
+
+    def _serve(self, inbox: SimpleQueue[_Job | None]) -> bool:
+        try:
+            job = inbox.get(timeout=_IDLE_SECONDS)
+        except Empty:
+            # If the inbox is no longer listed, someone has just taken it, and a job is on its way.
+            with suppress(ValueError):
+                self._idle.remove(inbox)
+                return False
+            return True
+        if job is None:
+            return False
+        function, done = job
+        outcome: tuple[Any, BaseException | None]
+        try:
+            outcome = function(), None
+        except BaseException as error:
+            outcome = None, error
+        self._idle.append(inbox)
+        # The loop is closed if the function outlived its run by long enough.
+        with suppress(RuntimeError):
+            done.get_loop().call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
+        return True

@@ -1,0 +1,1 @@
+"""Tools: their definitions, the guard in front of them, and running them."""

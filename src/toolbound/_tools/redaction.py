@@ -1,0 +1,95 @@
+"""Keeps credentials and sensitive fields out of error messages, logs and reports."""
+
+import os
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from toolbound._core.text import parse_container, to_json
+
+MASK = "***"
+_SECRET_WORDS = (
+    r"pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|secret|private|account|signing)[_ -]?key"
+    r"|authorization|credentials?|cookie|密码|密钥|秘钥|口令|令牌"
+)
+_is_secret_name = re.compile(rf"(?:{_SECRET_WORDS})$", re.IGNORECASE).search
+
+# In each, the first group stays and the rest is masked.
+_CREDENTIALS = [
+    re.compile(
+        r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
+    ),
+    re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,200}(?=@)"),
+    re.compile(r"(\b[\w.-]{1,64}:)[^\s/]{1,200}(?=@tcp\()", re.ASCII),
+    re.compile(r"(\b(?:Bearer|Basic) )(?![a-z]+\b)[\w.~+/=-]{6,}", re.ASCII),
+    re.compile(
+        rf"""((?:{_SECRET_WORDS})\\?["']?[ \t]{{0,8}}[=:：][ \t]{{0,8}})(?!(?:Bearer |Basic )?\*\*\*)"""
+        r"""(?:"[^"\n]{0,500}"|'[^'\n]{0,500}'|(?:Bearer |Basic )?[^\s,;&，；。]+)""",
+        re.IGNORECASE,
+    ),
+    re.compile(
+        r"()\b(?:[sr]k[-_][\w-]{12,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}"
+        r"|(?:AKIA|ASIA|LTAI|AKID)[A-Za-z0-9]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)",
+        re.ASCII,
+    ),
+]
+
+
+def scrub(text: str, known: Collection[str] = ()) -> str:
+    """Mask what looks like a credential, the values of secret environment variables, and those in `known`."""
+    return _scrub(text, _with_environment(known))
+
+
+def mask(value: Any, sensitive: Collection[str], known: Collection[str] = ()) -> Any:
+    """A copy of a JSON value without its secret and sensitive fields, at any depth, and with its text scrubbed."""
+    secrets = _with_environment(known)
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: MASK if _is_hidden(key, sensitive) else walk(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        if not isinstance(value, str):
+            return MASK if str(value) in known else value
+        # A list or an object may arrive as a JSON string, and a result always does.
+        parsed = parse_container(value)
+        return _scrub(value, secrets) if parsed is None else to_json(walk(parsed))
+
+    return walk(value)
+
+
+def _with_environment(known: Collection[str]) -> list[str]:
+    """Longest first, so that no secret is left half masked by a shorter one within it."""
+    values = (
+        os.environ.get(name, "") for name in os.environ.keys() - {"PWD", "OLDPWD"} if _is_secret_name(name)
+    )
+    return sorted(
+        {*filter(None, known), *(value for value in values if len(value) >= 8)}, key=len, reverse=True
+    )
+
+
+def _scrub(text: str, secrets: list[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    for pattern in _CREDENTIALS:
+        text = pattern.sub(rf"\g<1>{MASK}", text)
+    return text
+
+
+def _is_hidden(key: object, sensitive: Collection[str]) -> bool:
+    return key in sensitive or bool(_is_secret_name(str(key)))
+
+
+def hidden_values(value: Any, sensitive: Collection[str], hidden: bool = False) -> Iterator[str]:
+    """What `mask` would hide, so that it can also be found where prose repeats it."""
+    if isinstance(value, str) and not hidden:
+        value = parse_container(value)
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from hidden_values(item, sensitive, hidden or _is_hidden(key, sensitive))
+    elif isinstance(value, list):
+        for item in value:
+            yield from hidden_values(item, sensitive, hidden)
+    # Masking every "1" or "no" would leave nothing to read.
+    elif hidden and not isinstance(value, bool | None) and len(str(value).encode(errors="replace")) >= 3:
+        yield str(value)

@@ -1,0 +1,139 @@
+"""Reads a function: its description, its input schema, and how to call it with validated input."""
+
+import inspect
+import re
+import sys
+import typing
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+import docstring_parser
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.text import to_json
+from toolbound._core.values import Json
+from toolbound._tools.context import Context
+from toolbound._tools.redaction import scrub
+from toolbound._tools.validation import InvalidInput
+from toolbound.history._schemas import subschemas
+
+_ARGS_SECTION = re.compile(
+    r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]+.*(?:\n|$)|\n)*", re.MULTILINE
+)
+_CHINESE_HEADING = re.compile(r"^参数[:：][ \t]*$", re.MULTILINE)
+_CHINESE_COLON = re.compile(r"^([ \t]+[A-Za-z_]\w*(?: ?\([^)\n]*\))?)：", re.MULTILINE)
+
+
+def unwrapped(function: Callable[..., Any]) -> Any:
+    """The object that holds a callable's name, docstring and globals."""
+    while isinstance(function, partial):
+        function = function.func
+    return inspect.unwrap(function)
+
+
+class Parameters:
+    """A function's parameters, with their types resolved."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        target = unwrapped(function)
+        if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
+            raise DefinitionError("It is a generator. Return the result instead of yielding it.")
+        # What a partial has bound is the application's business, and not the model's to change.
+        bound = function.keywords if isinstance(function, partial) else {}
+        self.all = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+        self.is_method = bool(self.all) and self.all[0].name == "self" and inspect.isfunction(function)
+        del self.all[: self.is_method]
+        self.hints = {parameter.name: _resolve(parameter, target) for parameter in self.all}
+        self.given = [parameter for parameter in self.all if not _is_context(self.hints[parameter.name])]
+
+    def bind(self, values: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments for a call. Whatever `values` does not name is the context."""
+        args = [values.get(p.name, context) for p in self.all if p.kind is p.POSITIONAL_ONLY]
+        return args, {
+            p.name: values.get(p.name, context) for p in self.all if p.kind is not p.POSITIONAL_ONLY
+        }
+
+
+def _is_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint) or hint
+    return origin is Context or (origin not in (list, dict) and any(map(_is_context, typing.get_args(hint))))
+
+
+def _resolve(parameter: inspect.Parameter, target: Any) -> Any:
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise DefinitionError(f"It takes `{parameter}`. Name each parameter, or use Tool.from_schema.")
+    if parameter.annotation is parameter.empty:
+        return Any
+    # One at a time, so that a return type imported only for type checkers does no harm.
+    holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
+    module = getattr(target, "__globals__", None) or vars(sys.modules[target.__module__])
+    try:
+        return typing.get_type_hints(holder, module, _local_names(target), include_extras=True)["hint"]
+    except NameError as error:
+        raise DefinitionError(
+            f"The type of `{parameter.name}` cannot be found at run time: {error}."
+        ) from None
+
+
+def _local_names(target: Any) -> dict[str, Any]:
+    """Postponed annotations may name classes that are local to the function in which the tool is defined."""
+    names: dict[str, Any] = {}
+    frame = inspect.currentframe()
+    while frame:
+        if getattr(target, "__qualname__", "").startswith(f"{frame.f_code.co_qualname}."):
+            names = dict(frame.f_locals) | names
+        frame = frame.f_back
+    return names
+
+
+def read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The tool's description, and each parameter's."""
+    text = inspect.getdoc(unwrapped(function)) or ""
+    text = _CHINESE_COLON.sub(r"\1: ", _CHINESE_HEADING.sub("Args:", text))
+    notes = {p.arg_name: p.description.strip() for p in docstring_parser.parse(text).params if p.description}
+    return (_ARGS_SECTION.sub("", text) if notes else text).strip(), notes
+
+
+class TypedInput:
+    """The schema of a function's parameters, and the conversion of JSON to their types."""
+
+    def __init__(self, parameters: Parameters, notes: dict[str, str]) -> None:
+        import pydantic
+
+        # Fields get neutral names, since a parameter may be called `json` or `copy`, as pydantic's methods are.
+        self._names = {f"p{n}": parameter.name for n, parameter in enumerate(parameters.given)}
+        fields: dict[str, Any] = {}
+        for field, parameter in zip(self._names, parameters.given, strict=True):
+            hint = parameters.hints[parameter.name]
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[field] = Annotated[hint, pydantic.Field(alias=parameter.name)], default
+            if note := next((m for m in getattr(hint, "__metadata__", ()) if isinstance(m, str)), None):
+                notes = notes | {parameter.name: note}
+        try:
+            self._model = pydantic.create_model("Input", **fields)
+            self.schema: Json = self._model.model_json_schema()
+        except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
+            cause = error.message.split(". ")[0]
+            raise DefinitionError(f"A parameter has a type that JSON cannot express: {cause}.") from None
+        for name, part in self.schema["properties"].items():
+            if name in notes:
+                part.setdefault("description", notes[name])
+        for _, part in list(subschemas(self.schema)):
+            if isinstance(part, dict):
+                part.pop("title", None)
+                # pydantic would drop an unknown key in silence, and the model would think that it was used.
+                if "properties" in part:
+                    part.setdefault("additionalProperties", False)
+
+    def convert(self, data: Json) -> dict[str, Any]:
+        import pydantic
+
+        try:
+            converted = self._model.model_validate_json(to_json(data))
+        except pydantic.ValidationError as error:
+            problems = error.errors(include_url=False, include_input=False)
+            # The application's own validators write some of these messages.
+            raise InvalidInput([(problem["loc"], scrub(problem["msg"])) for problem in problems]) from None
+        return {name: getattr(converted, field) for field, name in self._names.items()}

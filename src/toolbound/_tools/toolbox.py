@@ -1,0 +1,54 @@
+"""The tools of one agent, and the rate limits that its runs share."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.values import Caller, Json
+from toolbound._tools.tool import Tool, tool
+from toolbound.history._settings import is_custom
+from toolbound.history._values import plain
+
+# Anthropic defines these, and the client has to run them.
+_CLIENT_TYPES = ("bash_", "text_editor_", "memory_", "computer_", "browser_", "wait_")
+
+
+class Toolbox:
+    def __init__(self, items: Iterable[Any]) -> None:
+        if callable(items) or isinstance(items, Mapping | str):
+            raise DefinitionError("tools must be a list, even of one tool.")
+        self.tools: dict[str, Tool] = {}
+        self.definitions: list[Json] = []
+        for item in items:
+            if isinstance(item, Mapping):
+                self.definitions.append(_server_tool(plain(item)))
+                continue
+            own = item if isinstance(item, Tool) else tool(item)
+            if own._is_unbound:
+                raise DefinitionError(
+                    f"Tool `{own.name}` is a method. Take it from an instance, not the class."
+                )
+            self.tools[own.name] = own
+            self.definitions.append(plain(own.definition))
+        self.facts = {name: own._facts for name, own in self.tools.items()}
+        if any(own._rate for own in self.tools.values()):
+            from limits.storage import MemoryStorage
+            from limits.strategies import MovingWindowRateLimiter
+
+            self._limiter = MovingWindowRateLimiter(MemoryStorage())
+
+    def within_rate(self, own: Tool, caller: Caller | None, *, spend: bool) -> bool:
+        if own._rate is None:
+            return True
+        ask = self._limiter.hit if spend else self._limiter.test
+        return ask(own._rate, own.name, repr(caller and caller.id))
+
+
+def _server_tool(definition: Json) -> Json:
+    kind = str(definition.get("type"))
+    if is_custom(definition) or kind == "function" or kind.startswith(_CLIENT_TYPES):
+        raise DefinitionError(
+            f"Tool `{definition.get('name', kind)}` runs on your side, so it needs a handler: "
+            "use Tool.from_schema(definition, handler)."
+        )
+    return definition
