@@ -1,0 +1,35 @@
+"""The `toolbound` command."""
+
+import io
+import sys
+
+import typer
+
+from toolbound._core.errors import ToolboundError
+from toolbound.cli import _demo, _run
+from toolbound.cli._terminal import INTERRUPTED, MISUSE, complain
+
+__all__ = ["main"]
+
+app = typer.Typer(
+    help="Run Claude's tool calls safely.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+)
+app.command()(_run.run)
+app.command()(_demo.demo)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="toolbound")
+    except ToolboundError as error:
+        complain(str(error))
+        sys.exit(MISUSE)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)

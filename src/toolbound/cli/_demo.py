@@ -1,0 +1,68 @@
+"""`toolbound demo`."""
+
+import asyncio
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from toolbound._runtime.agents import AsyncAgent
+from toolbound._runtime.engine import Engine
+from toolbound._runtime.streams import AsyncStream
+from toolbound.cli._run import BaseUrlOption, ModelOption, chosen_client, chosen_model
+from toolbound.cli._terminal import FAILED, say
+from toolbound.cli._watching import Watcher
+
+_SCENES = {
+    "A lookup: the model asks, the tool answers, and a failure is reported as one": (
+        "How many DEMO-001 and DEMO-404 are in stock?"
+    ),
+    "Reads run in parallel: bad input is refused, and a service that fails once is retried": (
+        "北京、上海、广州和东京今天天气怎么样？"
+    ),
+    "A write is held back: more than 10 units need approval, and the demo's approver says no": (
+        "Order 500 of DEMO-001."
+    ),
+    "A model that repeats itself is told so, and then stopped": "Keep checking parcel PK-42 until it arrives.",
+}
+
+
+def demo(
+    live: Annotated[bool, typer.Option("--live", help="Use the configured model, not the stand-in.")] = False,
+    model: ModelOption = None,
+    base_url: BaseUrlOption = None,
+) -> None:
+    """Watch the loop work, on sample data. Needs no key."""
+    from toolbound.cli._demo_shop import sample_tools, stand_in
+    from toolbound.testing import FakeClaude
+
+    if (model or base_url) and not live:
+        raise typer.BadParameter("--model and --base-url go with --live.")
+    with ExitStack() as stack:
+        name = chosen_model(model) if live else "stand-in"
+        settings = AsyncAgent(name, sample_tools(), approver=lambda ctx, call: False)._engine.settings
+        if live:
+            client = chosen_client(settings, base_url)
+            say(f"The model is {name}. The tools return sample data.")
+        else:
+            say(
+                "The model here is a scripted stand-in, whose answers are computed from the results it receives."
+            )
+            say(
+                "The loop, the guard and the HTTP are real. The tools return sample data. For a real model: --live."
+            )
+            client = stack.enter_context(FakeClaude(then=stand_in)).async_client()
+        engine, watcher = Engine(replace(settings, client=client)), Watcher(sys.stdout, sys.stdout)
+        runner = stack.enter_context(asyncio.Runner())
+        for number, (title, question) in enumerate(_SCENES.items(), 1):
+            say()
+            say((f"{number}. {title}", "bold"))
+            say(("> ", "dim"), question)
+            if (
+                runner.run(watcher.watch(AsyncStream(partial(engine.start, question, {})))).reason
+                == "api_error"
+            ):
+                raise typer.Exit(FAILED)

@@ -1,0 +1,49 @@
+"""Printing. Text from a user, a model or a tool is never read as markup or as an escape code."""
+
+import sys
+from typing import TYPE_CHECKING, TextIO
+
+from toolbound._core.text import printable, printable_json
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+FAILED, MISUSE, INTERRUPTED = 1, 2, 130
+
+# Text, or text and its Rich style.
+Part = str | tuple[str, str]
+
+
+def console(file: TextIO) -> "Console":
+    from rich.console import Console
+
+    return Console(file=file, soft_wrap=True, markup=False, emoji=False, highlight=False)
+
+
+def say(*parts: Part, file: TextIO | None = None) -> None:
+    """One line, on standard output by default."""
+    file = file or sys.stdout
+    pairs = [
+        (printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts
+    ]
+    if file.isatty():
+        from rich.text import Text
+
+        console(file).print(Text.assemble(*pairs))
+    else:
+        print("".join(text for text, _ in pairs), file=file, flush=True)
+
+
+def complain(message: str) -> None:
+    first, *rest = message.split("\n")
+    say(("error: ", "bold red"), first, file=sys.stderr)
+    for line in rest:
+        say(line, file=sys.stderr)
+
+
+def print_json(value: object, *, indent: int | None = 2, file: TextIO | None = None) -> None:
+    print(printable_json(value, indent), file=file or sys.stdout, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,75 @@
+"""The steps of a FakeClaude's script."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal, TypeAlias
+
+from toolbound._core.blocks import as_blocks, text_block
+from toolbound._core.values import Json
+
+
+class Request(dict[str, Any]):
+    """The body of a request that a FakeClaude received, with its `headers` under lower-case names."""
+
+    def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
+        super().__init__(body)
+        self.headers = {name.lower(): value for name, value in headers.items()}
+
+    @property
+    def results(self) -> list[Json]:
+        """The `tool_result` blocks since the model last spoke."""
+        results: list[Json] = []
+        for message in reversed(self["messages"]):
+            if message["role"] == "assistant":
+                break
+            results[:0] = [
+                block for block in as_blocks(message.get("content") or []) if block["type"] == "tool_result"
+            ]
+        return results
+
+
+def call(name: str, /, **input: Any) -> Json:
+    """A `tool_use` block. It gets a new id each time that it is sent, unless you add one."""
+    return {"type": "tool_use", "name": name, "input": input}
+
+
+class Reply:
+    """A message from the model.
+
+    Args:
+        content: Text and content blocks. A call whose `input` is a string is streamed as it is, valid or not.
+        stop_reason: By default `tool_use` if there is a call, and `end_turn` otherwise.
+        delay: Seconds before the response starts.
+        cut: Break off just before the last block ends: drop the connection (`"drop"`), end the response as
+            if it were whole (`"end"`), or send an `overloaded_error` (`"error"`).
+        fields: More fields of the message, such as `usage` or `container`.
+    """
+
+    def __init__(
+        self,
+        *content: str | Json,
+        stop_reason: str | None = "",
+        delay: float = 0,
+        cut: Literal["drop", "end", "error"] | None = None,
+        **fields: Any,
+    ) -> None:
+        self._content = [text_block(block) if isinstance(block, str) else block for block in content]
+        has_calls = any(block.get("type") == "tool_use" for block in self._content)
+        self._stop_reason = stop_reason if stop_reason != "" else "tool_use" if has_calls else "end_turn"
+        self._delay, self._cut, self._fields = delay, cut, fields
+
+
+@dataclass(frozen=True)
+class HttpError:
+    """An error response in the API's form. Its `type` follows from the status."""
+
+    status: int
+    message: str = "A scripted error."
+    _: KW_ONLY
+    retry_after: float | None = None
+    error_code: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+Fixed: TypeAlias = str | Json | list[str | Json] | Reply | HttpError
+Step: TypeAlias = Fixed | Callable[[Request], Fixed]
