@@ -1,0 +1,45 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import Harness
+
+# No test may reach the real API, nor pick up the credentials or the proxy of whoever runs it.
+for name in list(os.environ):
+    if name.upper().startswith("ANTHROPIC_") or name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
+        del os.environ[name]
+os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:9"
+_home = tempfile.TemporaryDirectory()
+os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = _home.name
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr("toolbound._model.failures._FIRST_BACKOFF_SECONDS", 0.001)
+    monkeypatch.setattr("toolbound._tools.executor._FIRST_BACKOFF_SECONDS", 0.001)
+
+
+@pytest.fixture(params=["sync-json", "sync-stream", "async-json", "async-stream"])
+def every(request):
+    """A harness for each way of running an agent."""
+    with Harness(request.param) as harness:
+        yield harness
+
+
+@pytest.fixture(params=["sync-json", "async-stream"])
+def both(request):
+    """A harness for each agent class."""
+    with Harness(request.param) as harness:
+        yield harness
+
+
+@pytest.fixture
+def one():
+    with Harness("sync-json") as harness:
+        yield harness

@@ -1,0 +1,190 @@
+"""What the tests share."""
+
+import asyncio
+import json
+import os
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from toolbound import Agent, AsyncAgent, history, tool
+from toolbound.testing import FakeClaude
+
+ROOT = Path(__file__).parent.parent
+RECORDINGS = ROOT.parent / "shared" / "recordings"
+MODEL = "claude-sonnet-4-6"
+BINDING_MODEL = "claude-opus-5-5"
+THOUGHT = {"type": "thinking", "thinking": "Let me see.", "signature": "c2lnbmVk"}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+SEARCHING = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "web_search", "input": {"query": "q"}}
+FOUND = {"type": "web_search_tool_result", "tool_use_id": "srvtoolu_1", "content": []}
+PNG = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAADklEQVR42mNogAIGyhgAgIQgARDoahcAAAAASUVORK5CYII="
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": PNG}}
+# Loading the system's certificates for each client would take most of the suite's time.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+needs_recordings = pytest.mark.skipif(
+    not RECORDINGS.is_dir(), reason="the recordings are not part of the project"
+)
+
+
+def exchanges():
+    for path in sorted(RECORDINGS.glob("*.json")):
+        for number, exchange in enumerate(json.loads(path.read_bytes())["exchanges"]):
+            yield f"{path.stem}#{number}", exchange
+
+
+def errors(x, **options):
+    return [finding for finding in history.check(x, **options) if finding.severity == "error"]
+
+
+def assert_continuable(run):
+    messages = json.loads(json.dumps(run.messages, ensure_ascii=False, allow_nan=False).encode())
+    assert messages == run.messages
+    assert not errors({"model": MODEL, "max_tokens": 1, "messages": [*messages, user("And now?")]})
+
+
+def user(*content):
+    return _message("user", content)
+
+
+def assistant(*content):
+    return _message("assistant", content)
+
+
+def _message(role, content):
+    if len(content) == 1 and isinstance(content[0], str):
+        return {"role": role, "content": content[0]}
+    return {"role": role, "content": [text(block) if isinstance(block, str) else block for block in content]}
+
+
+def text(words, **fields):
+    return {"type": "text", "text": words, **fields}
+
+
+def use(call_id, name="lookup", **input):
+    return {"type": "tool_use", "id": call_id, "name": name, "input": input}
+
+
+def result(call_id, content="done", **fields):
+    return {"type": "tool_result", "tool_use_id": call_id, "content": content, **fields}
+
+
+def outcomes(run):
+    return [(call.outcome, call.reason) for call in run.calls]
+
+
+def make_client(url, asynchronous, **options):
+    import anthropic
+
+    kind, http = (
+        (anthropic.AsyncAnthropic, anthropic.DefaultAsyncHttpxClient)
+        if asynchronous
+        else (anthropic.Anthropic, anthropic.DefaultHttpxClient)
+    )
+    return kind(base_url=url, api_key="dummy-key", http_client=http(verify=_NO_CERTIFICATES), **options)
+
+
+def cli(*args, input=None, env=None, cwd=None):
+    command = [sys.executable, "-m", "toolbound", *map(str, args)]
+    stdin = {"stdin": subprocess.DEVNULL} if input is None else {"input": input}
+    encoding = None if isinstance(input, bytes) else "utf-8"
+    return subprocess.run(
+        command,
+        capture_output=True,
+        encoding=encoding,
+        env=os.environ | (env or {}),
+        cwd=cwd,
+        timeout=150,
+        **stdin,
+    )
+
+
+class Shop:
+    """A read and a write that keep count."""
+
+    def __init__(self):
+        self.lookups, self.orders = [], []
+        self.tools = [self.lookup, self.order]
+
+    @tool(effect="read")
+    def lookup(self, sku: str = "A") -> dict:
+        """Read the stock."""
+        self.lookups.append(sku)
+        return {"sku": sku, "stock": 7}
+
+    @tool
+    def order(self, sku: str = "A", qty: int = 1, note: str = "") -> str:
+        """Place an order."""
+        self.orders.append((sku, qty))
+        return f"order {len(self.orders)} placed"
+
+
+class Harness:
+    """Runs agents in one of four ways against a FakeClaude, and holds every run to the protocol."""
+
+    def __init__(self, mode):
+        self.asynchronous, self.streamed = mode.startswith("async"), mode.endswith("stream")
+        self.fake = FakeClaude()
+        self.shop = Shop()
+        self.events = []
+        self.runner = asyncio.Runner()
+        self._opened = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for opened in reversed(self._opened):
+            self.wait(opened.close())
+        self.runner.close()
+        self.fake.close()
+
+    def wait(self, value):
+        return self.runner.run(value) if asyncio.iscoroutine(value) else value
+
+    def client(self, url=None, **options):
+        self._opened.append(client := make_client(url or self.fake.url, self.asynchronous, **options))
+        return client
+
+    def agent(self, tools=None, *, model=MODEL, client=None, **options):
+        kind = AsyncAgent if self.asynchronous else Agent
+        agent = kind(
+            model, self.shop.tools if tools is None else tools, client=client or self.client(), **options
+        )
+        self._opened.append(agent)
+        return agent
+
+    def ask(self, agent, prompt="Go.", **options):
+        if not self.streamed:
+            run = self.wait(agent.run(prompt, **options))
+        elif self.asynchronous:
+            run = self.wait(self._read(agent.stream(prompt, **options)))
+        else:
+            with agent.stream(prompt, **options) as stream:
+                self.events = list(stream)
+            run = stream.run
+        assert self.fake.rejections == []
+        assert_continuable(run)
+        return run
+
+    async def _read(self, stream):
+        async with stream:
+            self.events = [event async for event in stream]
+        return stream.run
+
+    def play(self, *script, times=1, tools=None, caller=None, **options):
+        """Run a new agent against these replies, repeated `times` times."""
+        self.fake.add(*script * times)
+        return self.ask(self.agent(tools, **options), caller=caller)
+
+    @property
+    def requests(self):
+        return self.fake.requests
+
+    def told(self, request=-1):
+        """All that the last message of a request says."""
+        return json.dumps(self.requests[request]["messages"][-1], ensure_ascii=False)

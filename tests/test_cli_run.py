@@ -1,0 +1,202 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import MODEL, cli
+
+from toolbound.testing import FakeClaude, HttpError, Reply, call
+
+TOOLS = '''
+import pathlib, time
+from toolbound import tool
+
+print("noise at import")
+
+@tool(effect="read", sensitive=["pin"])
+def lookup(sku: str, pin: str = "") -> dict:
+    """查询库存。"""
+    print("noise from a tool")
+    return {"sku": sku, "stock": 7, "pin": pin}
+
+@tool(approval=True)
+def order(qty: int) -> str:
+    """Order."""
+    return f"ordered {qty}"
+
+@tool(effect="write", scopes={"ops"})
+def slow() -> str:
+    """Write slowly."""
+    while not pathlib.Path("go").exists():
+        time.sleep(0.01)
+    return "written"
+
+def helper():
+    """Not a tool."""
+'''
+
+
+@pytest.fixture
+def fake():
+    with FakeClaude() as server:
+        yield server
+
+
+@pytest.fixture
+def env(fake):
+    return {"ANTHROPIC_API_KEY": "dummy-key", "ANTHROPIC_MODEL": MODEL, "ANTHROPIC_BASE_URL": fake.url}
+
+
+@pytest.fixture
+def run(tmp_path, env):
+    (tmp_path / "tools.py").write_text(TOOLS, "utf-8-sig", newline="\r\n")
+    return lambda *args, input=None, **changes: cli(
+        "run", *args, input=input, env=env | changes, cwd=tmp_path
+    )
+
+
+def test_the_answer_goes_to_stdout_and_all_else_to_stderr(run, fake):
+    fake.add(call("lookup", sku="A\x1b[2J[bold]", pin="97531"), "库存 7\x1b[31m\n[red]件")
+    done = run("--tools", "tools.py", "库存？")
+    assert (done.returncode, done.stdout) == (0, "库存 7\\x1b[31m\n[red]件\n")
+    assert '→ lookup {"sku": "A\\u001b[2J[bold]", "pin": "***"}' in done.stderr
+    assert ("noise from a tool" in done.stderr, "97531" in done.stderr, "\x1b" in done.stderr) == (
+        True,
+        False,
+        False,
+    )
+    assert ([t["name"] for t in fake.requests[0]["tools"]], fake.requests[0]["stream"]) == (
+        ["lookup", "order", "slow"],
+        True,
+    )
+
+
+def test_flags_override_the_environment_and_a_stop_exits_1(run, fake):
+    fake.add(call("order", qty=1), call("lookup", sku="A", pin="97531"))
+    flags = ["--json", "--read-only", "--max-rounds", 2, "--model", "other", "--base-url", fake.url]
+    done = run("--tools", "tools.py", *flags, "Go.", ANTHROPIC_BASE_URL="http://127.0.0.1:9")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["reason"], report["text"], fake.requests[0]["model"]) == (
+        1,
+        "max_rounds",
+        None,
+        "other",
+    )
+    assert [(c["reason"], c["input"].get("pin")) for c in report["calls"]] == [
+        ("read_only", None),
+        ("max_rounds", "***"),
+    ]
+
+
+def test_a_chat_keeps_its_history_and_asks_for_approval(run, fake):
+    fake.add(
+        *[step for qty in (1, 2, 3) for step in (call("order", qty=qty), lambda r: r.results[0]["content"])]
+    )
+    done = run("--tools", "tools.py", input="One.\ny\n\nTwo.\nn\nThree.\n")
+    assert [line[:9] for line in done.stdout.splitlines()] == ["ordered 1", "Denied, s", "Denied, s"]
+    assert (done.returncode, done.stderr.count("Run it?"), len(fake.requests[-1]["messages"])) == (0, 3, 11)
+
+
+@pytest.mark.parametrize("agent", ["Agent(client=anthropic.Anthropic(), **own)", "AsyncAgent(**own)"])
+def test_an_agent_of_the_users_own_is_run(run, fake, tmp_path, agent):
+    own = "own = dict(model='mine', tools=[lookup], system='Be brief.')"
+    (tmp_path / "app.py").write_text(
+        f"import anthropic\nfrom toolbound import *\nfrom tools import *\n{own}\nbot = {agent}"
+    )
+    fake.add(call("lookup", sku="A"), "Seven.")
+    assert run("--agent", "app:bot", "Stock?").stdout == "Seven.\n"
+    assert (fake.requests[0]["model"], fake.requests[0]["system"]) == ("mine", "Be brief.")
+
+
+def test_an_api_failure_is_explained(run, fake):
+    fake.add(HttpError(401, "invalid x-api-key"))
+    done = run("Go.")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "401 authentication_error: invalid x-api-key (request req_0001)" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "source", "changes", "says"),
+    [
+        ([], None, {"ANTHROPIC_API_KEY": ""}, "Set ANTHROPIC_API_KEY"),
+        ([], None, {"ANTHROPIC_MODEL": ""}, "Pass --model"),
+        (["--base-url", "localhost:1"], None, {}, "must start with http"),
+        (["--tools", "gone.py"], None, {}, "There is no file gone.py"),
+        (["--tools", "x.py"], b"def f(): pass", {}, "Decorate functions with @tool"),
+        (["--tools", "x.py"], b"def f(:", {}, "SyntaxError"),
+        (["--tools", "x.py"], b"\n\nimport gone", {}, "(x.py, line 3): ModuleNotFoundError"),
+        (["--tools", "x.py"], "x = '库存'".encode("gbk"), {}, "Save it as UTF-8"),
+        (["--tools", "x.py"], "x = 1".encode("utf-16"), {}, "Save it as UTF-8"),
+        (
+            ["--tools", "x.py"],
+            b"import toolbound\n@toolbound.tool\ndef f(): pass",
+            {},
+            "`f`: It has no description",
+        ),
+        (["--agent", "x"], None, {}, "module:name"),
+        (["--agent", "x:agent"], b"import toolbound\nbot = toolbound.Agent('m')", {}, "Try x:bot"),
+    ],
+)
+def test_misuse_gets_one_line_and_exits_2(run, tmp_path, args, source, changes, says):
+    if source:
+        (tmp_path / "x.py").write_bytes(source)
+    done = run(*args, "Go.", **changes)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (2, "", 1)
+    assert says in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("reply", "cue", "shows"),
+    [
+        (call("slow"), "→ slow", "✓ slow [ok]"),
+        (call("order", qty=1), "This needs approval", "[not_run]"),
+        (call("lookup", sku="A"), "✓ lookup", "stopped: cancelled"),
+    ],
+)
+def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
+    fake.add(reply, Reply("Late.", delay=600))
+    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "Go."]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
+        next(line for line in process.stderr if cue in line)
+        process.send_signal(signal.SIGINT)
+        (tmp_path / "go").touch()
+        rest = process.stderr.read()
+    assert (process.returncode, shows in rest, "Traceback" in rest) == (130, True, False)
+
+
+def test_the_demo_needs_no_key():
+    done = cli("demo")
+    assert (done.returncode, done.stderr) == (0, "")
+    for line in (
+        "scripted stand-in",
+        "DEMO-001 has 7 in stock (sample data). SKU DEMO-404 not found.",
+        "北京晴，-3°C。上海多云，8°C。广州小雨，17°C。东京查不到。",
+        "2 attempts",
+        "[denied]",
+        "stopped: repeating",
+    ):
+        assert line in done.stdout
+
+
+def test_the_live_demo_uses_the_configured_model(fake, env):
+    fake.add(
+        call("lookup_stock", sku="DEMO-001"), lambda r: f"Live: {r.results[0]['content']}", *["Fine."] * 3
+    )
+    done = cli("demo", "--live", env=env)
+    assert (done.returncode, {request["model"] for request in fake.requests}) == (0, {MODEL})
+    assert ('Live: {"sku":"DEMO-001","stock":7' in done.stdout, "stand-in" in done.stdout) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "args", [["-c", "import toolbound, toolbound.testing"], ["-m", "toolbound", "--help"]]
+)
+def test_the_sdk_is_not_imported_until_it_is_needed(args):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *args], capture_output=True, text=True, check=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "toolbound" in imported
+    assert not imported & {"anthropic", "httpx2", "pydantic", "jsonschema"}

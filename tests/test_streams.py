@@ -1,0 +1,194 @@
+"""Events, early exits, cancellation and Ctrl-C."""
+
+import asyncio
+import os
+import signal
+import threading
+
+import anyio
+import pytest
+from support import THOUGHT, Harness, assert_continuable, outcomes
+
+from toolbound import (
+    Finished,
+    RoundFinished,
+    TextDelta,
+    ThinkingDelta,
+    ToolboundError,
+    ToolFinished,
+    ToolStarted,
+    tool,
+)
+from toolbound.testing import Reply, call
+
+
+@pytest.fixture(params=["sync-stream", "async-stream"])
+def streamed(request):
+    with Harness(request.param) as harness:
+        yield harness
+
+
+@pytest.fixture
+def awaited():
+    with Harness("async-stream") as harness:
+        yield harness
+
+
+def leave_at(harness, agent, kind):
+    async def read(stream):
+        async with stream:
+            async for event in stream:
+                if isinstance(event, kind):
+                    await asyncio.sleep(0.05)
+                    break
+
+    stream = agent.stream("Go.")
+    if harness.asynchronous:
+        harness.wait(read(stream))
+    else:
+        with stream:
+            next(event for event in stream if isinstance(event, kind))
+    assert_continuable(stream.run)
+    return stream.run
+
+
+def test_events_come_in_order(streamed):
+    answer = "库存是 7 件。" * 5
+    run = streamed.play([THOUGHT, "Checking.", call("lookup"), call("nope")], answer)
+    kinds = [type(event) for event in streamed.events]
+    assert kinds == [
+        *(ThinkingDelta, TextDelta, RoundFinished, ToolStarted, ToolFinished, ToolFinished),
+        *(TextDelta, TextDelta, TextDelta, TextDelta, RoundFinished, Finished),
+    ]
+    thinking, _, first, started, *_, last, finished = streamed.events
+    assert "".join(event.text for event in streamed.events[6:10]) == answer
+    assert (thinking.text, first.stop_reason, started.call.outcome) == ("Let me see.", "tool_use", "pending")
+    assert {event.call.id: event.call for event in streamed.events[4:6]} == {c.id: c for c in run.calls}
+    assert (finished.run, first.usage + last.usage) == (run, run.usage)
+
+
+@pytest.mark.parametrize("kind", [TextDelta, RoundFinished])
+def test_leaving_early_prevents_the_calls(streamed, kind):
+    streamed.fake.add(["Ordering.", call("order")], "Never.")
+    run = leave_at(streamed, streamed.agent(), kind)
+    assert (run.reason, streamed.shop.orders, len(streamed.requests)) == ("cancelled", [], 1)
+
+
+def test_leaving_early_lets_a_started_write_finish(streamed):
+    @tool
+    async def slow() -> str:
+        """Write slowly."""
+        await asyncio.sleep(0.2)
+        return "written"
+
+    streamed.fake.add([call("slow"), call("order")], "Never.")
+    run = leave_at(streamed, streamed.agent([slow, streamed.shop.order]), ToolStarted)
+    assert (run.reason, outcomes(run)) == ("cancelled", [("ok", None), ("not_run", "cancelled")])
+
+
+def test_a_cancelled_write_is_waited_for_only_up_to_its_timeout(streamed):
+    hang = tool(
+        lambda: asyncio.Event().wait(), name="hang", description="Hang.", effect="idempotent", timeout=1
+    )
+    streamed.fake.add(call("hang"))
+    run = leave_at(streamed, streamed.agent([hang]), ToolStarted)
+    assert (outcomes(run), run.calls[0].attempts) == ([("unknown", "timeout")], 1)
+
+
+def test_a_stream_must_be_entered_and_ended(one):
+    stream = one.agent().stream("Go.")
+    with pytest.raises(ToolboundError, match="Enter the stream"):
+        next(stream)
+    with stream, pytest.raises(ToolboundError, match="has not ended"):
+        _ = stream.run
+    assert (stream.run.reason, one.requests) == ("cancelled", [])
+
+
+def test_row_13_cancellation_keeps_the_finished_order(awaited):
+    hanging = asyncio.Event()
+
+    @tool(effect="read")
+    async def hang() -> None:
+        """Hang."""
+        hanging.set()
+        await asyncio.Event().wait()
+
+    agent = awaited.agent([hang, awaited.shop.order])
+    stream = agent.stream("Go.")
+
+    async def main():
+        task = asyncio.create_task(awaited._read(stream))
+        await hanging.wait()
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    awaited.fake.add([call("order"), call("hang")], "It was ordered.")
+    awaited.wait(main())
+    assert (stream.run.reason, outcomes(stream.run)) == ("cancelled", [("ok", None), ("failed", "cancelled")])
+    assert (awaited.ask(agent, after=stream.run).text, awaited.shop.orders) == ("It was ordered.", [("A", 1)])
+
+
+@pytest.mark.parametrize("framework", ["asyncio", "anyio"])
+def test_cancelling_run_waits_for_a_started_write(awaited, framework):
+    log, cancel = [], []
+
+    @tool
+    async def slow() -> None:
+        """Write slowly."""
+        cancel[0]()
+        await asyncio.sleep(0.1)
+        log.append("written")
+
+    async def main():
+        with anyio.CancelScope() as scope:
+            cancel.append(scope.cancel if framework == "anyio" else asyncio.current_task().cancel)
+            try:
+                await awaited.agent([slow]).run("Go.")
+            except asyncio.CancelledError:
+                log.append("cancelled")
+
+    awaited.fake.add(call("slow"), "Never.")
+    awaited.wait(main())
+    assert (log, len(awaited.requests)) == (["written", "cancelled"], 1)
+
+
+def test_row_13_ctrl_c_waits_for_a_started_write_and_propagates(one):
+    log = []
+
+    @tool
+    def slow() -> None:
+        """Write slowly."""
+        threading.Event().wait(0.1)
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait(0.3)
+        log.append("written")
+
+    one.fake.add([call("slow"), call("order")], "Never.")
+    with pytest.raises(KeyboardInterrupt):
+        one.agent([slow, one.shop.order]).run("Go.")
+    assert (log, one.shop.orders, len(one.requests)) == (["written"], [], 1)
+
+
+def test_ctrl_c_inside_a_tool_propagates_and_the_agent_survives(every):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    agent = every.agent([tool(interrupt, description="Interrupt.")])
+    every.fake.add(call("interrupt"), "Next.")
+    with pytest.raises(KeyboardInterrupt):
+        every.ask(agent)
+    assert every.ask(agent).text == "Next."
+
+
+def test_closing_an_agent_cancels_its_runs(one):
+    agent, runs = one.agent(), []
+    arrived = threading.Event()
+    one.fake.add(lambda request: arrived.set() or Reply("Late.", delay=600))
+    thread = threading.Thread(target=lambda: runs.append(agent.run("Go.")))
+    thread.start()
+    arrived.wait()
+    agent.close()
+    thread.join()
+    assert runs[0].reason == "cancelled"
