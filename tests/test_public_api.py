@@ -39,9 +39,7 @@ def describe(name, value):
         if dataclasses.is_dataclass(value):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(value))
         for key, member in inspect.getmembers(value):
-            if (not key.startswith("_") and not hasattr(dict, key)) or (
-                key == "get" and not issubclass(value, dict)
-            ):
+            if not key.startswith("_") and not (issubclass(value, dict) and hasattr(dict, key)):
                 yield from (parameters(f"{name}.{key}", member) if callable(member) else [f"{name}.{key}"])
 
 

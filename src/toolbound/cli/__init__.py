@@ -6,7 +6,7 @@ import sys
 import typer
 
 from toolbound._core.errors import ToolboundError
-from toolbound.cli import _demo, _run
+from toolbound.cli import _demo, _history, _run
 from toolbound.cli._terminal import INTERRUPTED, MISUSE, complain
 
 __all__ = ["main"]
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(_run.run)
 app.command()(_demo.demo)
+app.command()(_history.check)
+app.command()(_history.repair)
 
 
 def main() -> None:

@@ -10,7 +10,7 @@ from toolbound.history._content import Contents, read_blocks, read_messages
 from toolbound.history._findings import DROP, Fault, Finding, Fix, Path, put, quote
 from toolbound.history._models import Restrictions, restrictions
 from toolbound.history._pairing import pairing_faults
-from toolbound.history._settings import setting_faults
+from toolbound.history._settings import lacking, setting_faults
 from toolbound.history._turns import (
     SERVER_RESULTS,
     ending_faults,
@@ -113,6 +113,10 @@ def _order_faults(body: Json, contents: Contents, limits: Restrictions, is_reque
         yield from ending_faults(body, rows, limits, is_request=is_request, paused=bool(pending))
     if is_request and (pending or body.get("thinking")):
         yield from open_turn_faults(body, rows, server_call_open=bool(pending))
+    if "citations" in limits.lacks:
+        for i, _, blocks in rows:
+            cited = (j for j, block in enumerate(blocks) if block.get("citations") == {"enabled": True})
+            yield from (lacking(("messages", i, "content", j, "citations"), "citations") for j in cited)
     if is_request and "tool_result" in contents.kinds and not continued:
         yield from _running_faults(body, contents)
 

@@ -189,6 +189,9 @@ CODES = {
         "Use `auto` with an instruction.",
         'tool_choice: type "tool" and "any" are not supported for this model.',
     ),
+    "unsupported_by_model": Code(
+        "Do without it, or use a newer model.", "This model does not support $subject."
+    ),
     "out_of_range": Code("Choose a value within the range.", "$path: range: $subject"),
     # Caching
     "cache_too_many": Code(

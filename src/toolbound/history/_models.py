@@ -9,36 +9,41 @@ class Restrictions(NamedTuple):
 
     Attributes:
         binds: Whether a thinking signature covers everything before its block.
-        refused_thinking: The values of `thinking.type` that get a 400.
+        lacks: The values of `thinking.type`, and the other features, that get a 400.
     """
 
     prefill: bool | None = None
     forcing: bool | None = None
     system_messages: bool | None = None
     binds: bool | None = None
-    refused_thinking: tuple[str, ...] = ()
+    lacks: tuple[str, ...] = ()
 
-
-_MANUAL, _OFF, _ADAPTIVE, _BETWEEN = "enabled", "disabled", "adaptive", "between_tools"
 
 # fmt: off
 _TABLE = {
-    #                                                  prefill forcing system binds  refused thinking
-    "claude 2, haiku 3, haiku 3.5, sonnet 3, sonnet 3.5, sonnet 3.7, opus 3, sonnet 4, opus 4, opus 4.1, "
-    "haiku 4.5, sonnet 4.5, opus 4.5":     Restrictions(True,  True,  False, False, (_ADAPTIVE, _BETWEEN)),
-    "sonnet 4.6, opus 4.6":                Restrictions(False, True,  False, False, (_BETWEEN,)),
-    "opus 4.7":                            Restrictions(False, True,  None,  False, (_MANUAL, _BETWEEN)),
-    "opus 4.8":                            Restrictions(False, True,  True,  False, (_MANUAL, _BETWEEN)),
-    "sonnet 5, opus 5":                    Restrictions(False, True,  None,  False, (_MANUAL, _BETWEEN)),
-    "fable 5":                             Restrictions(False, True,  True,  False, (_MANUAL, _OFF, _BETWEEN)),
-    "mythos 5":                            Restrictions(False, None,  None,  None,  (_MANUAL, _OFF, _BETWEEN)),
-    "haiku 5.5":                           Restrictions(False, True,  None,  True,  (_MANUAL, _BETWEEN)),
-    "sonnet 5.5":                          Restrictions(False, False, None,  True,  (_MANUAL, _OFF)),
+    #                          prefill forcing system binds  lacks
+    "haiku 3":                (True,   True,   False, False, "adaptive between_tools output_format citations"),
+    "haiku 3.5, sonnet 4":    (True,   True,   False, False, "adaptive between_tools output_format"),
+    "claude 2, sonnet 3, sonnet 3.5, sonnet 3.7, opus 3, opus 4, opus 4.1, haiku 4.5, sonnet 4.5, opus 4.5":
+                              (True,   True,   False, False, "adaptive between_tools"),
+    "sonnet 4.6":             (False,  True,   False, False, "between_tools"),
+    "opus 4.6":               (False,  True,   False, False, "between_tools xhigh"),
+    "opus 4.7, sonnet 5, opus 5":
+                              (False,  True,   None,  False, "enabled between_tools"),
+    "opus 4.8":               (False,  True,   True,  False, "enabled between_tools"),
+    "fable 5":                (False,  True,   True,  False, "enabled disabled between_tools"),
+    "mythos 5":               (False,  None,   None,  None,  "enabled disabled between_tools"),
+    "haiku 5.5":              (False,  True,   None,  True,  "enabled between_tools"),
+    "sonnet 5.5":             (False,  False,  None,  True,  "enabled disabled"),
     "opus 5.5, opus 5.6, sonnet 5.6, fable 5.1, fable 5.2, mythos 5.1, mythos 5.2":
-                                           Restrictions(False, False, None,  True,  (_MANUAL, _OFF, _BETWEEN)),
+                              (False,  False,  None,  True,  "enabled disabled between_tools"),
 }
 # fmt: on
-_BY_MODEL = {name: row for models, row in _TABLE.items() for name in models.split(", ")}
+_BY_MODEL = {
+    name: Restrictions(*row[:4], tuple(row[4].split()))
+    for names, row in _TABLE.items()
+    for name in names.split(", ")
+}
 
 # claude-opus-4-5-20251101, us.anthropic.claude-opus-4-5-20251101-v1:0, claude-3-5-haiku@20241022
 _VERSION = r"(?P<major>\d)(?:[-.](?P<minor>\d{1,2}))?(?!\d)"

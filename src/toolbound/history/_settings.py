@@ -41,9 +41,26 @@ def setting_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
     yield from _choice_faults(body, declared, model)
     yield from _thinking_faults(body, model)
     yield from _container_faults(body, declared)
-    match body.get("output_config"):
-        case {"format": {"schema": dict(schema)}}:
-            yield from strict_faults(schema, ("output_config", "format", "schema"), "The output format")
+    yield from _output_faults(body, model)
+
+
+def _output_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
+    config = body["output_config"] if isinstance(body.get("output_config"), dict) else {}
+    formats: dict[Path, Any] = {
+        ("output_config", "format"): config.get("format"),
+        ("output_format",): body.get("output_format"),
+    }
+    for path, wanted in formats.items():
+        if wanted and "output_format" in model.lacks:
+            yield lacking(path, "output format")
+        elif isinstance(wanted, dict) and isinstance(wanted.get("schema"), dict):
+            yield from strict_faults(wanted["schema"], (*path, "schema"), "The output format")
+    if config.get("effort") == "xhigh" and "xhigh" in model.lacks:
+        yield lacking(("output_config", "effort"), "effort level 'xhigh'")
+
+
+def lacking(path: Path, feature: str) -> Fault:
+    return Fault("unsupported_by_model", path, f"This model does not support {feature}.", subject=feature)
 
 
 def is_custom(tool: Json) -> bool:
@@ -165,7 +182,7 @@ def _thinking_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
     if not isinstance(thinking, dict):
         return
     mode, budget, max_tokens = thinking.get("type"), thinking.get("budget_tokens"), body.get("max_tokens")
-    if mode in model.refused_thinking:
+    if mode in model.lacks:
         code = "thinking_not_adaptive" if mode == "adaptive" else "thinking_mode"
         yield Fault(
             code, ("thinking", "type"), f"This model has no thinking mode {quote(mode)}.", subject=mode

@@ -1,0 +1,53 @@
+"""Reading and replacing the user's files without ever losing one."""
+
+import os
+import shutil
+import sys
+import tempfile
+from itertools import count
+from pathlib import Path
+
+from toolbound._core.errors import ToolboundError
+from toolbound.history._forms import MAX_BYTES, Unreadable, too_large
+
+
+def read_bytes(name: str) -> bytes:
+    """`-` is standard input. No more is read than it takes to know that the limit is passed."""
+    try:
+        if name == "-":
+            return sys.stdin.buffer.read(MAX_BYTES + 1)
+        if Path(name).stat().st_size > MAX_BYTES:
+            raise too_large()
+        with Path(name).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise Unreadable(str(error.strerror).lower()) from None
+
+
+def back_up(path: Path) -> Path:
+    """Copy a file to the first free name of `FILE.bak`, `FILE.bak.2` and so on."""
+    names = (path.with_name(f"{path.name}.bak{f'.{n}' if n > 1 else ''}") for n in count(1))
+    backup = next(name for name in names if not os.path.lexists(name))
+    write_file(backup, path.read_bytes(), like=path)
+    return backup
+
+
+def write_file(path: Path, data: bytes, *, like: Path | None = None) -> None:
+    """All of `data` or none of it. A new file gets the permissions of `like`, or is private to its owner."""
+    try:
+        if path.exists() and not path.is_file():
+            path.write_bytes(data)
+            return
+        target = path.resolve()
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".toolbound-") as folder:
+            draft = Path(folder, target.name)
+            draft.touch(0o600)
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            if model := target if target.exists() else like:
+                shutil.copymode(model, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise ToolboundError(f"{path} cannot be written: {str(error.strerror).lower()}.") from None
