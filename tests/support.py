@@ -26,9 +26,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 # Loading the system's certificates for each client would take most of the suite's time.
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
-needs_recordings = pytest.mark.skipif(
-    not RECORDINGS.is_dir(), reason="the recordings are not part of the project"
-)
+needs_recordings = pytest.mark.skipif(not RECORDINGS.is_dir(), reason="the recordings are not part of the project")
 
 
 def exchanges():
@@ -93,13 +91,7 @@ def cli(*args, input=None, env=None, cwd=None):
     stdin = {"stdin": subprocess.DEVNULL} if input is None else {"input": input}
     encoding = None if isinstance(input, bytes) else "utf-8"
     return subprocess.run(
-        command,
-        capture_output=True,
-        encoding=encoding,
-        env=os.environ | (env or {}),
-        cwd=cwd,
-        timeout=150,
-        **stdin,
+        command, capture_output=True, encoding=encoding, env=os.environ | (env or {}), cwd=cwd, timeout=150, **stdin
     )
 
 
@@ -152,9 +144,7 @@ class Harness:
 
     def agent(self, tools=None, *, model=MODEL, client=None, **options):
         kind = AsyncAgent if self.asynchronous else Agent
-        agent = kind(
-            model, self.shop.tools if tools is None else tools, client=client or self.client(), **options
-        )
+        agent = kind(model, self.shop.tools if tools is None else tools, client=client or self.client(), **options)
         self._opened.append(agent)
         return agent
 

@@ -21,11 +21,7 @@ from toolbound.testing import FakeClaude, call
 
 def echo(request):
     """Look up what the prompt names, and answer with the result."""
-    return (
-        request.results[0]["content"]
-        if request.results
-        else call("lookup", sku=request["messages"][0]["content"])
-    )
+    return request.results[0]["content"] if request.results else call("lookup", sku=request["messages"][0]["content"])
 
 
 def script(source, fake):
@@ -58,12 +54,7 @@ def test_history_may_hold_sdk_objects_and_is_not_changed(one):
 
 
 def test_a_broken_history_is_repaired_with_a_warning(both, caplog):
-    history = [
-        {"role": "system", "content": "Be brief."},
-        user("Order."),
-        assistant(use("t", "order")),
-        assistant(),
-    ]
+    history = [{"role": "system", "content": "Be brief."}, user("Order."), assistant(use("t", "order")), assistant()]
     before = copy.deepcopy(history)
     both.fake.add("It may have.", "Yes.")
     agent = both.agent()
@@ -132,11 +123,7 @@ def test_params_betas_and_overrides_reach_the_request(every):
     every.fake.add(call("lookup"))
     assert every.ask(agent, system="New.", limits=Limits(rounds=1)).reason == "max_rounds"
     (request,) = every.requests
-    assert (request["system"], request["metadata"], request["max_tokens"]) == (
-        "New.",
-        {"user_id": "u"},
-        16_000,
-    )
+    assert (request["system"], request["metadata"], request["max_tokens"]) == ("New.", {"user_id": "u"}, 16_000)
     assert (request.headers["anthropic-beta"], request.keys() & {"betas", "tools"}) == ("a-1,b-2", set())
 
 
@@ -161,15 +148,11 @@ def test_context_variables_reach_tools(every):
         return tenant.get()
 
     tools = [
-        tool(f, name=n, description="Tell.", effect="read")
-        for n, f in [("a", from_task), ("b", lambda: tenant.get())]
+        tool(f, name=n, description="Tell.", effect="read") for n, f in [("a", from_task), ("b", lambda: tenant.get())]
     ]
     tenant.set("acme")
     every.runner = asyncio.Runner()
-    assert [c.result for c in every.play([call("a"), call("b")], "Done.", tools=tools).calls] == [
-        "acme",
-        "acme",
-    ]
+    assert [c.result for c in every.play([call("a"), call("b")], "Done.", tools=tools).calls] == ["acme", "acme"]
 
 
 def test_the_sync_agent_works_inside_a_running_loop(one):
@@ -194,9 +177,7 @@ def test_one_agent_serves_many_tasks_and_one_loop_after_another(monkeypatch):
         monkeypatch.setenv("ANTHROPIC_BASE_URL", fake.url)
         monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy-key")
         agent = AsyncAgent(MODEL, Shop().tools)
-        assert (
-            asyncio.run(many()) == asyncio.run(many()) == [f'{{"sku":"S{n}","stock":7}}' for n in range(32)]
-        )
+        assert asyncio.run(many()) == asyncio.run(many()) == [f'{{"sku":"S{n}","stock":7}}' for n in range(32)]
         assert len(fake.requests) == 128
 
 
@@ -240,9 +221,7 @@ def test_an_agent_works_after_a_fork(client):
     assert len(fake.requests) == 2 * (2 + 4 * 15)
 
 
-@pytest.mark.parametrize(
-    "run", ["Agent('m', [hang]).run('Go.')", "asyncio.run(AsyncAgent('m', [hang]).run('Go.'))"]
-)
+@pytest.mark.parametrize("run", ["Agent('m', [hang]).run('Go.')", "asyncio.run(AsyncAgent('m', [hang]).run('Go.'))"])
 def test_a_hung_tool_does_not_block_the_interpreters_exit(run):
     source = f"""
         import asyncio, time
@@ -262,9 +241,7 @@ def test_a_closed_or_forgotten_agent_leaves_no_threads(one):
         one.fake.add(call("lookup"), "Done.")
         agent = Agent(MODEL, one.shop.tools, client=one.client())
         agent.run("Go.")
-        ours = [
-            thread for thread in set(threading.enumerate()) - before if thread.name.startswith("toolbound")
-        ]
+        ours = [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("toolbound")]
         if closes:
             agent.close()
         else:

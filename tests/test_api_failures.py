@@ -104,9 +104,7 @@ def test_a_key_that_the_server_echoes_is_masked(both, caplog):
     assert "dummy-key" not in caplog.text
 
 
-STALE = HttpError(
-    400, "messages.1.content.0: Invalid `signature` in `thinking` block. The block is bound to…"
-)
+STALE = HttpError(400, "messages.1.content.0: Invalid `signature` in `thinking` block. The block is bound to…")
 
 
 def test_a_rejected_signature_drops_the_thinking(every):

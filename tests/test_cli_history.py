@@ -161,10 +161,7 @@ def test_a_write_that_fails_leaves_the_file_as_it_was(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", fsync)
     with pytest.raises(Exception, match="chat cannot be written: no space left"):
         toolbound("repair", "chat", "--in-place")
-    assert (json.loads(file.read_text()), sorted(p.name for p in tmp_path.iterdir())) == (
-        BROKEN,
-        ["chat", "chat.bak"],
-    )
+    assert (json.loads(file.read_text()), sorted(p.name for p in tmp_path.iterdir())) == (BROKEN, ["chat", "chat.bak"])
 
 
 TRANSCRIPT = [{"type": "user", "sessionId": "s", "parentUuid": None, "message": user("Hi.")}] * 2
@@ -201,12 +198,7 @@ TRANSCRIPT = [{"type": "user", "sessionId": "s", "parentUuid": None, "message": 
 @pytest.mark.parametrize("command", ["check", "repair"])
 def test_any_other_file_is_refused_with_the_cause(command, data, says, tmp_path):
     done = toolbound(command, "-", input=data)
-    assert (done.exit_code, done.stdout, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (
-        2,
-        "",
-        1,
-        [],
-    )
+    assert (done.exit_code, done.stdout, len(done.stderr.splitlines()), list(tmp_path.iterdir())) == (2, "", 1, [])
     assert says in done.stderr
 
 

@@ -52,9 +52,7 @@ def env(fake):
 @pytest.fixture
 def run(tmp_path, env):
     (tmp_path / "tools.py").write_text(TOOLS, "utf-8-sig", newline="\r\n")
-    return lambda *args, input=None, **changes: cli(
-        "run", *args, input=input, env=env | changes, cwd=tmp_path
-    )
+    return lambda *args, input=None, **changes: cli("run", *args, input=input, env=env | changes, cwd=tmp_path)
 
 
 def test_the_answer_goes_to_stdout_and_all_else_to_stderr(run, fake):
@@ -62,11 +60,7 @@ def test_the_answer_goes_to_stdout_and_all_else_to_stderr(run, fake):
     done = run("--tools", "tools.py", "库存？")
     assert (done.returncode, done.stdout) == (0, "库存 7\\x1b[31m\n[red]件\n")
     assert '→ lookup {"sku": "A\\u001b[2J[bold]", "pin": "***"}' in done.stderr
-    assert ("noise from a tool" in done.stderr, "97531" in done.stderr, "\x1b" in done.stderr) == (
-        True,
-        False,
-        False,
-    )
+    assert ("noise from a tool" in done.stderr, "97531" in done.stderr, "\x1b" in done.stderr) == (True, False, False)
     assert ([t["name"] for t in fake.requests[0]["tools"]], fake.requests[0]["stream"]) == (
         ["lookup", "order", "slow"],
         True,
@@ -91,9 +85,7 @@ def test_flags_override_the_environment_and_a_stop_exits_1(run, fake):
 
 
 def test_a_chat_keeps_its_history_and_asks_for_approval(run, fake):
-    fake.add(
-        *[step for qty in (1, 2, 3) for step in (call("order", qty=qty), lambda r: r.results[0]["content"])]
-    )
+    fake.add(*[step for qty in (1, 2, 3) for step in (call("order", qty=qty), lambda r: r.results[0]["content"])])
     done = run("--tools", "tools.py", input="One.\ny\n\nTwo.\nn\nThree.\n")
     assert [line[:9] for line in done.stdout.splitlines()] == ["ordered 1", "Denied, s", "Denied, s"]
     assert (done.returncode, done.stderr.count("Run it?"), len(fake.requests[-1]["messages"])) == (0, 3, 11)
@@ -129,12 +121,7 @@ def test_an_api_failure_is_explained(run, fake):
         (["--tools", "x.py"], b"\n\nimport gone", {}, "(x.py, line 3): ModuleNotFoundError"),
         (["--tools", "x.py"], "x = '库存'".encode("gbk"), {}, "Save it as UTF-8"),
         (["--tools", "x.py"], "x = 1".encode("utf-16"), {}, "Save it as UTF-8"),
-        (
-            ["--tools", "x.py"],
-            b"import toolbound\n@toolbound.tool\ndef f(): pass",
-            {},
-            "`f`: It has no description",
-        ),
+        (["--tools", "x.py"], b"import toolbound\n@toolbound.tool\ndef f(): pass", {}, "`f`: It has no description"),
         (["--agent", "x"], None, {}, "module:name"),
         (["--agent", "x:agent"], b"import toolbound\nbot = toolbound.Agent('m')", {}, "Try x:bot"),
     ],
@@ -182,21 +169,15 @@ def test_the_demo_needs_no_key():
 
 
 def test_the_live_demo_uses_the_configured_model(fake, env):
-    fake.add(
-        call("lookup_stock", sku="DEMO-001"), lambda r: f"Live: {r.results[0]['content']}", *["Fine."] * 3
-    )
+    fake.add(call("lookup_stock", sku="DEMO-001"), lambda r: f"Live: {r.results[0]['content']}", *["Fine."] * 3)
     done = cli("demo", "--live", env=env)
     assert (done.returncode, {request["model"] for request in fake.requests}) == (0, {MODEL})
     assert ('Live: {"sku":"DEMO-001","stock":7' in done.stdout, "stand-in" in done.stdout) == (True, False)
 
 
-@pytest.mark.parametrize(
-    "args", [["-c", "import toolbound, toolbound.testing"], ["-m", "toolbound", "--help"]]
-)
+@pytest.mark.parametrize("args", [["-c", "import toolbound, toolbound.testing"], ["-m", "toolbound", "--help"]])
 def test_the_sdk_is_not_imported_until_it_is_needed(args):
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *args], capture_output=True, text=True, check=True
-    )
+    done = subprocess.run([sys.executable, "-X", "importtime", *args], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "toolbound" in imported
     assert not imported & {"anthropic", "httpx2", "pydantic", "jsonschema"}

@@ -78,19 +78,11 @@ def raw(schema, handler=repr, **options):
 def test_the_definition_comes_from_hints_and_the_docstring():
     definition = tool(ship).definition
     schema = definition["input_schema"]
-    assert (definition["name"], definition["description"]) == (
-        "ship",
-        "Ship some lines.\n\nNever ships abroad.",
-    )
+    assert (definition["name"], definition["description"]) == ("ship", "Ship some lines.\n\nNever ships abroad.")
     assert (schema["required"], schema["additionalProperties"]) == (["lines", "to", "day"], False)
     assert schema["properties"]["day"] == {"type": "string", "format": "date", "description": "When."}
     assert schema["properties"]["lines"]["description"] == "What to ship,\nin order."
-    assert schema["properties"]["copies"] == {
-        "type": "integer",
-        "default": 1,
-        "maximum": 3,
-        "description": "How many.",
-    }
+    assert schema["properties"]["copies"] == {"type": "integer", "default": 1, "maximum": 3, "description": "How many."}
     assert schema["$defs"]["Size"]["enum"] == [1, 2]
 
 
@@ -148,9 +140,7 @@ def test_a_json_string_is_parsed_only_where_the_schema_wants_a_container(one):
 
 def test_a_hand_written_schema_means_what_json_schema_says(one):
     short = {"anyOf": [{"type": "string", "maxLength": 2}, {"type": "array"}]}
-    own = raw(
-        {"properties": {"ids": {"$ref": "#/$defs/ids"}, "short": short}, "$defs": {"ids": {"type": "array"}}}
-    )
+    own = raw({"properties": {"ids": {"$ref": "#/$defs/ids"}, "short": short}, "$defs": {"ids": {"type": "array"}}})
     assert outcome_of(one, own, ids="[1]", extra="[2]").result == "{'ids': [1], 'extra': '[2]'}"
     assert outcome_of(one, own, short="[1, 2]").outcome == "invalid"
 
@@ -279,10 +269,7 @@ def strict_tools(count, properties, required=()):
     ("tools", "says"),
     [
         (lambda: [ship, ship], "Two tools are named `ship`"),
-        (
-            lambda: [raw({}, name="web_search"), {"type": "web_search_20250305", "name": "web_search"}],
-            "Two tools",
-        ),
+        (lambda: [raw({}, name="web_search"), {"type": "web_search_20250305", "name": "web_search"}], "Two tools"),
         (lambda: strict_tools(21, {}), "takes 20 tools.*`t20`"),
         (lambda: strict_tools(5, {k: {"type": "string"} for k in "abcde"}), "24 optional parameters.*`t4`"),
         (lambda: strict_tools(17, {"a": {"type": ["string", "null"]}}, "a"), "16 parameters with union"),

@@ -33,26 +33,14 @@ def test_the_sdk_reads_the_same_message_streamed_and_not(one):
             {"messages": [user("Hi."), assistant(use("a")), user("Well?")]},
             "messages.1: `tool_use` ids were found without `tool_result` blocks immediately after: a. Each",
         ),
-        (
-            {"messages": [user("Hi."), assistant(use("a")), user("First.", result("a"))]},
-            "immediately after: a.",
-        ),
+        ({"messages": [user("Hi."), assistant(use("a")), user("First.", result("a"))]}, "immediately after: a."),
         ({"messages": [user(result("a"))]}, "messages.0.content.0: unexpected `tool_use_id` found in"),
-        (
-            {"messages": [user("Hi."), assistant(use("a.b")), user(result("a.b"))]},
-            "pattern '^[a-zA-Z0-9_-]+$'",
-        ),
+        ({"messages": [user("Hi."), assistant(use("a.b")), user(result("a.b"))]}, "pattern '^[a-zA-Z0-9_-]+$'"),
         ({"messages": [user(text(""))]}, "messages: text content blocks must be non-empty"),
         ({"messages": [user("Hi."), assistant("Well")]}, "does not support assistant message prefill"),
         ({"tools": [TOOL, TOOL]}, "tools: Tool names must be unique."),
-        (
-            {"tools": [TOOL], "tool_choice": {"type": "tool", "name": "x"}},
-            "Tool 'x' not found in provided tools",
-        ),
-        (
-            {"tools": [TOOL], "tool_choice": {"type": "any"}, "model": BINDING_MODEL},
-            "not supported for this model",
-        ),
+        ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "x"}}, "Tool 'x' not found in provided tools"),
+        ({"tools": [TOOL], "tool_choice": {"type": "any"}, "model": BINDING_MODEL}, "not supported for this model"),
         ({"extra_body": {"temperature": 0.5}}, "takes no `temperature`"),
     ],
 )
@@ -68,9 +56,7 @@ def test_a_broken_request_gets_the_apis_400_and_uses_no_step(one, change, says):
 
 def test_faults_look_to_the_sdk_as_real_ones_do(one):
     client = one.client(max_retries=0)
-    one.fake.add(
-        HttpError(429, retry_after=47), HttpError(529), Reply("Hi", cut="drop"), Reply("Hi", delay=600)
-    )
+    one.fake.add(HttpError(429, retry_after=47), HttpError(529), Reply("Hi", cut="drop"), Reply("Hi", delay=600))
     with pytest.raises(anthropic.RateLimitError) as caught:
         client.messages.create(**HELLO)
     assert caught.value.response.headers["retry-after"] == "47"
@@ -95,8 +81,7 @@ def test_a_call_gets_a_new_id_each_time(one):
 
 
 @pytest.mark.parametrize(
-    ("path", "body", "status"),
-    [("/v1/messages", b"{", 400), ("/v1/messages", b"[]", 400), ("/x", b"{}", 404)],
+    ("path", "body", "status"), [("/v1/messages", b"{", 400), ("/v1/messages", b"[]", 400), ("/x", b"{}", 404)]
 )
 def test_nonsense_gets_an_error_in_the_apis_form(one, path, body, status):
     with pytest.raises(urllib.error.HTTPError) as caught:

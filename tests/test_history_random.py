@@ -7,20 +7,7 @@ from itertools import count
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import (
-    BINDING_MODEL,
-    FOUND,
-    IMAGE,
-    MODEL,
-    SEARCHING,
-    THOUGHT,
-    assistant,
-    errors,
-    result,
-    text,
-    use,
-    user,
-)
+from support import BINDING_MODEL, FOUND, IMAGE, MODEL, SEARCHING, THOUGHT, assistant, errors, result, text, use, user
 
 from toolbound.history import check, estimate_tokens, repair, trim
 
@@ -130,9 +117,7 @@ def test_repair_keeps_its_promises(messages, model, as_body):
     assert marks(mended) == marks(messages)
 
     successes = [block.get("content") for block in of_type(messages, "tool_result") if not block["is_error"]]
-    assert all(
-        block.get("content") in successes for block in of_type(mended, "tool_result") if not block["is_error"]
-    )
+    assert all(block.get("content") in successes for block in of_type(mended, "tool_result") if not block["is_error"])
     inputs = [block["input"] for block in of_type(messages, "tool_use")]
     assert all(b["input"] in [*inputs, {}, {"INVALID_JSON": "[]"}] for b in of_type(mended, "tool_use"))
     assert all(block in of_type(messages, "thinking") for block in of_type(mended, "thinking"))
@@ -172,17 +157,11 @@ WORDS = (
     "web_search_tool_result object enabled any none continue code_execution_1 claude-opus-5-5 claude-3-haiku 1h a"
 )
 leaves = (
-    st.none()
-    | st.booleans()
-    | st.integers(-1, 2)
-    | st.floats()
-    | st.sampled_from([*WORDS.split(), "", " ", "\ud83c"])
+    st.none() | st.booleans() | st.integers(-1, 2) | st.floats() | st.sampled_from([*WORDS.split(), "", " ", "\ud83c"])
 )
 anything = st.recursive(
     leaves | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=5)
-    ),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=5),
     max_leaves=12,
 )
 
@@ -210,9 +189,7 @@ def corrupted(draw):
     for _ in range(draw(st.integers(1, 4))):
         holder = draw(st.sampled_from(list(containers(request))))
         if isinstance(holder, dict):
-            holder[draw(st.sampled_from(list(holder) or ["type"]) | st.sampled_from(KEYS.split()))] = draw(
-                anything
-            )
+            holder[draw(st.sampled_from(list(holder) or ["type"]) | st.sampled_from(KEYS.split()))] = draw(anything)
         else:
             holder.insert(draw(st.integers(0, len(holder))), draw(anything))
     return request

@@ -180,9 +180,7 @@ def test_every_code_has_a_case_and_a_line_in_the_manual():
     assert list(rows) == list(CODES)
     for code, entry in CODES.items():
         api_error = Template(entry.api_error).substitute(path="…", message="messages.N", subject="…")
-        assert (api_error in rows[code], entry.advice in rows[code], entry.severity in rows[code]) == (
-            True,
-        ) * 3, code
+        assert (api_error in rows[code], entry.advice in rows[code], entry.severity in rows[code]) == (True,) * 3, code
 
 
 ACCEPTED = {
@@ -260,11 +258,7 @@ def test_tuples_mappings_and_dates_are_read_as_the_sdk_sends_them():
 def test_data_that_contains_itself_gives_a_finding():
     history = copy.deepcopy(PAIR)
     history[1]["content"][0]["input"]["self"] = history
-    assert (
-        [finding.code for finding in check(history)]
-        == [f.code for f in repair(history).remaining]
-        == ["not_json"]
-    )
+    assert [finding.code for finding in check(history)] == [f.code for f in repair(history).remaining] == ["not_json"]
 
 
 MENDED = {
@@ -383,10 +377,7 @@ def test_an_edit_of_the_tools_drops_all_thinking_and_one_of_a_marker_none():
 
 
 def test_thinking_blocks_are_not_left_as_new_neighbours():
-    assert repair([HI, assistant(THOUGHT, "", OTHER_THOUGHT, "Hm.")], model=MODEL).value == [
-        HI,
-        assistant(text("Hm.")),
-    ]
+    assert repair([HI, assistant(THOUGHT, "", OTHER_THOUGHT, "Hm.")], model=MODEL).value == [HI, assistant(text("Hm."))]
 
 
 def test_a_warning_is_not_mended_at_the_price_of_thinking():

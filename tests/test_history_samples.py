@@ -83,19 +83,8 @@ def test_the_estimate_is_above_what_the_api_counted():
     for name, exchange in exchanges():
         request, usage = exchange["request"], (exchange["response"] or {}).get("usage")
         # For these features the API adds text of its own to the prompt.
-        extras = request.keys() & {
-            "tools",
-            "system",
-            "thinking",
-            "output_config",
-            "output_format",
-            "mcp_servers",
-        }
-        if (
-            usage
-            and not extras
-            and not re.search("'citations'|'compaction'|cut for this corpus", str(request))
-        ):
+        extras = request.keys() & {"tools", "system", "thinking", "output_config", "output_format", "mcp_servers"}
+        if usage and not extras and not re.search("'citations'|'compaction'|cut for this corpus", str(request)):
             counted = sum(count or 0 for key, count in usage.items() if key.endswith("input_tokens"))
             assert estimate_tokens(request["messages"]) >= counted, name
             compared += 1

@@ -4,20 +4,13 @@ from toolbound.history import estimate_tokens, trim
 
 
 def turn(n, *thinking):
-    return [
-        user(f"Question {n}"),
-        assistant(*thinking, use(f"t{n}")),
-        user(result(f"t{n}")),
-        assistant(text("Done.")),
-    ]
+    return [user(f"Question {n}"), assistant(*thinking, use(f"t{n}")), user(result(f"t{n}")), assistant(text("Done."))]
 
 
 def test_as_many_whole_turns_are_kept_as_fit():
     history = [message for n in range(100) for message in turn(n)]
     asked = []
-    assert (
-        trim(history, max_tokens=14, count=lambda messages: asked.append(1) or len(messages)) == history[-12:]
-    )
+    assert trim(history, max_tokens=14, count=lambda messages: asked.append(1) or len(messages)) == history[-12:]
     assert len(asked) <= 8
 
 

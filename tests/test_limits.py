@@ -103,9 +103,7 @@ def test_waiting_for_the_approver_is_not_working_time(one):
         return True
 
     buy = tool(lambda: "bought", name="buy", description="Buy.", approval=True)
-    assert (
-        one.play(call("buy"), "Done.", tools=[buy], approver=ponder, limits=Limits(seconds=2)).text == "Done."
-    )
+    assert one.play(call("buy"), "Done.", tools=[buy], approver=ponder, limits=Limits(seconds=2)).text == "Done."
 
 
 def test_calls_past_the_limit_of_a_round_are_not_run(both):
@@ -123,11 +121,7 @@ def test_row_12_sync_reads_run_side_by_side(both):
         return sku
 
     run = both.play(different_lookups(5), "Done.", tools=[lookup])
-    assert (
-        [block["content"] for block in both.requests[1].results]
-        == list("01234")
-        == [c.result for c in run.calls]
-    )
+    assert [block["content"] for block in both.requests[1].results] == list("01234") == [c.result for c in run.calls]
 
 
 @pytest.mark.parametrize("parallel", [1, 3, 8])
@@ -164,14 +158,7 @@ def test_a_write_is_a_barrier(both, effect):
 
 @pytest.mark.parametrize(
     "bad",
-    [
-        {"rounds": 0},
-        {"rounds": 1.5},
-        {"seconds": -1},
-        {"seconds": float("nan")},
-        {"parallel": True},
-        {"tokens": 0},
-    ],
+    [{"rounds": 0}, {"rounds": 1.5}, {"seconds": -1}, {"seconds": float("nan")}, {"parallel": True}, {"tokens": 0}],
 )
 def test_senseless_limits_are_refused(bad):
     with pytest.raises(DefinitionError, match=next(iter(bad))):

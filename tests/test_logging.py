@@ -24,15 +24,9 @@ def test_each_round_and_each_call_has_one_record(both, caplog):
         (run.id, 2, "end_turn"),
     ]
     assert sorted(
-        (r.call_id, r.run_id, r.round, r.tool, r.outcome, r.attempts, r.input)
-        for r in records(caplog, "call")
-    ) == [
-        ("a", run.id, 1, "lookup", "ok", 1, '{"sku":"北京"}'),
-        ("b", run.id, 1, "nope", "invalid", 0, "{}"),
-    ]
-    assert sorted(r.duration for r in records(caplog, "call")) == sorted(
-        round(c.seconds, 3) for c in run.calls
-    )
+        (r.call_id, r.run_id, r.round, r.tool, r.outcome, r.attempts, r.input) for r in records(caplog, "call")
+    ) == [("a", run.id, 1, "lookup", "ok", 1, '{"sku":"北京"}'), ("b", run.id, 1, "nope", "invalid", 0, "{}")]
+    assert sorted(r.duration for r in records(caplog, "call")) == sorted(round(c.seconds, 3) for c in run.calls)
 
 
 @pytest.mark.parametrize("name", ["pay", "misspelt"])
@@ -63,9 +57,7 @@ def test_model_text_cannot_forge_a_line_or_steer_a_terminal(one, caplog):
         """Parse."""
         raise ValueError(text)
 
-    one.play(
-        [call(evil, **{evil: evil}), call("parse", text=evil)], Reply("Hm.", stop_reason=evil), tools=[parse]
-    )
+    one.play([call(evil, **{evil: evil}), call("parse", text=evil)], Reply("Hm.", stop_reason=evil), tools=[parse])
     assert caplog.text.count("forged") >= 6
     assert not set("\r\x1b\x9b\u2028\u202e") & set(caplog.text)
     assert not any(line.startswith("ERROR forged") for line in caplog.text.splitlines())
@@ -117,8 +109,7 @@ def test_the_values_of_secret_variables_are_scrubbed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["No such SKU: DEMO-001", "max_tokens=100", "see https://example.com:8443/a@b", "Basic plans lack this"],
+    "text", ["No such SKU: DEMO-001", "max_tokens=100", "see https://example.com:8443/a@b", "Basic plans lack this"]
 )
 def test_ordinary_text_is_left_alone(text):
     assert (scrub(text), mask({"max_tokens": 5, "note": text}, ())) == (text, {"max_tokens": 5, "note": text})

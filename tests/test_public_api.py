@@ -19,9 +19,7 @@ def parameters(name, function):
     yield f"{name}()"
     for position, parameter in enumerate(inspect.signature(function).parameters.values()):
         if typing.get_origin(parameter.annotation) is typing.Unpack:
-            yield from (
-                f"{name}(*, {key}=…)" for key in typing.get_args(parameter.annotation)[0].__annotations__
-            )
+            yield from (f"{name}(*, {key}=…)" for key in typing.get_args(parameter.annotation)[0].__annotations__)
         elif parameter.name != "self":
             place = position if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD else "*"
             yield f"{name}({place}, {parameter.replace(annotation=parameter.empty)})"

@@ -25,18 +25,14 @@ calls = st.fixed_dictionaries(
     optional={"id": st.sampled_from(["a", "b", "", "x.y"])},
 )
 texts = st.sampled_from(["Hm.", "", " ", "end \n", "\ud83c"]).map(text)
-others = texts | st.sampled_from(
-    [THOUGHT, THOUGHT | {"signature": ""}, SEARCHING, FOUND, {"type": "hologram"}]
-)
+others = texts | st.sampled_from([THOUGHT, THOUGHT | {"signature": ""}, SEARCHING, FOUND, {"type": "hologram"}])
 stop_reasons = st.sampled_from(
     [""] * 12
     + ["tool_use", "end_turn", "max_tokens", "pause_turn", "refusal", "stop_sequence", "compaction"]
     + ["schema_enforcement_failed", "model_context_window_exceeded", "server_timeout", "new", None]
 )
 replies = st.tuples(
-    st.lists(calls | calls | others, max_size=5),
-    stop_reasons,
-    st.sampled_from([None] * 12 + ["drop", "end", "error"]),
+    st.lists(calls | calls | others, max_size=5), stop_reasons, st.sampled_from([None] * 12 + ["drop", "end", "error"])
 )
 steps = st.lists(replies | replies | replies | st.sampled_from([429, 529, 401]), min_size=2, max_size=10)
 limits = st.builds(
@@ -71,10 +67,7 @@ def make_tools(started):
         return "x" * 900 if deed == "huge" else n
 
     kinds = {"read": "read", "write": "write", "upsert": "idempotent"}
-    return [
-        tool(act, name=name, effect=kinds[name], timeout=0.02, retries=1, max_result_chars=200)
-        for name in kinds
-    ]
+    return [tool(act, name=name, effect=kinds[name], timeout=0.02, retries=1, max_result_chars=200) for name in kinds]
 
 
 def as_step(step):
@@ -84,8 +77,7 @@ def as_step(step):
     # Marks the calls that must never run, so that it shows if one does.
     doomed = {"source": 0} if cut or stop_reason not in RUNNABLE else {}
     content = [
-        b | {"input": b["input"] | doomed} if b.get("name") and isinstance(b["input"], dict) else b
-        for b in content
+        b | {"input": b["input"] | doomed} if b.get("name") and isinstance(b["input"], dict) else b for b in content
     ]
     return Reply(*content, stop_reason=stop_reason, cut=cut)
 
@@ -134,9 +126,7 @@ def test_every_run_keeps_the_promises(mode, steps, options, leave_after):
             assert run.rounds <= bounds.rounds
             assert len(harness.requests) - before <= 3 * bounds.rounds + 1
             assert all(call.outcome != "pending" for call in run.calls)
-            assert Counter(call_id for call_id, _ in started) == {
-                c.id: c.attempts for c in run.calls if c.attempts
-            }
+            assert Counter(call_id for call_id, _ in started) == {c.id: c.attempts for c in run.calls if c.attempts}
             assert all(source == -1 for _, source in started)
 
             writes = [call for call in run.calls if call.attempts and call.name != "read"]

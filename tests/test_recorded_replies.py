@@ -73,9 +73,7 @@ def without_nulls(value):
 
 def continuation(exchange):
     """A reply may open with the result of a server call that the request left open, so play that call first."""
-    blocks = [
-        b for m in exchange["request"]["messages"] if isinstance(m["content"], list) for b in m["content"]
-    ]
+    blocks = [b for m in exchange["request"]["messages"] if isinstance(m["content"], list) for b in m["content"]]
     closed = {block.get("tool_use_id") for block in blocks}
     return [b for b in blocks if b["type"] in ("server_tool_use", "mcp_tool_use") and b["id"] not in closed]
 
@@ -88,11 +86,7 @@ def test_every_reply_is_read_and_sent_back_unchanged(replay, mode, form):
     with Harness(f"{mode}-{form.split()[-1]}") as harness, Harness("sync-json") as other:
         agent, sdk = harness.agent([], client=harness.client(replay.url)), other.client(replay.url)
         for name, exchange in exchanges():
-            if (
-                exchange["status"] != 200
-                or bool(exchange["sse"]) != (form != "json")
-                or is_stream_error(exchange)
-            ):
+            if exchange["status"] != 200 or bool(exchange["sse"]) != (form != "json") or is_stream_error(exchange):
                 continue
             replay.exchange, replay.sizes = exchange, lambda: 1 << 30
             expected = exchange["response"] or as_the_sdk_reads_it(sdk)
@@ -114,9 +108,7 @@ def test_every_reply_is_read_and_sent_back_unchanged(replay, mode, form):
                 seen["empty"] += 1
                 continue
             sent = send_back(harness, agent, replay, run, exchange)
-            assert (sent == content) if form == "json" else (without_nulls(sent) == without_nulls(content)), (
-                name
-            )
+            assert (sent == content) if form == "json" else (without_nulls(sent) == without_nulls(content)), name
     assert seen["replies"] == (265 if form == "json" else 72), "with the one stream that is an error, 338"
     assert seen["empty"] < 10
 
@@ -176,18 +168,12 @@ def test_every_recorded_failure_gets_the_right_treatment(both, replay, monkeypat
         replay.exchange, replay.requests[:], waits[:] = exchange, [], []
         run = both.ask(agent)
         final = status in (401, 404) or headers.get("x-should-retry") == "false"
-        assert (run.reason, run.error.status, len(replay.requests)) == (
-            "api_error",
-            status,
-            1 if final else 3,
-        ), name
+        assert (run.reason, run.error.status, len(replay.requests)) == ("api_error", status, 1 if final else 3), name
         if "retry-after" in headers:
             assert waits == [float(headers["retry-after"])] * 2, name
         if exchange["response"]:
             assert run.error.type == exchange["response"]["error"]["type"], name
-            assert run.error.request_id == headers.get(
-                "request-id", exchange["response"].get("request_id")
-            ), name
+            assert run.error.request_id == headers.get("request-id", exchange["response"].get("request_id")), name
     assert statuses == {401: 7, 404: 2, 429: 8, 500: 1, 503: 1, 529: 1} | ({200: 1} if both.streamed else {})
 
 

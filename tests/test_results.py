@@ -65,10 +65,7 @@ HIT = {"type": "search_result", "source": "kb://1", "title": "T", "content": [te
         ({"price": decimal.Decimal("19.90")}, '{"price":"19.90"}'),
         ({datetime.date(2026, 1, 2): {2, 1}, 3: range(2)}, '{"2026-01-02":[1,2],"3":[0,1]}'),
         (uuid.UUID(int=1), '"00000000-0000-0000-0000-000000000001"'),
-        (
-            Item(name="茶", made="2026-01-02", secret="s"),
-            '{"name":"茶","made":"2026-01-02","secret":"**********"}',
-        ),
+        (Item(name="茶", made="2026-01-02", secret="s"), '{"name":"茶","made":"2026-01-02","secret":"**********"}'),
         ([Point(1.5, Colour.RED)], '[{"x":1.5,"colour":"红"}]'),
         ({"type": "image", "source": "camera 2"}, '{"type":"image","source":"camera 2"}'),
         ({"type": "text", "text": "hi", "id": 4}, '{"type":"text","text":"hi","id":4}'),
@@ -96,9 +93,7 @@ def test_database_rows_are_objects(one):
 def test_a_result_that_cannot_be_shown_does_not_undo_a_write(one, effect, outcome):
     loop = []
     loop.append(loop)
-    run = one.play(
-        call("give"), "Done.", tools=[tool(lambda: loop, name="give", description="Give.", effect=effect)]
-    )
+    run = one.play(call("give"), "Done.", tools=[tool(lambda: loop, name="give", description="Give.", effect=effect)])
     assert (run.calls[0].outcome, "cannot be shown" in run.calls[0].result) == (outcome, True)
 
 
@@ -140,9 +135,5 @@ def test_json_of_any_shape_is_cut_to_fit(one, value, limit):
 def test_text_in_blocks_is_cut_too(one):
     long = DOCUMENT | {"source": DOCUMENT["source"] | {"data": "x" * 9000}}
     image, document, note = sent(one, [IMAGE, long, text("more"), HIT], max_result_chars=500)
-    assert (image, len(document["source"]["data"]), note) == (
-        IMAGE,
-        500,
-        text("[Cut: 2 more blocks are not shown.]"),
-    )
+    assert (image, len(document["source"]["data"]), note) == (IMAGE, 500, text("[Cut: 2 more blocks are not shown.]"))
     assert len(long["source"]["data"]) == 9000

@@ -98,14 +98,9 @@ def test_a_reply_that_broke_a_strict_schema_is_thrown_away(every):
 
 
 def test_row_10_a_paused_turn_is_sent_back_and_gets_no_result(every):
-    run = every.play(
-        Reply("Searching.", SEARCHING, stop_reason="pause_turn"), [FOUND, "News."], tools=[SEARCH]
-    )
+    run = every.play(Reply("Searching.", SEARCHING, stop_reason="pause_turn"), [FOUND, "News."], tools=[SEARCH])
     assert (run.text, run.rounds, run.calls) == ("News.", 2, [])
-    assert every.requests[1]["messages"][-1] == {
-        "role": "assistant",
-        "content": [text("Searching."), SEARCHING],
-    }
+    assert every.requests[1]["messages"][-1] == {"role": "assistant", "content": [text("Searching."), SEARCHING]}
 
 
 def test_row_10_pauses_count_as_rounds(every):
@@ -114,9 +109,7 @@ def test_row_10_pauses_count_as_rounds(every):
 
 
 def test_an_unfinished_server_call_is_left_out_of_the_messages(every):
-    run = every.play(
-        Reply("Hm.", SEARCHING, stop_reason="pause_turn"), tools=[SEARCH], limits=Limits(rounds=1)
-    )
+    run = every.play(Reply("Hm.", SEARCHING, stop_reason="pause_turn"), tools=[SEARCH], limits=Limits(rounds=1))
     assert run.messages[-1]["content"] == [text("Hm.")]
 
 
@@ -144,15 +137,8 @@ def test_a_call_from_code_keeps_its_caller_and_container(every):
         """Read rows."""
         return [table]
 
-    running = {
-        "type": "server_tool_use",
-        "id": "srv_1",
-        "name": "code_execution",
-        "input": {"code": "rows()"},
-    }
-    asked = use("t1", "rows", table="sales") | {
-        "caller": {"type": "code_execution_20260120", "tool_id": "srv_1"}
-    }
+    running = {"type": "server_tool_use", "id": "srv_1", "name": "code_execution", "input": {"code": "rows()"}}
+    asked = use("t1", "rows", table="sales") | {"caller": {"type": "code_execution_20260120", "tool_id": "srv_1"}}
     ran = {"type": "code_execution_tool_result", "tool_use_id": "srv_1", "content": {"stdout": "ok"}}
     agent = every.agent([rows, {"type": "code_execution_20260120", "name": "code_execution"}])
     every.fake.add(Reply(running, asked, container={"id": "box_1"}), [ran, "Done."])
@@ -174,10 +160,7 @@ def test_a_tool_that_anthropic_defines_takes_a_handler(every):
 
 def test_a_toolset_member_does_not_reach_a_tool_of_the_same_name(every):
     run = every.play(call("order") | {"toolset_name": "browser"}, "Done.")
-    assert (outcomes(run), every.requests[1].results[0]["toolset_name"]) == (
-        [("invalid", "unknown_tool")],
-        "browser",
-    )
+    assert (outcomes(run), every.requests[1].results[0]["toolset_name"]) == ([("invalid", "unknown_tool")], "browser")
 
 
 def test_row_18_unknown_blocks_and_fields_go_back_as_they_came(every):
@@ -207,9 +190,7 @@ def test_row_20_a_second_write_under_one_id_is_refused_and_a_second_read_is_not(
 
 
 def test_ids_that_are_reused_or_illegal_get_new_ones(every):
-    run = every.play(
-        use("c0", sku="A"), use("c0", sku="B"), [use("", sku="C"), use("f.x:1", sku="D")], "Done."
-    )
+    run = every.play(use("c0", sku="A"), use("c0", sku="B"), [use("", sku="C"), use("f.x:1", sku="D")], "Done.")
     assert [c.id for c in run.calls] == ["c0", "c0_2", "call", "f_x_1"]
 
 
@@ -231,9 +212,7 @@ def test_a_reply_that_the_api_would_reject_is_mended(every, content):
     assert "forged" not in str(run.messages)
 
 
-@pytest.mark.parametrize(
-    "raw", ['{"sku": "A", "qty": 1', '{"qty": NaN}', '{"qty": 1e999}', "[1]", "{'qty': 1}"]
-)
+@pytest.mark.parametrize("raw", ['{"sku": "A", "qty": 1', '{"qty": NaN}', '{"qty": 1e999}', "[1]", "{'qty': 1}"])
 def test_input_is_parsed_strictly(every, raw):
     run = every.play(call("order") | {"input": raw}, "Done.")
     assert (outcomes(run), every.shop.orders) == ([("invalid", "invalid_json")], [])

@@ -9,16 +9,7 @@ import anyio
 import pytest
 from support import THOUGHT, Harness, assert_continuable, outcomes
 
-from toolbound import (
-    Finished,
-    RoundFinished,
-    TextDelta,
-    ThinkingDelta,
-    ToolboundError,
-    ToolFinished,
-    ToolStarted,
-    tool,
-)
+from toolbound import Finished, RoundFinished, TextDelta, ThinkingDelta, ToolboundError, ToolFinished, ToolStarted, tool
 from toolbound.testing import Reply, call
 
 
@@ -87,9 +78,7 @@ def test_leaving_early_lets_a_started_write_finish(streamed):
 
 
 def test_a_cancelled_write_is_waited_for_only_up_to_its_timeout(streamed):
-    hang = tool(
-        lambda: asyncio.Event().wait(), name="hang", description="Hang.", effect="idempotent", timeout=1
-    )
+    hang = tool(lambda: asyncio.Event().wait(), name="hang", description="Hang.", effect="idempotent", timeout=1)
     streamed.fake.add(call("hang"))
     run = leave_at(streamed, streamed.agent([hang]), ToolStarted)
     assert (outcomes(run), run.calls[0].attempts) == ([("unknown", "timeout")], 1)

@@ -19,11 +19,7 @@ def choices(harness):
         ("auto", AUTO, AUTO),
         ("any", {"type": "any"}, AUTO),
         ("lookup", {"type": "tool", "name": "lookup"}, AUTO),
-        (
-            {"type": "tool", "name": "lookup"} | SERIAL,
-            {"type": "tool", "name": "lookup"} | SERIAL,
-            AUTO | SERIAL,
-        ),
+        ({"type": "tool", "name": "lookup"} | SERIAL, {"type": "tool", "name": "lookup"} | SERIAL, AUTO | SERIAL),
     ],
 )
 def test_row_16_forcing_holds_until_a_call_is_made(both, given, first, second):

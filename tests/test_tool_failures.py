@@ -83,19 +83,14 @@ def test_a_tool_out_of_quota_is_refused_for_the_rest_of_the_run(both, caplog):
         ("failed", "quota_exceeded", 1),
         ("denied", "quota_exceeded", 0),
     ]
-    assert [(record.levelname, record.alert) for record in caplog.records] == [
-        ("ERROR", True),
-        ("WARNING", None),
-    ]
+    assert [(record.levelname, record.alert) for record in caplog.records] == [("ERROR", True), ("WARNING", None)]
     assert outcomes(both.ask(agent, after=run)) == [("ok", None)]
 
 
 @pytest.mark.parametrize("error", [ToolError("no"), KeyError("k")])
 def test_a_failure_can_stop_the_run(both, error):
     tools = [failing(error, effect="read"), both.shop.order]
-    run = both.play(
-        call("job", n="x"), [call("job"), call("order")], "Never.", tools=tools, on_tool_error="stop"
-    )
+    run = both.play(call("job", n="x"), [call("job"), call("order")], "Never.", tools=tools, on_tool_error="stop")
     assert (run.reason, run.rounds, both.shop.orders) == ("tool_failed", 2, [])
     assert run.error.message.startswith("job: ")
 
@@ -120,12 +115,8 @@ def test_row_2_a_hung_tool_times_out(both, kind, effect, outcome, attempts):
 
 def test_hung_threads_do_not_starve_other_calls(both):
     release = threading.Event()
-    hang = tool(
-        lambda n: release.wait(), name="hang", description="Hang.", effect="read", timeout=0.02, retries=0
-    )
-    run = both.play(
-        [call("hang", n=n) for n in range(60)], call("lookup"), "Done.", tools=[hang, both.shop.lookup]
-    )
+    hang = tool(lambda n: release.wait(), name="hang", description="Hang.", effect="read", timeout=0.02, retries=0)
+    run = both.play([call("hang", n=n) for n in range(60)], call("lookup"), "Done.", tools=[hang, both.shop.lookup])
     release.set()
     assert outcomes(run)[-2:] == [("failed", "timeout"), ("ok", None)]
 

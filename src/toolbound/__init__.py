@@ -12,14 +12,7 @@ from toolbound._core.errors import (
     ToolError,
     TransientError,
 )
-from toolbound._core.events import (
-    Retrying,
-    RoundFinished,
-    TextDelta,
-    ThinkingDelta,
-    ToolFinished,
-    ToolStarted,
-)
+from toolbound._core.events import Retrying, RoundFinished, TextDelta, ThinkingDelta, ToolFinished, ToolStarted
 from toolbound._core.values import Call, Caller, Failure, Limits, Usage
 from toolbound._runtime.agents import Agent, AsyncAgent
 from toolbound._runtime.run import Event, Finished, Run

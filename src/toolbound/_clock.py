@@ -61,18 +61,14 @@ class Clock:
             self._seconds = seconds
             self._origin += time.monotonic() - since
 
-    async def within(
-        self, work: Coroutine[Any, Any, T], timeout: float = math.inf, *, cancellable: bool = True
-    ) -> T:
+    async def within(self, work: Coroutine[Any, Any, T], timeout: float = math.inf, *, cancellable: bool = True) -> T:
         """The result of `work`, or `Expired`. Work that ignores its cancellation is left behind."""
         task = asyncio.create_task(work)
         left = self.left
         limit = min(timeout, left)
         awaited: list[asyncio.Future[Any]] = [task, self._cancelled] if cancellable else [task]
         try:
-            await asyncio.wait(
-                awaited, timeout=None if limit == math.inf else limit, return_when="FIRST_COMPLETED"
-            )
+            await asyncio.wait(awaited, timeout=None if limit == math.inf else limit, return_when="FIRST_COMPLETED")
         except BaseException:
             task.cancel()
             raise

@@ -57,9 +57,7 @@ class Threads:
     async def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call a function of the user's, sync or async. All that it raises is an `Exception` or `Interrupt`."""
         try:
-            value = (
-                function(*args) if inspect.iscoroutinefunction(function) else await self.run(function, *args)
-            )
+            value = function(*args) if inspect.iscoroutinefunction(function) else await self.run(function, *args)
             return await value if inspect.isawaitable(value) else value
         except (Exception, GeneratorExit):
             raise

@@ -6,18 +6,7 @@ An entry holds what was decided and said, word for word, so that a later release
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from toolbound._core.values import (
-    Caller,
-    Content,
-    Effect,
-    Failure,
-    Json,
-    Limits,
-    Outcome,
-    Reason,
-    Status,
-    Usage,
-)
+from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limits, Outcome, Reason, Status, Usage
 
 Adjustment: TypeAlias = Literal["forcing", "thinking", "container", "cache"]
 Flaw: TypeAlias = Literal["invalid_json", "duplicate_id"]

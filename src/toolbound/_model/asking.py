@@ -54,11 +54,7 @@ class Model:
             # The SDK has just thrown away an expired access token, and will fetch a new one.
             renewed = failure.status == 401 and attempts == 1 and getattr(self.client, "credentials", None)
             delay = problem.delay(attempts)
-            if (
-                not (problem.retry or renewed)
-                or attempts > self.client.max_retries
-                or delay >= self.clock.left
-            ):
+            if not (problem.retry or renewed) or attempts > self.client.max_retries or delay >= self.clock.left:
                 return Ended("stopped", "api_error", failure)
             on_retry(str(failure))
             await self.clock.sleep(delay)

@@ -70,9 +70,7 @@ def setback(error: Exception, request_id: str | None) -> Setback:
         found = Setback(Failure("broken_reply", str(cause), request_id=request_id), retry=True)
     else:
         retry = isinstance(cause, anthropic.RetryableError)
-        found = Setback(
-            Failure("client_error", f"{type(error).__name__}: {error}", request_id=request_id), retry
-        )
+        found = Setback(Failure("client_error", f"{type(error).__name__}: {error}", request_id=request_id), retry)
     message = shorten(whole_characters(found.failure.message), 2000)
     return replace(found, failure=replace(found.failure, message=message))
 
@@ -81,9 +79,7 @@ def _status(error: anthropic.APIStatusError) -> Setback:
     status, headers = error.status_code, error.response.headers
     body = error.body if isinstance(error.body, dict) else {}
     request_id = error.request_id or body.get("request_id")
-    failure = Failure(
-        str(error.type or "http_error"), str(error.api_message or error.message), status, request_id
-    )
+    failure = Failure(str(error.type or "http_error"), str(error.api_message or error.message), status, request_id)
     if status in (400, 401) or error.error_code == "enforced_spend_limit_reached":
         retry = False
     elif status == 200:

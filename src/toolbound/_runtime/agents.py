@@ -53,11 +53,7 @@ class BaseAgent:
             approver: `(ctx, call)`, sync or async, which returns `True` to let a doubtful call run.
         """
         if client is not None and (not hasattr(client, "post") or is_async(client) != self._is_async):
-            wanted = (
-                "an async client, such as AsyncAnthropic"
-                if self._is_async
-                else "a sync client, such as Anthropic"
-            )
+            wanted = "an async client, such as AsyncAnthropic" if self._is_async else "a sync client, such as Anthropic"
             raise DefinitionError(f"{type(self).__name__} needs {wanted}, and got {type(client).__name__}.")
         settings = Settings(
             model=model,

@@ -30,9 +30,7 @@ def _log(level: int, event: str, summary: str, trace: str | None = None, **facts
     facts = {key: printable(value) if isinstance(value, str) else value for key, value in facts.items()}
     pairs = " ".join(f"{key}={value}" for key, value in facts.items() if value is not None)
     text = f"{printable(summary)}: {pairs}"
-    record = logger.makeRecord(
-        logger.name, level, __file__, 0, "%s", (text,), None, extra={"event": event, **facts}
-    )
+    record = logger.makeRecord(logger.name, level, __file__, 0, "%s", (text,), None, extra={"event": event, **facts})
     # Not `exc_info`: a handler would format that itself, secrets and all.
     record.exc_text = trace
     logger.handle(record)
@@ -93,34 +91,17 @@ def log_repeats(state: State) -> None:
 
 def log_undeclared(state: State, name: str, *, held_back: bool) -> None:
     summary = f'{name} is treated as a write. If it only reads, declare it with @tool(effect="read")'
-    _log(
-        logging.WARNING if held_back else logging.INFO,
-        "undeclared",
-        summary,
-        run_id=state.started.run_id,
-        tool=name,
-    )
+    _log(logging.WARNING if held_back else logging.INFO, "undeclared", summary, run_id=state.started.run_id, tool=name)
 
 
 def log_retry(state: State, cause: str) -> None:
     _log(
-        logging.INFO,
-        "retry",
-        "retrying the request",
-        run_id=state.started.run_id,
-        round=state.rounds + 1,
-        cause=cause,
+        logging.INFO, "retry", "retrying the request", run_id=state.started.run_id, round=state.rounds + 1, cause=cause
     )
 
 
 def log_adjusted(state: State, entry: Adjusted) -> None:
-    _log(
-        logging.WARNING,
-        "adjusted",
-        _ADJUSTED[entry.what],
-        run_id=state.started.run_id,
-        round=state.rounds + 1,
-    )
+    _log(logging.WARNING, "adjusted", _ADJUSTED[entry.what], run_id=state.started.run_id, round=state.rounds + 1)
 
 
 def log_repair(run_id: str, changes: Sequence[Change]) -> None:

@@ -42,9 +42,7 @@ class Loop:
         self._clock = clock = Clock(state.started.limits.seconds)
         self._guard = Guard(settings.toolbox, state, deps, clock, engine.threads)
         self._one_question = asyncio.Lock()
-        keys = [
-            key for name in ("api_key", "auth_token") if len(key := getattr(client, name, None) or "") >= 8
-        ]
+        keys = [key for name in ("api_key", "auth_token") if len(key := getattr(client, name, None) or "") >= 8]
         self._model = Model(
             client,
             Request(settings.fixed, state, cache=settings.cache, stream=feed is not None),
@@ -129,9 +127,7 @@ class Loop:
             await self._record(WriteStarted(call.id, cleared.fingerprint))
         self._emit(ToolStarted(call))
         from_code = is_programmatic(self.state.asked[call.id])
-        return await self._record(
-            *await execute(cleared, self._clock, self._engine.threads, text_only=from_code)
-        )
+        return await self._record(*await execute(cleared, self._clock, self._engine.threads, text_only=from_code))
 
     def _require_running(self, call: Call) -> None:
         if interruption := self._clock.interruption:
@@ -143,17 +139,13 @@ class Loop:
         approver = self._engine.settings.approver
         if approver is None:
             raise denied(
-                call,
-                call.reason,
-                f"it needs approval because {DOUBTS[call.reason]}, and there is nobody to ask",
+                call, call.reason, f"it needs approval because {DOUBTS[call.reason]}, and there is nobody to ask"
             )
         async with self._one_question:
             self._require_running(call)
             try:
                 with self._clock.paused():
-                    answer = await self._clock.within(
-                        self._engine.threads.call(approver, cleared.context, call)
-                    )
+                    answer = await self._clock.within(self._engine.threads.call(approver, cleared.context, call))
             except Exception as error:
                 self._require_running(call)
                 raise denied(call, "guard_error", "its approval could not be completed") from error

@@ -35,9 +35,7 @@ class RunOptions(TypedDict, total=False):
     limits: Limits
 
 
-def open_run(
-    settings: Settings, prompt: Prompt, options: RunOptions, learned: Collection[Adjustment]
-) -> Started:
+def open_run(settings: Settings, prompt: Prompt, options: RunOptions, learned: Collection[Adjustment]) -> Started:
     """`learned` is what the API has rejected in this agent's earlier runs."""
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
@@ -84,9 +82,7 @@ def policy_of(settings: Settings) -> Policy:
     for name, tool in settings.toolbox.tools.items():
         can_run = tool._facts.effect == "read" or not settings.read_only
         if tool._rules.approval and can_run and not settings.approver:
-            raise DefinitionError(
-                f"Tool `{name}` asks for approval, and there is nobody to ask. Pass approver=."
-            )
+            raise DefinitionError(f"Tool `{name}` asks for approval, and there is nobody to ask. Pass approver=.")
     return Policy(
         model=settings.model,
         tools=settings.toolbox.facts,
@@ -126,16 +122,11 @@ def _prompt(given: Any) -> Json:
     content: Content = plain(given)
     content = [content] if isinstance(content, dict) else content
     if not isinstance(content, str | list):
-        raise DefinitionError(
-            f"The prompt must be text or a list of content blocks, not {type(given).__name__}."
-        )
+        raise DefinitionError(f"The prompt must be text or a list of content blocks, not {type(given).__name__}.")
     blocks = as_blocks(content)
     if any(isinstance(block, dict) and "role" in block for block in blocks):
         raise DefinitionError("The prompt holds messages. Pass earlier messages as history=.")
-    if (
-        all(isinstance(block, dict) and block.get("type") == "text" for block in blocks)
-        and not text_of(blocks).strip()
-    ):
+    if all(isinstance(block, dict) and block.get("type") == "text" for block in blocks) and not text_of(blocks).strip():
         raise InvalidHistory([Finding("empty_message", "error", "prompt", "The prompt is empty.")])
     return {"role": "user", "content": content}
 

@@ -30,9 +30,7 @@ class Portal:
         pid = os.getpid()
         thread = self._by_process.get(pid) or self._by_process.setdefault(pid, _LoopThread(self._clean_up))
         if thread is threading.current_thread():
-            raise ToolboundError(
-                "An async tool called its own sync Agent, which would hang. Make the tool sync."
-            )
+            raise ToolboundError("An async tool called its own sync Agent, which would hang. Make the tool sync.")
         loop = thread.loop()
         tasks: list[asyncio.Task[T]] = []
         done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()

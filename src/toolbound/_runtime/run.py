@@ -15,10 +15,7 @@ from toolbound.history._reply import without_unfinished_server_calls
 
 # What happened, and what to do.
 _ENDINGS: dict[Reason | Status, tuple[str, str]] = {
-    "max_rounds": (
-        "It used all of its rounds.",
-        "Raise Limits.rounds, or set Limits.wrap_up for a closing message.",
-    ),
+    "max_rounds": ("It used all of its rounds.", "Raise Limits.rounds, or set Limits.wrap_up for a closing message."),
     "deadline": ("It ran out of time.", "Raise Limits.seconds."),
     "budget": ("It used up its tokens.", "Raise Limits.tokens."),
     "repeating": ("The model kept making the same call and getting the same result.", "Look at run.calls."),
@@ -28,10 +25,7 @@ _ENDINGS: dict[Reason | Status, tuple[str, str]] = {
     "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
     "tool_failed": ("A tool failed.", "Look at run.calls."),
     "api_error": ("The request failed.", "Once the cause is gone, go on with after=run."),
-    "protocol": (
-        "The reply made no sense to the loop, so nothing in it was run.",
-        "Check the model and the gateway.",
-    ),
+    "protocol": ("The reply made no sense to the loop, so nothing in it was run.", "Check the model and the gateway."),
     "cancelled": ("It was cancelled.", "Go on with after=run."),
     "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
     "running": ("It has not ended.", "Get it again later, or resume it."),
@@ -64,9 +58,7 @@ class Run:
     def text(self) -> str:
         """The final answer. Raises `NoAnswer` if there is none, so that a half-finished run cannot pass for one."""
         if self.status != "answered":
-            raise NoAnswer(
-                f"The run has no answer: {self._explain()} {_ENDINGS[self.reason or self.status][1]}"
-            )
+            raise NoAnswer(f"The run has no answer: {self._explain()} {_ENDINGS[self.reason or self.status][1]}")
         return self.last_text
 
     @property

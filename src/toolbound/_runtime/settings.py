@@ -16,9 +16,7 @@ ToolChoice = str | Mapping[str, Any] | None
 System = str | Iterable[Any] | None
 
 _NOT_PARAMS = {
-    **dict.fromkeys(
-        ("model", "max_tokens", "system", "tools", "tool_choice", "thinking"), "pass it to the agent"
-    ),
+    **dict.fromkeys(("model", "max_tokens", "system", "tools", "tool_choice", "thinking"), "pass it to the agent"),
     "messages": "use history=",
     "stream": "use agent.stream",
     "thread": "the loop keeps the history itself",
@@ -81,19 +79,13 @@ class Settings:
             given = {"type": given} if given in ("auto", "any", "none") else {"type": "tool", "name": given}
         choice: Json = plain(given)
         if not isinstance(choice, dict) or choice.get("type") not in ("auto", "any", "none", "tool"):
-            raise DefinitionError(
-                f'tool_choice must be "auto", "any", "none" or a tool\'s name, not {given!r}.'
-            )
+            raise DefinitionError(f'tool_choice must be "auto", "any", "none" or a tool\'s name, not {given!r}.')
         if choice["type"] == "any" and not self.toolbox.definitions:
             raise DefinitionError('tool_choice is "any", and there are no tools.')
         return {"type": "none"} if choice["type"] == "none" else choice
 
     def check(self, system: Content | None, choice: Json | None) -> None:
-        body = self.fixed | {
-            "system": system,
-            "tool_choice": choice,
-            "messages": [{"role": "user", "content": "."}],
-        }
+        body = self.fixed | {"system": system, "tool_choice": choice, "messages": [{"role": "user", "content": "."}]}
         for fault in scan(body):
             # The loop has its own way to force a call where the API cannot.
             if fault.severity == "error" and not fault.code.startswith("forcing_"):

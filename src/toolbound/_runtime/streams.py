@@ -28,9 +28,7 @@ class _Reader:
     def run(self) -> Run:
         """The run, once it has ended: after the last event, an early exit or a cancellation."""
         if not self._has_ended:
-            raise ToolboundError(
-                "The run has not ended. Read the stream to its end, or leave the `with` block."
-            )
+            raise ToolboundError("The run has not ended. Read the stream to its end, or leave the `with` block.")
         return self._loop.task.result()
 
     async def _open(self) -> None:

@@ -42,11 +42,7 @@ async def execute(
         except Exception as error:
             entry = _failure(cleared, error)
             in_doubt |= is_write and entry.reason in _UNCERTAIN
-            if (
-                attempts < most
-                and entry.reason in ("timeout", "transient")
-                and await _back_off(clock, attempts)
-            ):
+            if attempts < most and entry.reason in ("timeout", "transient") and await _back_off(clock, attempts):
                 continue
             if in_doubt:
                 entry = replace(entry, outcome="unknown", result=wording.unknown(str(entry.result)))
@@ -58,9 +54,7 @@ async def execute(
 
 async def _back_off(clock: Clock, attempts: int) -> bool:
     """Wait before the next attempt, and say whether there is still to be one."""
-    delay = min(
-        _FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_SECONDS
-    ) * random.uniform(0.5, 1)
+    delay = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
     if delay >= clock.left:
         return False
     await clock.sleep(delay)
@@ -91,11 +85,7 @@ def _failure(cleared: Cleared, error: Exception) -> CallFinished:
     rules, context = cleared.tool._rules, cleared.context
     if isinstance(error, Expired):
         late = f"The tool did not finish within {rules.timeout:g} seconds."
-        message = (
-            late
-            if error.reason == "timeout"
-            else f"The run stopped while the tool was running ({error.reason})."
-        )
+        message = late if error.reason == "timeout" else f"The run stopped while the tool was running ({error.reason})."
         return CallFinished(context.call_id, "failed", error.reason, message)
     if isinstance(error, ToolError):
         reason = "tool_error"
@@ -110,7 +100,5 @@ def _failure(cleared: Cleared, error: Exception) -> CallFinished:
         return CallFinished(context.call_id, outcome, reason, message or f"The tool failed ({reason}).")
     if isinstance(error, rules.retry_on):
         return CallFinished(context.call_id, "failed", "transient", "The tool failed with a temporary error.")
-    message = (
-        f"The tool failed with an internal error (reference {reference(context.run_id, context.call_id)})."
-    )
+    message = f"The tool failed with an internal error (reference {reference(context.run_id, context.call_id)})."
     return CallFinished(context.call_id, "failed", "exception", message)

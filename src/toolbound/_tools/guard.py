@@ -73,15 +73,9 @@ class Guard:
             if tool._rules.authorize and not await self._ask(tool._rules.authorize, tool, context, arguments):
                 raise denied(call, "not_authorized", "the caller may not do this")
             self.require_rate(call, tool, spend=False)
-            fingerprint = (
-                digest(call.name, _meaning(arguments.for_guards)) if tool._facts.effect != "read" else ""
-            )
+            fingerprint = digest(call.name, _meaning(arguments.for_guards)) if tool._facts.effect != "read" else ""
             return Cleared(
-                tool,
-                arguments,
-                context,
-                fingerprint,
-                await self._doubt(tool, context, arguments, fingerprint),
+                tool, arguments, context, fingerprint, await self._doubt(tool, context, arguments, fingerprint)
             )
         except Refused:
             raise
@@ -99,9 +93,7 @@ class Guard:
         # A toolset's member must not reach a tool of ours that has the same name.
         if call.name not in self.toolbox.tools or self.state.asked[call.id].get("toolset_name"):
             known = shorten(", ".join(self.toolbox.tools), 2000) or "none"
-            raise invalid(
-                call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}."
-            )
+            raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}.")
         return self.toolbox.tools[call.name]
 
     def _valid_input(self, call: Call, tool: Tool) -> Arguments:
@@ -127,17 +119,13 @@ class Guard:
     def _context(self, call: Call) -> Context:
         run_id = self.state.started.run_id
         key = digest(run_id, call.id)
-        return Context(
-            caller=self.state.caller, deps=self.deps, run_id=run_id, call_id=call.id, idempotency_key=key
-        )
+        return Context(caller=self.state.caller, deps=self.deps, run_id=run_id, call_id=call.id, idempotency_key=key)
 
     async def _ask(self, rule: Rule, tool: Tool, context: Context, arguments: Arguments) -> bool:
         asking = self.threads.call(rule, context, copy.copy(arguments.for_guards))
         return bool(await self.clock.within(asking, tool._rules.timeout))
 
-    async def _doubt(
-        self, tool: Tool, context: Context, arguments: Arguments, fingerprint: str
-    ) -> str | None:
+    async def _doubt(self, tool: Tool, context: Context, arguments: Arguments, fingerprint: str) -> str | None:
         rule = tool._rules.approval
         required = await self._ask(rule, tool, context, arguments) if callable(rule) else rule
         # The doubts come first, since whoever is asked anyway needs to hear of them.

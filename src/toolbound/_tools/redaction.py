@@ -16,9 +16,7 @@ _is_secret_name = re.compile(rf"(?:{_SECRET_WORDS})$", re.IGNORECASE).search
 
 # In each, the first group stays and the rest is masked.
 _CREDENTIALS = [
-    re.compile(
-        r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"
-    ),
+    re.compile(r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"),
     re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,200}(?=@)"),
     re.compile(r"(\b[\w.-]{1,64}:)[^\s/]{1,200}(?=@tcp\()", re.ASCII),
     re.compile(r"(\b(?:Bearer|Basic) )(?![a-z]+\b)[\w.~+/=-]{6,}", re.ASCII),
@@ -60,12 +58,8 @@ def mask(value: Any, sensitive: Collection[str], known: Collection[str] = ()) ->
 
 def _with_environment(known: Collection[str]) -> list[str]:
     """Longest first, so that no secret is left half masked by a shorter one within it."""
-    values = (
-        os.environ.get(name, "") for name in os.environ.keys() - {"PWD", "OLDPWD"} if _is_secret_name(name)
-    )
-    return sorted(
-        {*filter(None, known), *(value for value in values if len(value) >= 8)}, key=len, reverse=True
-    )
+    values = (os.environ.get(name, "") for name in os.environ.keys() - {"PWD", "OLDPWD"} if _is_secret_name(name))
+    return sorted({*filter(None, known), *(value for value in values if len(value) >= 8)}, key=len, reverse=True)
 
 
 def _scrub(text: str, secrets: list[str]) -> str:

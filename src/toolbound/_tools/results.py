@@ -35,8 +35,7 @@ def render(value: Any, limit: int, *, text_only: bool = False) -> Content:
     if blocks := _as_blocks(value):
         if text_only:
             blocks = [
-                b if b["type"] == "text" else text_block(f"[A {b['type']} cannot be given to code.]")
-                for b in blocks
+                b if b["type"] == "text" else text_block(f"[A {b['type']} cannot be given to code.]") for b in blocks
             ]
         return mend_result(_fit_blocks(blocks, limit)) or EMPTY
     if isinstance(value, bytes | bytearray | Enum):
@@ -50,11 +49,7 @@ def render(value: Any, limit: int, *, text_only: bool = False) -> Content:
             text = to_json(jsonable(value))
     if len(text) > limit:
         data = parse_container(text)
-        text = (
-            cut_text(text, limit)
-            if data is None
-            else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))
-        )
+        text = cut_text(text, limit) if data is None else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))
     return whole_characters(text) if text.strip() else EMPTY
 
 
@@ -77,8 +72,7 @@ def jsonable(value: Any) -> Any:
     # The second kind is a database row, such as sqlite3's.
     if isinstance(value, Mapping) or (hasattr(value, "keys") and hasattr(value, "__getitem__")):
         return {
-            key if isinstance(key, str) else str(jsonable(key)): jsonable(item)
-            for key, item in dict(value).items()
+            key if isinstance(key, str) else str(jsonable(key)): jsonable(item) for key, item in dict(value).items()
         }
     if isinstance(value, list | tuple):
         return [jsonable(item) for item in value]
@@ -105,10 +99,7 @@ def _is_block(value: Any) -> bool:
             return False
         case {"text": str()} | {"tool_name": str()}:
             return True
-        case {
-            "type": "image" | "document",
-            "source": {"type": "base64" | "url" | "file" | "text" | "content"},
-        }:
+        case {"type": "image" | "document", "source": {"type": "base64" | "url" | "file" | "text" | "content"}}:
             return True
         case {"type": "search_result", "source": str(), "title": str(), "content": list()}:
             return True

@@ -19,9 +19,7 @@ from toolbound._tools.redaction import scrub
 from toolbound._tools.validation import InvalidInput
 from toolbound.history._schemas import subschemas
 
-_ARGS_SECTION = re.compile(
-    r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]+.*(?:\n|$)|\n)*", re.MULTILINE
-)
+_ARGS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]+.*(?:\n|$)|\n)*", re.MULTILINE)
 _CHINESE_HEADING = re.compile(r"^参数[:：][ \t]*$", re.MULTILINE)
 _CHINESE_COLON = re.compile(r"^([ \t]+[A-Za-z_]\w*(?: ?\([^)\n]*\))?)：", re.MULTILINE)
 
@@ -51,9 +49,7 @@ class Parameters:
     def bind(self, values: dict[str, Any], context: Context) -> tuple[list[Any], dict[str, Any]]:
         """The arguments for a call. Whatever `values` does not name is the context."""
         args = [values.get(p.name, context) for p in self.all if p.kind is p.POSITIONAL_ONLY]
-        return args, {
-            p.name: values.get(p.name, context) for p in self.all if p.kind is not p.POSITIONAL_ONLY
-        }
+        return args, {p.name: values.get(p.name, context) for p in self.all if p.kind is not p.POSITIONAL_ONLY}
 
 
 def _is_context(hint: Any) -> bool:
@@ -72,9 +68,7 @@ def _resolve(parameter: inspect.Parameter, target: Any) -> Any:
     try:
         return typing.get_type_hints(holder, module, _local_names(target), include_extras=True)["hint"]
     except NameError as error:
-        raise DefinitionError(
-            f"The type of `{parameter.name}` cannot be found at run time: {error}."
-        ) from None
+        raise DefinitionError(f"The type of `{parameter.name}` cannot be found at run time: {error}.") from None
 
 
 def _local_names(target: Any) -> dict[str, Any]:

@@ -13,15 +13,7 @@ _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "uri",
 
 def strict_schema(schema: Any, where: str = "input") -> Json:
     """Rules that the API cannot enforce go into the description. Calls are validated against the original."""
-    if not isinstance(schema, dict) or not schema.keys() & {
-        "type",
-        "enum",
-        "const",
-        "$ref",
-        "anyOf",
-        "oneOf",
-        "allOf",
-    }:
+    if not isinstance(schema, dict) or not schema.keys() & {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}:
         raise DefinitionError(f"Strict mode needs a type for `{where}`.")
     strict: Json = {}
     rules = {}
@@ -29,16 +21,10 @@ def strict_schema(schema: Any, where: str = "input") -> Json:
         if keyword in ("properties", "$defs", "definitions"):
             strict[keyword] = {name: strict_schema(part, name) for name, part in value.items()}
         elif keyword in ("anyOf", "oneOf", "allOf"):
-            strict["allOf" if keyword == "allOf" else "anyOf"] = [
-                strict_schema(part, where) for part in value
-            ]
+            strict["allOf" if keyword == "allOf" else "anyOf"] = [strict_schema(part, where) for part in value]
         elif keyword == "items":
             strict[keyword] = strict_schema(value, where)
-        elif (
-            keyword in _KEPT
-            or (keyword == "format" and value in _FORMATS)
-            or (keyword == "minItems" and value <= 1)
-        ):
+        elif keyword in _KEPT or (keyword == "format" and value in _FORMATS) or (keyword == "minItems" and value <= 1):
             strict[keyword] = value
         elif keyword not in _DROPPED:
             rules[keyword] = value

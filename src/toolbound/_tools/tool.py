@@ -110,9 +110,7 @@ class Tool(Generic[P, R]):
     """
 
     def __init__(self, function: Callable[P, R], definition: Json | None, options: Mapping[str, Any]) -> None:
-        name = options.get(
-            "name", (definition or {}).get("name", getattr(unwrapped(function), "__name__", None))
-        )
+        name = options.get("name", (definition or {}).get("name", getattr(unwrapped(function), "__name__", None)))
         with _naming(name):
             if not callable(function):
                 raise DefinitionError(f"{function!r} is not a function.")
@@ -136,13 +134,9 @@ class Tool(Generic[P, R]):
                 self._typed = TypedInput(self._parameters, notes)
                 definition = {"name": name, "description": description, "input_schema": self._typed.schema}
             elif len(self._parameters.given) != 1:
-                raise DefinitionError(
-                    "Its handler must take the input as one dict, and may take a Context too."
-                )
+                raise DefinitionError("Its handler must take the input as one dict, and may take a Context too.")
             self.name: str = name
-            self.definition: Json = plain(
-                {**definition, **{k: v for k, v in options.items() if k not in ours}}
-            )
+            self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})
             self._schema: Json = self.definition.get("input_schema", {})
             self._finish_definition()
 
@@ -178,9 +172,7 @@ class Tool(Generic[P, R]):
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> Self: ...
     @overload
-    def __get__(
-        self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type | None = None
-    ) -> "Tool[Q, R]": ...
+    def __get__(self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type | None = None) -> "Tool[Q, R]": ...
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """`@tool` on a method gives each instance a tool of its own."""
         if instance is None or not self._is_unbound:
@@ -199,9 +191,7 @@ class Tool(Generic[P, R]):
             converted = self._typed.convert(data)
             return Arguments(dict(converted), converted)
         properties = (self._schema.get("properties") or {}).items()
-        defaults = {
-            key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part
-        }
+        defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
         return Arguments(copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
 
     def _bind(self, arguments: Arguments, context: Context) -> Callable[[], Any]:
@@ -210,10 +200,7 @@ class Tool(Generic[P, R]):
 
 
 def _refuse_faults(definition: Json) -> None:
-    for fault in [
-        *value_faults(definition, ("tools", 0)),
-        *tool_faults([definition | {"defer_loading": False}]),
-    ]:
+    for fault in [*value_faults(definition, ("tools", 0)), *tool_faults([definition | {"defer_loading": False}])]:
         if fault.code == "foreign_format":
             raise DefinitionError(f"{fault.cause} Give it `name`, `description` and `input_schema`.")
         raise DefinitionError(fault.finding().message)
@@ -255,7 +242,5 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     if function is None:
         return lambda function: tool(function, **options)
     if isinstance(function, Tool):
-        raise DefinitionError(
-            f"Tool `{function.name}`: It is a tool already. Give all options to one `@tool`."
-        )
+        raise DefinitionError(f"Tool `{function.name}`: It is a tool already. Give all options to one `@tool`.")
     return Tool(function, None, options)

@@ -25,9 +25,7 @@ class Toolbox:
                 continue
             own = item if isinstance(item, Tool) else tool(item)
             if own._is_unbound:
-                raise DefinitionError(
-                    f"Tool `{own.name}` is a method. Take it from an instance, not the class."
-                )
+                raise DefinitionError(f"Tool `{own.name}` is a method. Take it from an instance, not the class.")
             self.tools[own.name] = own
             self.definitions.append(plain(own.definition))
         self.facts = {name: own._facts for name, own in self.tools.items()}

@@ -37,9 +37,7 @@ class Validator:
                 kind.check_schema(schema)
             except SchemaError as error:
                 where = ".".join(map(str, error.absolute_path))
-                raise DefinitionError(
-                    f"Its schema is not valid JSON Schema, at `{where}`: {error.message}."
-                ) from None
+                raise DefinitionError(f"Its schema is not valid JSON Schema, at `{where}`: {error.message}.") from None
             _require_local_references(schema)
         # Without a registry of its own, the library would download what a `$ref` names.
         self._validator = kind(schema, registry=Registry())
@@ -62,9 +60,7 @@ def _require_local_references(schema: Json) -> None:
     stack = [(root, Registry().resolver_with_root(root))]
     while stack:
         resource, resolver = stack.pop()
-        if isinstance(resource.contents, dict) and isinstance(
-            reference := resource.contents.get("$ref"), str
-        ):
+        if isinstance(resource.contents, dict) and isinstance(reference := resource.contents.get("$ref"), str):
             try:
                 resolver.lookup(reference)
             except Unresolvable:
@@ -90,11 +86,7 @@ def _unpack(error: "ValidationError", data: Any) -> bool:
     if not isinstance(error.instance, str) or not error.absolute_path or not _types(error):
         return False
     # In a union that also takes text, the text is meant as text, even if it breaks that branch's rules.
-    if (
-        error.parent
-        and error.parent.instance is error.instance
-        and not all(map(_types, error.parent.context or ()))
-    ):
+    if error.parent and error.parent.instance is error.instance and not all(map(_types, error.parent.context or ())):
         return False
     try:
         value = parse_json(error.instance)
@@ -119,16 +111,11 @@ def _describe(error: "ValidationError") -> Iterator[tuple[Sequence[object], str]
         by_branch: dict[object, list[ValidationError]] = {}
         for branch in near:
             by_branch.setdefault(branch.relative_schema_path[0], []).append(branch)
-        for branch in min(
-            by_branch.values(), key=lambda own: (any(e.validator == "const" for e in own), len(own))
-        ):
+        for branch in min(by_branch.values(), key=lambda own: (any(e.validator == "const" for e in own), len(own))):
             yield from _describe(branch)
     elif wanted := [name for branch in branches or [error] for name in _types(branch)]:
         yield path, f"expected {' or '.join(wanted)}, got {value}"
     elif error.validator == "additionalProperties" and isinstance(error.schema, dict):
-        yield (
-            path,
-            f"{error.message}. The fields are: {', '.join(error.schema.get('properties', ())) or 'none'}",
-        )
+        yield (path, f"{error.message}. The fields are: {', '.join(error.schema.get('properties', ())) or 'none'}")
     else:
         yield path, error.message.replace(repr(error.instance), value, 1)

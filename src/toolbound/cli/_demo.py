@@ -48,12 +48,8 @@ def demo(
             client = chosen_client(settings, base_url)
             say(f"The model is {name}. The tools return sample data.")
         else:
-            say(
-                "The model here is a scripted stand-in, whose answers are computed from the results it receives."
-            )
-            say(
-                "The loop, the guard and the HTTP are real. The tools return sample data. For a real model: --live."
-            )
+            say("The model here is a scripted stand-in, whose answers are computed from the results it receives.")
+            say("The loop, the guard and the HTTP are real. The tools return sample data. For a real model: --live.")
             client = stack.enter_context(FakeClaude(then=stand_in)).async_client()
         engine, watcher = Engine(replace(settings, client=client)), Watcher(sys.stdout, sys.stdout)
         runner = stack.enter_context(asyncio.Runner())
@@ -61,8 +57,5 @@ def demo(
             say()
             say((f"{number}. {title}", "bold"))
             say(("> ", "dim"), question)
-            if (
-                runner.run(watcher.watch(AsyncStream(partial(engine.start, question, {})))).reason
-                == "api_error"
-            ):
+            if runner.run(watcher.watch(AsyncStream(partial(engine.start, question, {})))).reason == "api_error":
                 raise typer.Exit(FAILED)

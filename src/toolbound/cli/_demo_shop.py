@@ -69,9 +69,7 @@ def stand_in(request: Request) -> Any:
 
 def _sentence(asked: Json, result: Json) -> str:
     good, bad = _PHRASES[asked["name"]]
-    return (
-        bad.format(result["content"], **asked["input"]) if result.get("is_error") else good(result["content"])
-    )
+    return bad.format(result["content"], **asked["input"]) if result.get("is_error") else good(result["content"])
 
 
 _PHRASES: dict[str, tuple[Callable[[str], str], str]] = {

@@ -20,15 +20,11 @@ from toolbound.history._places import Places
 from toolbound.history._values import as_text
 
 _MOST_SHOWN = 100
-ModelOption = Annotated[
-    str | None, typer.Option(help="Apply this model's restrictions, in place of the body's.")
-]
+ModelOption = Annotated[str | None, typer.Option(help="Apply this model's restrictions, in place of the body's.")]
 
 
 def check(
-    files: Annotated[
-        list[str], typer.Argument(metavar="FILE...", help="Saved histories. `-` is standard input.")
-    ],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Saved histories. `-` is standard input.")],
     model: ModelOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -58,9 +54,7 @@ def check(
 
 def repair(
     file: Annotated[str, typer.Argument(metavar="FILE", help="A saved history. `-` is standard input.")],
-    out: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="OUT", help="Write the result here.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option("--output", "-o", metavar="OUT", help="Write the result here.")] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Replace FILE, and keep FILE.bak.")] = False,
     model: ModelOption = None,
     as_json: JsonOption = False,
@@ -85,13 +79,8 @@ def repair(
     written = _write(text, source, target, changed=bool(repaired.changes)) if target else {}
 
     if as_json:
-        lists = {
-            "changes": [asdict(c) for c in repaired.changes],
-            "remaining": [asdict(f) for f in repaired.remaining],
-        }
-        print_json(
-            {"file": file, "form": document.form} | lists | (written if target else {"value": repaired.value})
-        )
+        lists = {"changes": [asdict(c) for c in repaired.changes], "remaining": [asdict(f) for f in repaired.remaining]}
+        print_json({"file": file, "form": document.form} | lists | (written if target else {"value": repaired.value}))
     else:
         if not target:
             sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
@@ -115,9 +104,7 @@ def _status(findings: list[history.Finding]) -> int:
 
 def _tally(findings: list[history.Finding]) -> str:
     severities = [finding.severity for finding in findings]
-    return ", ".join(
-        counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities
-    )
+    return ", ".join(counted(severities.count(kind), kind) for kind in ("error", "warning") if kind in severities)
 
 
 def _refuse(name: str, error: Unreadable) -> dict[str, Any]:
@@ -127,16 +114,11 @@ def _refuse(name: str, error: Unreadable) -> dict[str, Any]:
     return {"file": name, "error": f"{error}{at}"}
 
 
-def _show_findings(
-    name: str, value: Any, places: Places | None, findings: list[history.Finding], file: TextIO
-) -> None:
+def _show_findings(name: str, value: Any, places: Places | None, findings: list[history.Finding], file: TextIO) -> None:
     for finding in sorted(findings, key=lambda finding: finding.severity)[:_MOST_SHOWN]:
         advice = CODES[finding.code].advice
         place = ":".join(map(str, [name, *((places and places.find(finding.path)) or ())]))
-        heading = (
-            f"{finding.severity}[{finding.code}]",
-            "bold red" if finding.severity == "error" else "bold yellow",
-        )
+        heading = (f"{finding.severity}[{finding.code}]", "bold red" if finding.severity == "error" else "bold yellow")
         say(heading, (f": {finding.message.removesuffix(advice).rstrip()}", "bold"), file=file)
         say(("  --> ", "blue"), f"{place}, {finding.path}", file=file)
         if excerpt := _excerpt(value, finding.path):

@@ -66,8 +66,6 @@ def _loading(what: str) -> Iterator[None]:
         own = (f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>")
         line = "".join([f" ({Path(frame.filename).name}, line {frame.lineno})" for frame in own][:1])
         problem = str(error) if isinstance(error, DefinitionError) else f"{type(error).__name__}: {error}"
-        if isinstance(error, SyntaxError | ValueError) and (
-            "null bytes" in problem or "'utf-8' codec" in problem
-        ):
+        if isinstance(error, SyntaxError | ValueError) and ("null bytes" in problem or "'utf-8' codec" in problem):
             problem = "it is not UTF-8. Save it as UTF-8."
         raise DefinitionError(f"{what} cannot be loaded{line}: {' '.join(problem.split())}") from None

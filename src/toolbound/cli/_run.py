@@ -36,16 +36,12 @@ def run(
     tools: Annotated[
         list[Path] | None, typer.Option(metavar="FILE.py", help="A file of @tool functions. May be repeated.")
     ] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")
-    ] = None,
+    agent: Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_rounds: Annotated[int | None, typer.Option(min=1, help="The most replies from the model.")] = None,
-    read_only: Annotated[
-        bool, typer.Option("--read-only", help="Refuse every tool that is not a read.")
-    ] = False,
+    read_only: Annotated[bool, typer.Option("--read-only", help="Refuse every tool that is not a read.")] = False,
     scope: Annotated[list[str] | None, typer.Option(help="A scope that you hold. May be repeated.")] = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -77,9 +73,7 @@ def run(
         options: RunOptions = {"caller": Caller("cli", scope or ())}
         answered = True
         for prompt in _chat() if question is None else [question]:
-            last = options["after"] = runner.run(
-                watcher.watch(AsyncStream(partial(engine.start, prompt, options)))
-            )
+            last = options["after"] = runner.run(watcher.watch(AsyncStream(partial(engine.start, prompt, options))))
             answered = last.status == "answered"
             if as_json:
                 print_json(summary(last), indent=None if question is None else 2, file=stdout)

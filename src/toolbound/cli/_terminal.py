@@ -23,9 +23,7 @@ def console(file: TextIO) -> "Console":
 def say(*parts: Part, file: TextIO | None = None) -> None:
     """One line, on standard output by default."""
     file = file or sys.stdout
-    pairs = [
-        (printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts
-    ]
+    pairs = [(printable(part), "") if isinstance(part, str) else (printable(part[0]), part[1]) for part in parts]
     if file.isatty():
         from rich.text import Text
 

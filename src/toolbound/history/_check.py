@@ -128,7 +128,5 @@ def _running_faults(body: Json, contents: Contents) -> Iterator[Fault]:
     for i, _, blocks in contents.rows:
         for j, block in enumerate(blocks):
             if block.get("status") == "running" and block["type"] == "tool_result":
-                cause = (
-                    f"Call {quote(block.get('tool_use_id'))} is left running, and no `wait` tool is declared."
-                )
+                cause = f"Call {quote(block.get('tool_use_id'))} is left running, and no `wait` tool is declared."
                 yield Fault("result_status", ("messages", i, "content", j, "status"), cause)

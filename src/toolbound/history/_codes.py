@@ -48,9 +48,7 @@ CODES = {
         "Keep the one that holds the real output.",
         "$path: each tool_use must have a single result. Found multiple `tool_result` blocks with id: $subject",
     ),
-    "duplicate_call_id": Code(
-        "Drop the copy, or give each call and its result an id of their own.", _NOT_UNIQUE
-    ),
+    "duplicate_call_id": Code("Drop the copy, or give each call and its result an id of their own.", _NOT_UNIQUE),
     "reused_call_id": Code("Give the later call and its result a new id.", _NOT_UNIQUE, "warning"),
     "invalid_id": Code(
         "Use letters, digits, `_` and `-`, the same way on the call and its result.",
@@ -80,9 +78,7 @@ CODES = {
         "End the request with a user message.",
         "This model does not support assistant message prefill. The conversation must end with a user message.",
     ),
-    "trailing_whitespace": Code(
-        "Strip it.", "messages: final assistant content cannot end with trailing whitespace"
-    ),
+    "trailing_whitespace": Code("Strip it.", "messages: final assistant content cannot end with trailing whitespace"),
     "system_first": Code(
         "Put it in the request's `system` field.",
         'messages: Unexpected role "system". The Messages API accepts a top-level `system` parameter, '
@@ -120,8 +116,7 @@ CODES = {
         "Use `enabled` with `budget_tokens`.", "adaptive thinking is not supported on this model"
     ),
     "thinking_budget": Code(
-        "Raise `max_tokens` or lower the budget.",
-        "`max_tokens` must be greater than `thinking.budget_tokens`.",
+        "Raise `max_tokens` or lower the budget.", "`max_tokens` must be greater than `thinking.budget_tokens`."
     ),
     # Server tools
     "server_call_unfinished": Code(
@@ -142,8 +137,7 @@ CODES = {
     "programmatic_conflict": Code("Give up one of the two."),
     # Tools and settings
     "tool_name": Code(
-        "Use 1 to 128 letters, digits, `_` and `-`.",
-        "$path: String should match pattern '^[a-zA-Z0-9_-]{1,128}$$'",
+        "Use 1 to 128 letters, digits, `_` and `-`.", "$path: String should match pattern '^[a-zA-Z0-9_-]{1,128}$$'"
     ),
     "duplicate_tool": Code("Rename or remove one of them.", "tools: Tool names must be unique."),
     "schema_root": Code('Give the schema `"type": "object"`.', "$path.type: Input should be 'object'"),
@@ -178,20 +172,15 @@ CODES = {
     ),
     "all_tools_deferred": Code("Load at least one at the start.", "All tools have defer_loading: true"),
     "tool_choice": Code('Use an object whose `type` is "auto", "any", "none", or "tool" with a `name`.'),
-    "forced_tool_unknown": Code(
-        "Declare the tool, or force another.", "Tool '$subject' not found in provided tools"
-    ),
+    "forced_tool_unknown": Code("Declare the tool, or force another.", "Tool '$subject' not found in provided tools"),
     "forcing_with_thinking": Code(
         "Use `auto` with an instruction, or turn manual thinking off.",
         "Thinking may not be enabled when tool_choice forces tool use.",
     ),
     "forcing_unsupported": Code(
-        "Use `auto` with an instruction.",
-        'tool_choice: type "tool" and "any" are not supported for this model.',
+        "Use `auto` with an instruction.", 'tool_choice: type "tool" and "any" are not supported for this model.'
     ),
-    "unsupported_by_model": Code(
-        "Do without it, or use a newer model.", "This model does not support $subject."
-    ),
+    "unsupported_by_model": Code("Do without it, or use a newer model.", "This model does not support $subject."),
     "out_of_range": Code("Choose a value within the range.", "$path: range: $subject"),
     # Caching
     "cache_too_many": Code(
@@ -203,7 +192,5 @@ CODES = {
         "$path: a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block",
     ),
     "cache_conflict": Code("Remove one of the two."),
-    "cache_not_allowed": Code(
-        "Remove the marker.", "$path: cache_control cannot be set for empty text blocks"
-    ),
+    "cache_not_allowed": Code("Remove the marker.", "$path: cache_control cannot be set for empty text blocks"),
 }

@@ -12,16 +12,7 @@ from toolbound.history._images import image_faults
 from toolbound.history._values import as_text, is_sendable, value_faults, wrong_type
 
 # What is left over when a response, or an SDK's helper object, is stored whole.
-_RESPONSE_FIELDS = (
-    "id",
-    "type",
-    "model",
-    "stop_reason",
-    "stop_sequence",
-    "stop_details",
-    "usage",
-    "container",
-)
+_RESPONSE_FIELDS = ("id", "type", "model", "stop_reason", "stop_sequence", "stop_details", "usage", "container")
 _HELPER_FIELDS = ("parsed_output", "partial_json", "__json_buf")
 _RESULT_BLOCKS = ("text", "image", "document", "search_result")
 _UNREADABLE: Json = {"type": ""}
@@ -44,9 +35,7 @@ def read_messages(messages: list[Any]) -> Contents:
     contents = Contents([], [], set(), [])
     rows, faults = contents.rows, contents.faults
     for i, message in enumerate(messages):
-        ordinary = (
-            type(message) is dict and len(message) == 2 and message.get("role") in ("user", "assistant")
-        )
+        ordinary = type(message) is dict and len(message) == 2 and message.get("role") in ("user", "assistant")
         if not (ordinary and "content" in message) and not _read_unusual(message, ("messages", i), contents):
             continue
         role, content = message["role"], message.get("content")
@@ -106,9 +95,7 @@ def _read_unusual(message: Any, path: Path, contents: Contents) -> bool:
         if role is None:
             faults.append(Fault("missing_field", (*path, "role"), "The message has no role."))
         else:
-            faults.append(
-                Fault("unknown_role", (*path, "role"), f"There is no role {quote(role)}.", subject=role)
-            )
+            faults.append(Fault("unknown_role", (*path, "role"), f"There is no role {quote(role)}.", subject=role))
         return False
     faults.extend(value_faults({key: value for key, value in message.items() if key != "content"}, path))
     if "usage" in message or "stop_reason" in message:
@@ -205,9 +192,7 @@ def _text_faults(block: Json, path: Path, within: str, lenient: bool) -> Iterato
         fix = put(path, text_block(as_text(block)), "Kept the block as JSON text.")
         yield Fault("missing_field", (*path, "text"), "The text block has no `text`.", fix)
     elif text is None or text == "":
-        yield Fault(
-            "empty_text", path, "The text block is empty.", put(path, DROP, "Removed the empty block.")
-        )
+        yield Fault("empty_text", path, "The text block is empty.", put(path, DROP, "Removed the empty block."))
     elif type(text) is not str:
         yield wrong_type((*path, "text"), text, "string", as_text(text))
     elif text.isspace() and not (lenient and text == " "):
@@ -237,9 +222,7 @@ def _call_faults(block: Json, path: Path) -> Iterator[Fault]:
         words = name.split() if type(name) is str else []
         mended = words[0][:64] if words else "unknown_tool"
         cause = f"The name of call {quote(block.get('id'))} is {'too long' if words else 'missing'}."
-        yield Fault(
-            "call_name", (*path, "name"), cause, put((*path, "name"), mended, f"Named it {quote(mended)}.")
-        )
+        yield Fault("call_name", (*path, "name"), cause, put((*path, "name"), mended, f"Named it {quote(mended)}."))
     if type(arguments) is not dict:
         at, parsed = (*path, "input"), parse_input(arguments)
         if parsed is None:
@@ -264,9 +247,7 @@ def _result_faults(block: Json, path: Path) -> Iterator[Fault]:
         yield wrong_type(at, content, "list", [content] if is_block else as_text(content))
     elif is_error is True or status == "failed":
         if not content or (isinstance(content, str) and content.isspace()):
-            fix = put(
-                at, "The tool failed and gave no message.", "Said that the tool failed without a message."
-            )
+            fix = put(at, "The tool failed and gave no message.", "Said that the tool failed without a message.")
             yield Fault("empty_error_result", path, f"{result} is an error with no content.", fix)
         elif isinstance(content, list):
             yield from _error_media_faults(block, path, result)
@@ -274,9 +255,7 @@ def _result_faults(block: Json, path: Path) -> Iterator[Fault]:
 
 def _error_media_faults(block: Json, path: Path, result: str) -> Iterator[Fault]:
     content = block["content"]
-    media = [
-        k for k, part in enumerate(content) if type(part) is dict and part.get("type") in _RESULT_BLOCKS[1:]
-    ]
+    media = [k for k, part in enumerate(content) if type(part) is dict and part.get("type") in _RESULT_BLOCKS[1:]]
     if media:
         moved = set(media)
         label = text_block(f"[Tool output attached to the failed call {quote(block.get('tool_use_id'))}:]")

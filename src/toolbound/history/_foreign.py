@@ -10,15 +10,7 @@ from toolbound.history._findings import DROP, Fault, Fix, Path, put
 from toolbound.history._values import as_text
 
 _ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant"}
-_OPENAI_FIELDS = (
-    "tool_calls",
-    "function_call",
-    "refusal",
-    "annotations",
-    "audio",
-    "reasoning_content",
-    "name",
-)
+_OPENAI_FIELDS = ("tool_calls", "function_call", "refusal", "annotations", "audio", "reasoning_content", "name")
 _DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
 
 
@@ -44,11 +36,7 @@ def _fields(value: object) -> Json:
 def _blocks(content: object) -> list[Any]:
     if isinstance(content, list):
         return content
-    return (
-        []
-        if content in (None, "")
-        else [content if isinstance(content, dict) else text_block(as_text(content))]
-    )
+    return [] if content in (None, "") else [content if isinstance(content, dict) else text_block(as_text(content))]
 
 
 def foreign_message(message: Json, path: Path) -> Fault | None:
@@ -56,11 +44,7 @@ def foreign_message(message: Json, path: Path) -> Fault | None:
     if role in ("tool", "function"):
         # The Vercel AI SDK puts whole result blocks into a tool message.
         whole = isinstance(content, list) and all("toolCallId" in _fields(block) for block in content)
-        blocks = (
-            content
-            if whole and content
-            else [_result(message.get("tool_call_id", message.get("name")), content)]
-        )
+        blocks = content if whole and content else [_result(message.get("tool_call_id", message.get("name")), content)]
         return _fault(path, "OpenAI", {"role": "user", "content": blocks})
     if kind == "function_call":
         call = _call(message.get("call_id"), message.get("name"), message.get("arguments"))
@@ -94,11 +78,7 @@ def _from_openai(message: Json) -> Json:
 def foreign_block(block: Json, path: Path) -> Fault | None:
     match block:
         case {"type": "image", "data": data} if "source" not in block:
-            source = {
-                "type": "base64",
-                "media_type": block.get("mimeType", block.get("mime_type")),
-                "data": data,
-            }
+            source = {"type": "base64", "media_type": block.get("mimeType", block.get("mime_type")), "data": data}
             return _fault(path, "MCP", {"type": "image", "source": source})
         case {"type": "resource", "resource": {"text": text}}:
             return _fault(path, "MCP", text_block(text))
@@ -123,22 +103,14 @@ def foreign_block(block: Json, path: Path) -> Fault | None:
         case {"type": _}:
             return None
         case {"toolUse": dict(use)}:
-            return _fault(
-                path, "Bedrock Converse", _call(use.get("toolUseId"), use.get("name"), use.get("input"))
-            )
+            return _fault(path, "Bedrock Converse", _call(use.get("toolUseId"), use.get("name"), use.get("input")))
         case {"toolResult": dict(done)}:
-            result = _result(
-                done.get("toolUseId"), done.get("content"), is_error=done.get("status") == "error"
-            )
+            result = _result(done.get("toolUseId"), done.get("content"), is_error=done.get("status") == "error")
             return _fault(path, "Bedrock Converse", result)
         case {"functionCall": dict(use)}:
-            return _fault(
-                path, "Gemini", _call(use.get("id", use.get("name")), use.get("name"), use.get("args"))
-            )
+            return _fault(path, "Gemini", _call(use.get("id", use.get("name")), use.get("name"), use.get("args")))
         case {"functionResponse": dict(done)}:
-            return _fault(
-                path, "Gemini", _result(done.get("id", done.get("name")), as_text(done.get("response")))
-            )
+            return _fault(path, "Gemini", _result(done.get("id", done.get("name")), as_text(done.get("response"))))
         case {"text": str(text)} if len(block) == 1:
             return _fault(path, "another provider", text_block(text))
     return None
@@ -181,13 +153,6 @@ def foreign_settings(body: Json) -> Iterator[Fault]:
             if value is not None and ours not in body:
                 edits[ours,] = value
             yield Fault("foreign_format", (theirs,), "This is OpenAI's field.", Fix(f"Used `{ours}`.", edits))
-    for field in (
-        "parallel_tool_calls",
-        "response_format",
-        "frequency_penalty",
-        "presence_penalty",
-        "n",
-        "seed",
-    ):
+    for field in ("parallel_tool_calls", "response_format", "frequency_penalty", "presence_penalty", "n", "seed"):
         if field in body:
             yield _fault((field,), "OpenAI", None)

@@ -17,17 +17,8 @@ MAX_DEPTH = 150
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep, which is the limit"
 _WANTED = "a request body, an array of messages, JSON Lines of messages, or a Python print of one"
 
-_BINARY = {
-    b"PK\x03\x04": "a zip archive",
-    b"\x1f\x8b": "a gzip file",
-    b"%PDF": "a PDF",
-    b"\x89PNG": "an image",
-}
-_BINARY |= {
-    b"\xff\xd8\xff": "an image",
-    b"SQLite format": "a SQLite database",
-    b"\x80\x04": "a Python pickle",
-}
+_BINARY = {b"PK\x03\x04": "a zip archive", b"\x1f\x8b": "a gzip file", b"%PDF": "a PDF", b"\x89PNG": "an image"}
+_BINARY |= {b"\xff\xd8\xff": "an image", b"SQLite format": "a SQLite database", b"\x80\x04": "a Python pickle"}
 _TEXT = {
     r"(event|data):": "a stream of server-sent events",
     r"<": "HTML or XML",
@@ -69,13 +60,7 @@ class Document:
 
     @property
     def form(self) -> str:
-        what = (
-            "request body"
-            if isinstance(self.value, dict)
-            else "messages"
-            if self.by_line
-            else "message array"
-        )
+        what = "request body" if isinstance(self.value, dict) else "messages" if self.by_line else "message array"
         return f"{what}, {'JSON' if self.syntax == 'json' else 'Python'}{' Lines' if self.by_line else ''}"
 
     def write(self, value: Any) -> str:
@@ -96,16 +81,12 @@ def read_document(data: bytes) -> Document:
         text = data.decode(json.detect_encoding(data), "surrogatepass").replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise Unreadable(
-            f"line {line} is not UTF-8 or UTF-16. If it is GBK or the like, save it as UTF-8"
-        ) from None
+        raise Unreadable(f"line {line} is not UTF-8 or UTF-16. If it is GBK or the like, save it as UTF-8") from None
     opening = text[:4096].lstrip() or text.lstrip()
     if not opening:
         raise Unreadable("it is empty")
     if not opening.startswith(("[", "{", '"')):
-        raise _seems(
-            next((what for pattern, what in _TEXT.items() if re.match(pattern, opening)), "plain text")
-        )
+        raise _seems(next((what for pattern, what in _TEXT.items() if re.match(pattern, opening)), "plain text"))
     try:
         syntax, values = _parse(text)
     except (RecursionError, MemoryError):
@@ -133,13 +114,9 @@ def _parse(text: str) -> tuple[Literal["json", "python"], list[Any]]:
         if re.match(r"'|\(|True\b|False\b|None\b|[A-Z]\w*\(", text[error.pos : error.pos + 80]):
             return "python", _python_values(text)
         cut = (
-            " (the file seems to be cut short)"
-            if "Unterminated" in error.msg or not text[error.pos :].strip()
-            else ""
+            " (the file seems to be cut short)" if "Unterminated" in error.msg or not text[error.pos :].strip() else ""
         )
-        raise Unreadable(
-            f"broken JSON: {error.msg.removesuffix(' at')}{cut}", (error.lineno, error.colno)
-        ) from None
+        raise Unreadable(f"broken JSON: {error.msg.removesuffix(' at')}{cut}", (error.lineno, error.colno)) from None
     except ValueError as error:
         raise Unreadable(f"broken JSON: {error}") from None
 
@@ -149,9 +126,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(fields) < len(pairs):
         seen: set[str] = set()
         key = next(key for key, _ in pairs if key in seen or seen.add(key))  # type: ignore[func-returns-value]
-        raise Unreadable(
-            f"an object has the key {quote(key)} twice, and reading it would lose one of the values"
-        )
+        raise Unreadable(f"an object has the key {quote(key)} twice, and reading it would lose one of the values")
     return fields
 
 
@@ -176,9 +151,7 @@ class _SdkObjects(ast.NodeTransformer):
         self.generic_visit(node)
         if node.args or not node.keywords or not isinstance(node.func, ast.Name):
             return node
-        given = [
-            k for k in node.keywords if not (isinstance(k.value, ast.Constant) and k.value.value is None)
-        ]
+        given = [k for k in node.keywords if not (isinstance(k.value, ast.Constant) and k.value.value is None)]
         return ast.Dict([ast.Constant(k.arg) for k in given], [k.value for k in given])
 
     def visit_Dict(self, node: ast.Dict) -> ast.AST:
@@ -237,6 +210,4 @@ def _require_history(value: Any) -> None:
     if what := next((what for key, what in _BY_KEY.items() if key in keys), None):
         raise _seems(what)
     fields = ", ".join(map(quote, list(keys)[:5]))
-    raise _seems(
-        f"other data, with the fields {fields}" if keys else f"other data, holding {kind_of(items[0])}"
-    )
+    raise _seems(f"other data, with the fields {fields}" if keys else f"other data, holding {kind_of(items[0])}")

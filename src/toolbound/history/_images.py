@@ -57,16 +57,12 @@ def image_faults(block: Json, path: Path) -> Iterator[Fault]:
         yield Fault("image_media_type", label_at, f"The API does not read {quote(label)}.", subject=label)
     elif actual != label:
         cause = f"The image is {actual}, and is labelled {quote(label)}."
-        yield Fault(
-            "image_media_type", label_at, cause, put(label_at, actual, f"Labelled it {actual}."), label
-        )
+        yield Fault("image_media_type", label_at, cause, put(label_at, actual, f"Labelled it {actual}."), label)
     if actual:
         import imagesize
 
         width, height = imagesize.get(io.BytesIO(data))
         if max(width, height) > MAX_PIXELS:
-            note = text_block(
-                f"[An image of {width} x {height} pixels was removed: it is too large for the API.]"
-            )
+            note = text_block(f"[An image of {width} x {height} pixels was removed: it is too large for the API.]")
             cause = f"The image is {width} x {height} pixels, and {MAX_PIXELS} is the most for a side."
             yield Fault("image_too_large", path, cause, put(path, note, "Replaced the image with a note."))

@@ -40,9 +40,7 @@ _TABLE = {
 }
 # fmt: on
 _BY_MODEL = {
-    name: Restrictions(*row[:4], tuple(row[4].split()))
-    for names, row in _TABLE.items()
-    for name in names.split(", ")
+    name: Restrictions(*row[:4], tuple(row[4].split())) for names, row in _TABLE.items() for name in names.split(", ")
 }
 
 # claude-opus-4-5-20251101, us.anthropic.claude-opus-4-5-20251101-v1:0, claude-3-5-haiku@20241022

@@ -60,15 +60,11 @@ def pairing_faults(messages: list[Any], rows: list[Row], *, continued: bool) -> 
                 call_id = block.get("tool_use_id")
                 if type(call_id) is not str or not call_id:
                     call_id = id_of(block, "tool_use_id")
-                    yield Fault(
-                        "invalid_id", ("messages", i, "content", j), "The result's id is missing or not text."
-                    )
+                    yield Fault("invalid_id", ("messages", i, "content", j), "The result's id is missing or not text.")
                 if call := waiting.pop(call_id, None):
                     if obstacle:
                         cause = f"This stands between call {quote(call_id)} and its result."
-                        yield Fault(
-                            "result_not_first", block_path(messages, *obstacle), cause, subject=call_id
-                        )
+                        yield Fault("result_not_first", block_path(messages, *obstacle), cause, subject=call_id)
                     if "toolset_name" in block or "toolset_name" in call[2]:
                         yield from _toolset_faults(call[2], block, ("messages", i, "content", j))
                 elif call_id not in running and not (continued and turn == 0):
@@ -101,16 +97,12 @@ def _id_fault(call: Json, path: Path, used_in: int | None, turn: int) -> Fault:
 
 def _wrong_role(block: Json, path: Path, role: str) -> Fault:
     call_id = block.get("id", block.get("tool_use_id"))
-    return Fault(
-        "block_in_wrong_role", path, f"The `{block['type']}` for {quote(call_id)} is in the {role}'s message."
-    )
+    return Fault("block_in_wrong_role", path, f"The `{block['type']}` for {quote(call_id)} is in the {role}'s message.")
 
 
 def _stray(call_id: str, path: Path, called_in: int | None, turn: int) -> Fault:
     if called_in == turn:
-        return Fault(
-            "duplicate_result", path, f"Call {quote(call_id)} has a result already.", subject=call_id
-        )
+        return Fault("duplicate_result", path, f"Call {quote(call_id)} has a result already.", subject=call_id)
     where = "no call before it" if called_in is None else "a call of an earlier turn"
     return Fault("orphan_result", path, f"The result for {quote(call_id)} answers {where}.", subject=call_id)
 
@@ -118,8 +110,6 @@ def _stray(call_id: str, path: Path, called_in: int | None, turn: int) -> Fault:
 def _toolset_faults(call: Json, result: Json, path: Path) -> Iterator[Fault]:
     toolset = call.get("toolset_name")
     if toolset != result.get("toolset_name"):
-        fix = put(
-            (*path, "toolset_name"), DROP if toolset is None else toolset, "Gave it its call's toolset."
-        )
+        fix = put((*path, "toolset_name"), DROP if toolset is None else toolset, "Gave it its call's toolset.")
         cause = f"The result for {quote(call.get('id'))} does not name the toolset that its call does."
         yield Fault("toolset_mismatch", path, cause, fix)

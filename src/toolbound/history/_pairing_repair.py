@@ -29,9 +29,7 @@ CODES = frozenset(
 )
 NO_RESULT = wording.unknown("No result was recorded for this call.")
 # How other programs word the results that they make up.
-_PLACEHOLDER = re.compile(
-    r"interrupt|missing|no (result|output|content|response)|cancel|abort|unknown|pending", re.I
-)
+_PLACEHOLDER = re.compile(r"interrupt|missing|no (result|output|content|response)|cancel|abort|unknown|pending", re.I)
 
 
 class Ids:
@@ -89,9 +87,7 @@ def _split_by_role(draft: Draft) -> None:
     for message in draft.body["messages"]:
         role = _role(message)
         blocks = as_blocks(message["content"]) if role in ("user", "assistant") else []
-        roles = [
-            {"tool_use": "assistant", "tool_result": "user"}.get(block["type"], role) for block in blocks
-        ]
+        roles = [{"tool_use": "assistant", "tool_result": "user"}.get(block["type"], role) for block in blocks]
         if all(own == role for own in roles):
             messages.append(message)
             continue
@@ -100,9 +96,7 @@ def _split_by_role(draft: Draft) -> None:
             draft.adopt(part, draft.origin(message))
             if own != role:
                 draft.report(
-                    "block_in_wrong_role",
-                    draft.origin(part["content"][0]),
-                    f"Moved it to a new {own} message.",
+                    "block_in_wrong_role", draft.origin(part["content"][0]), f"Moved it to a new {own} message."
                 )
     draft.body["messages"] = messages
 
@@ -172,16 +166,12 @@ def _without_copies(draft: Draft, calls: list[_Call], replaced: dict[int, list[J
     first: dict[tuple[int, str], _Call] = {}
     for call in calls:
         twin = first.setdefault((call.turn, id_of(call.block, "id")), call)
-        same_result = call.result is None or (
-            twin.result is not None and twin.result.block == call.result.block
-        )
+        same_result = call.result is None or (twin.result is not None and twin.result.block == call.result.block)
         if twin is not call and same_result and twin.block == call.block:
             replaced[id(call.block)] = []
             if call.result:
                 replaced[id(call.result.block)] = []
-            draft.report(
-                "duplicate_call_id", draft.origin(call.block), "Removed the identical copy of the call."
-            )
+            draft.report("duplicate_call_id", draft.origin(call.block), "Removed the identical copy of the call.")
         else:
             kept.append(call)
     return kept
@@ -195,9 +185,7 @@ def _worth(result: Json) -> tuple[bool, bool, bool]:
     return has_content, not result.get("is_error"), not made_up
 
 
-def _settle_spare(
-    draft: Draft, calls: list[_Call], spare: list[_Result], replaced: dict[int, list[Json]]
-) -> None:
+def _settle_spare(draft: Draft, calls: list[_Call], spare: list[_Result], replaced: dict[int, list[Json]]) -> None:
     """Of two results for one call the better stays. Any other result becomes text."""
     answered: dict[str, list[_Call]] = defaultdict(list)
     for call in calls:
@@ -214,9 +202,7 @@ def _settle_spare(
             content = result.block.get("content")
             code = "duplicate_result"
             adds_nothing = (
-                not content
-                or content == NO_RESULT
-                or digest(content) == digest(call.result.block.get("content"))
+                not content or content == NO_RESULT or digest(content) == digest(call.result.block.get("content"))
             )
         replaced[id(result.block)] = [] if adds_nothing else _as_output(result.block)
         done = "Removed the second result for" if adds_nothing else "Kept as labelled text the result for"
@@ -272,9 +258,7 @@ def _place(draft: Draft, calls: list[_Call], replaced: dict[int, list[Json]]) ->
     inserts = {}
     for turn, group in groupby(calls, key=lambda call: call.turn):
         own = list(group)
-        if turn not in disturbed and all(
-            c.result and c.result.turn == turn and c.result.leading for c in own
-        ):
+        if turn not in disturbed and all(c.result and c.result.turn == turn and c.result.leading for c in own):
             continue
         blocks = []
         for call in own:
@@ -288,9 +272,7 @@ def _place(draft: Draft, calls: list[_Call], replaced: dict[int, list[Json]]) ->
             replaced[id(call.result.block)] = []
             if call.result.turn != turn or not call.result.leading:
                 code = "result_not_first" if call.result.turn == turn else "orphan_result"
-                draft.report(
-                    code, draft.origin(call.result.block), f"Moved the result to directly after {which}."
-                )
+                draft.report(code, draft.origin(call.result.block), f"Moved the result to directly after {which}.")
         # What the assistant said in later messages it said after the results, unless some of them follow it.
         end = own[-1].message
         if any(call.result and call.result.turn == turn for call in own):

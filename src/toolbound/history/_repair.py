@@ -20,9 +20,7 @@ _STAGES = {
     **dict.fromkeys(("system_first", "system_unsupported", "system_misplaced"), 2),
     **dict.fromkeys(("server_call_unfinished", "server_result_orphan", "toolset_mismatch"), 3),
     **dict.fromkeys(("thinking_last", "text_after_call"), 4),
-    **dict.fromkeys(
-        ("prefill", "trailing_whitespace", "cache_too_many", "cache_ttl_order", "cache_conflict"), 5
-    ),
+    **dict.fromkeys(("prefill", "trailing_whitespace", "cache_too_many", "cache_ttl_order", "cache_conflict"), 5),
 }
 # Every round removes a layer of faults. Only data that is nested to defeat us has more layers than this.
 _MAX_ROUNDS = 60
@@ -89,9 +87,6 @@ def _stage(fault: Fault) -> int | None:
 def mend_errors(messages: list[Json], *, ignore: tuple[str, ...] = ()) -> list[Json]:
     """For the loop's own use: mend in place only what the API is known to reject, and keep all thinking."""
     draft = Draft({"messages": messages})
-    mend(
-        draft,
-        lambda: [f for f in scan(draft.body["messages"]) if f.severity == "error" and f.code not in ignore],
-    )
+    mend(draft, lambda: [f for f in scan(draft.body["messages"]) if f.severity == "error" and f.code not in ignore])
     mended: list[Json] = draft.body["messages"]
     return mended

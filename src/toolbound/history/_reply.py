@@ -92,9 +92,7 @@ def _mend_calls(content: list[Json], used_ids: set[str]) -> tuple[list[Json], di
 
 
 def _has_non_numbers(arguments: Json) -> bool:
-    return not is_sendable(arguments) and any(
-        f.code == "not_json" for f in value_faults(arguments, ("input",))
-    )
+    return not is_sendable(arguments) and any(f.code == "not_json" for f in value_faults(arguments, ("input",)))
 
 
 def _mend_content(content: list[Json], open_server_calls: Collection[Json]) -> list[Json]:
@@ -104,9 +102,7 @@ def _mend_content(content: list[Json], open_server_calls: Collection[Json]) -> l
     if open_server_calls:
         messages.append({"role": "assistant", "content": list(open_server_calls)})
     messages.append(reply)
-    if results := [
-        result_block(block, ".", is_error=False) for block in content if block["type"] == "tool_use"
-    ]:
+    if results := [result_block(block, ".", is_error=False) for block in content if block["type"] == "tool_use"]:
         messages.append({"role": "user", "content": results})
     if any(fault.severity == "error" for fault in scan(messages)):
         # Converting a foreign block could make a call of it.

@@ -32,9 +32,7 @@ def subschemas(schema: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 def schema_faults(tool: Json, path: Path) -> Iterator[Fault]:
     schema, at, of = tool.get("input_schema"), (*path, "input_schema"), f"of tool {quote(tool.get('name'))}"
     if not isinstance(schema, dict):
-        yield Fault(
-            "schema_root", at, f"The schema {of} is {'missing' if schema is None else 'not an object'}."
-        )
+        yield Fault("schema_root", at, f"The schema {of} is {'missing' if schema is None else 'not an object'}.")
         return
     if schema.get("type") != "object":
         # Input is always an object, so a schema that does not say otherwise loses nothing by saying so.
@@ -51,9 +49,7 @@ def schema_faults(tool: Json, path: Path) -> Iterator[Fault]:
         yield Fault("schema_root_union", (*at, keyword), cause, _without_root_union(tool, path, keyword))
     for key in schema.get("properties") or ():
         if not _is_legal_key(str(key)):
-            yield Fault(
-                "schema_property_name", (*at, "properties"), f"The API refuses parameter {quote(key)} {of}."
-            )
+            yield Fault("schema_property_name", (*at, "properties"), f"The API refuses parameter {quote(key)} {of}.")
 
 
 @lru_cache(maxsize=1024)
@@ -62,11 +58,7 @@ def _metaschema_errors(schema_json: str) -> list[tuple[Path, str]]:
     from jsonschema import Draft202012Validator
 
     # The SDK's own types let these two be null.
-    schema = {
-        k: v
-        for k, v in json.loads(schema_json).items()
-        if v is not None or k not in ("properties", "required")
-    }
+    schema = {k: v for k, v in json.loads(schema_json).items() if v is not None or k not in ("properties", "required")}
     errors = Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(schema)
     return list({tuple(error.absolute_path): error.message for error in errors}.items())
 
@@ -81,9 +73,7 @@ def _without_old_required(schema: Json, at: Path, where: Path) -> Fix | None:
     if owner["required"] and where[-3:-2] == ("properties",):
         parent = parts[where[:-3]]
         listed = parent["required"] if isinstance(parent.get("required"), list) else []
-        marked = [
-            k for k, p in parent["properties"].items() if isinstance(p, dict) and p.get("required") is True
-        ]
+        marked = [k for k, p in parent["properties"].items() if isinstance(p, dict) and p.get("required") is True]
         edits[*at, *where[:-3], "required"] = [*listed, *(key for key in marked if key not in listed)]
     return Fix("Left `required` to the parent's list.", edits)
 

@@ -105,16 +105,10 @@ def tool_faults(tools: list[Any]) -> Iterator[Fault]:
         ("strict_union_count", "parameters with union types", 16, [unions for _, unions in counts]),
     ):
         if (total := sum(each)) > limit:
-            names = ", ".join(
-                quote(tool.get("name")) for tool, count in zip(strict, each, strict=True) if count
-            )
-            yield Fault(
-                code, ("tools",), f"Strict mode takes {limit} {what}, and {names} make {total}.", None, total
-            )
+            names = ", ".join(quote(tool.get("name")) for tool, count in zip(strict, each, strict=True) if count)
+            yield Fault(code, ("tools",), f"Strict mode takes {limit} {what}, and {names} make {total}.", None, total)
     if tools and all(type(tool) is dict and tool.get("defer_loading") is True for tool in tools):
-        yield Fault(
-            "all_tools_deferred", ("tools",), f"Every tool is deferred: {', '.join(map(quote, named))}."
-        )
+        yield Fault("all_tools_deferred", ("tools",), f"Every tool is deferred: {', '.join(map(quote, named))}.")
 
 
 def _custom_tool_faults(tool: Json, path: Path) -> Iterator[Fault]:
@@ -139,9 +133,7 @@ def forcing_fault(body: Json, model: Restrictions) -> Fault | None:
     if model.forcing is False:
         return Fault("forcing_unsupported", ("tool_choice",), "This model cannot be forced to call a tool.")
     if isinstance(body.get("thinking"), dict) and body["thinking"].get("type") == "enabled":
-        return Fault(
-            "forcing_with_thinking", ("tool_choice",), "A call is forced while manual thinking is on."
-        )
+        return Fault("forcing_with_thinking", ("tool_choice",), "A call is forced while manual thinking is on.")
     return None
 
 
@@ -172,9 +164,7 @@ def _choice_faults(body: Json, tools: list[Json], model: Restrictions) -> Iterat
             cause = f"The forced tool {quote(name)} is not declared."
             yield Fault("forced_tool_unknown", (*path, "name"), cause, None, name, doubtful)
         elif "direct" not in _callers(forced):
-            yield Fault(
-                "programmatic_conflict", path, f"Tool {quote(name)} is forced, and only code may call it."
-            )
+            yield Fault("programmatic_conflict", path, f"Tool {quote(name)} is forced, and only code may call it.")
 
 
 def _thinking_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
@@ -184,9 +174,7 @@ def _thinking_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
     mode, budget, max_tokens = thinking.get("type"), thinking.get("budget_tokens"), body.get("max_tokens")
     if mode in model.lacks:
         code = "thinking_not_adaptive" if mode == "adaptive" else "thinking_mode"
-        yield Fault(
-            code, ("thinking", "type"), f"This model has no thinking mode {quote(mode)}.", subject=mode
-        )
+        yield Fault(code, ("thinking", "type"), f"This model has no thinking mode {quote(mode)}.", subject=mode)
     elif mode == "enabled" and budget is None:
         yield Fault("missing_field", ("thinking", "budget_tokens"), "Manual thinking has no `budget_tokens`.")
     elif mode == "enabled" and type(budget) is int and type(max_tokens) is int and max_tokens <= budget:

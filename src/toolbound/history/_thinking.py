@@ -50,9 +50,7 @@ def stale_thinking(before: Json, after: Json, *, binds: bool) -> Iterator[Fault]
         stale, why = blocks[intact:], "its signature covers what was edited before it"
     else:
         known = {seals for _, _, seals in _neighbours(before["messages"])}
-        joined = {
-            i for *places, seals in _neighbours(after["messages"]) if seals not in known for i in places
-        }
+        joined = {i for *places, seals in _neighbours(after["messages"]) if seals not in known for i in places}
         stale, why = [entry for entry in blocks if entry[0] in joined], "an edit made two of them neighbours"
     for i, j, _, block in stale:
         if _is_thinking(block):

@@ -28,9 +28,7 @@ def estimate_tokens(messages: Iterable[Any]) -> int:
 def _estimate(value: Any) -> int:
     if isinstance(value, dict):
         source = value.get("source")
-        if isinstance(source, dict) and (
-            value.get("type") == "image" or source.get("type") in ("url", "file")
-        ):
+        if isinstance(source, dict) and (value.get("type") == "image" or source.get("type") in ("url", "file")):
             return _IMAGE_TOKENS
         return sum(len(str(key)) // 2 + _estimate(item) for key, item in value.items())
     if isinstance(value, list):
@@ -64,9 +62,7 @@ def trim(
     def rest(start: int) -> list[Json]:
         return history[start:] if restrictions(model).binds is False else without_thinking(history[start:])
 
-    first_to_fit = bisect_left(
-        starts, True, hi=len(starts) - 1, key=lambda start: count(rest(start)) <= max_tokens
-    )
+    first_to_fit = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: count(rest(start)) <= max_tokens)
     return rest(starts[first_to_fit])
 
 

@@ -51,9 +51,7 @@ def turn_end_faults(messages: list[Any], rows: list[Row]) -> Iterator[Fault]:
             fix = Fix("Removed the trailing thinking.", trailing)
             yield Fault("thinking_last", ("messages", i, "content", len(blocks) - 1), cause, fix)
         elif calls := [k for k, (_, _, block) in enumerate(turn) if block["type"] == "tool_use"]:
-            paths = [
-                block_path(messages, at, j) for at, j, block in turn[calls[-1] :] if block["type"] == "text"
-            ]
+            paths = [block_path(messages, at, j) for at, j, block in turn[calls[-1] :] if block["type"] == "text"]
             if paths:
                 at, j, first = turn[calls[0]]
                 texts = [as_blocks(messages[int(p[1])]["content"])[int(p[3]) if p[2:] else 0] for p in paths]
@@ -61,11 +59,7 @@ def turn_end_faults(messages: list[Any], rows: list[Row]) -> Iterator[Fault]:
                 call_id = turn[calls[-1]][2].get("id")
                 cause = f"Text follows call {quote(call_id)}, so the API does not find its result."
                 yield Fault(
-                    "text_after_call",
-                    paths[0],
-                    cause,
-                    Fix("Moved the text ahead of the calls.", edits),
-                    call_id,
+                    "text_after_call", paths[0], cause, Fix("Moved the text ahead of the calls.", edits), call_id
                 )
 
 
@@ -93,10 +87,7 @@ def server_faults(rows: list[Row], pending: dict[str, Fix], *, continued: bool) 
             elif role == "user" and kind in SERVER_CALLS:
                 cause = f"Server call {quote(block.get('id'))} is in the user's message."
                 yield Fault(
-                    "block_in_wrong_role",
-                    path,
-                    cause,
-                    put(path, text_block(as_text(block)), "Kept it as text."),
+                    "block_in_wrong_role", path, cause, put(path, text_block(as_text(block)), "Kept it as text.")
                 )
             elif role == "user" and kind != "tool_result":
                 for call_id, fix in pending.items():
@@ -112,9 +103,7 @@ def _server_orphan(block: Json, path: Path) -> Fault:
         fix = put(path, text_block(text), "Kept its content as text.")
     else:
         fix = put(path, DROP, "Removed the empty server result.")
-    return Fault(
-        "server_result_orphan", path, f"The server result for {quote(call_id)} has no call.", fix, call_id
-    )
+    return Fault("server_result_orphan", path, f"The server result for {quote(call_id)} has no call.", fix, call_id)
 
 
 def _readable(value: Any) -> Any:
@@ -173,11 +162,7 @@ def ending_faults(
     """The rules for a history that ends with the assistant. For a stored transcript that is normal."""
     i, role, blocks = rows[-1]
     message, path = body["messages"][i], ("messages", i)
-    kinds = (
-        {block["type"] for _, _, block in _turn_ending_at(rows, len(rows) - 1)}
-        if role == "assistant"
-        else None
-    )
+    kinds = {block["type"] for _, _, block in _turn_ending_at(rows, len(rows) - 1)} if role == "assistant" else None
     if not kinds or "tool_use" in kinds:
         return
     last = blocks[-1]["type"]
@@ -191,11 +176,7 @@ def ending_faults(
             return
     text = text_of(as_blocks(message["content"])[-1:])
     if text != text.rstrip() and (text.strip() or len(blocks) > 1):
-        at = (
-            (*path, "content")
-            if isinstance(message["content"], str)
-            else (*path, "content", len(blocks) - 1, "text")
-        )
+        at = (*path, "content") if isinstance(message["content"], str) else (*path, "content", len(blocks) - 1, "text")
         fix = put(at, text.rstrip(), "Stripped the trailing whitespace.") if is_request else None
         cause = "The final assistant message ends in whitespace."
         yield Fault("trailing_whitespace", at, cause, fix, doubtful=not is_request)

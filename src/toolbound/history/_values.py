@@ -85,9 +85,7 @@ def kind_of(value: object) -> str:
 
 
 def as_text(value: object) -> str:
-    return (
-        value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
-    )
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def wrong_type(path: Path, value: object, wanted: str, *mended: Any) -> Fault:

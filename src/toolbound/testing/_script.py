@@ -22,9 +22,7 @@ class Request(dict[str, Any]):
         for message in reversed(self["messages"]):
             if message["role"] == "assistant":
                 break
-            results[:0] = [
-                block for block in as_blocks(message.get("content") or []) if block["type"] == "tool_result"
-            ]
+            results[:0] = [block for block in as_blocks(message.get("content") or []) if block["type"] == "tool_result"]
         return results
 
 

@@ -48,9 +48,7 @@ class FakeClaude:
         self._closing = threading.Event()
         self._server = _Server(self, port)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
-        threading.Thread(
-            target=self._server.serve_forever, args=(0.02,), name="fake-claude", daemon=True
-        ).start()
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), name="fake-claude", daemon=True).start()
 
     def add(self, *steps: Step) -> None:
         """Extend the script."""
@@ -113,10 +111,7 @@ class FakeClaude:
         stricter = request.headers.get("anthropic-version", "") >= _STRICTER_VERSION
         for fault in scan(dict(request)):
             # The body does not show that a turn which ends in text was paused, but the server remembers.
-            if (
-                fault.code == "prefill"
-                and text_of(request["messages"][-1]["content"]).strip() in self._paused_at
-            ):
+            if fault.code == "prefill" and text_of(request["messages"][-1]["content"]).strip() in self._paused_at:
                 continue
             if fault.severity == "error" or (stricter and fault.code == "version_dependent"):
                 return fault.api_error()
@@ -184,17 +179,11 @@ class _Handler(BaseHTTPRequestHandler):
         if fake._closing.wait(answer._delay):
             raise ConnectionAbortedError
         message = fake._message(answer, request, size)
-        return (
-            self._stream(message, answer._cut) if request.get("stream") else self._whole(message, answer._cut)
-        )
+        return self._stream(message, answer._cut) if request.get("stream") else self._whole(message, answer._cut)
 
     def _head(self, status: int, headers: dict[str, str]) -> None:
         self.send_response(status)
-        for name, value in {
-            "request-id": self.request_id,
-            "content-type": "application/json",
-            **headers,
-        }.items():
+        for name, value in {"request-id": self.request_id, "content-type": "application/json", **headers}.items():
             self.send_header(name, value)
         self.end_headers()
 

@@ -39,9 +39,7 @@ def sse(event: Json) -> bytes:
 
 def events(message: Json) -> Iterator[Json]:
     late = {
-        key: message[key]
-        for key in ("stop_reason", "stop_sequence", "stop_details", "container")
-        if key in message
+        key: message[key] for key in ("stop_reason", "stop_sequence", "stop_details", "container") if key in message
     }
     usage = message["usage"]
     start: Json = message | dict.fromkeys(late) | {"content": [], "usage": usage | {"output_tokens": 1}}
@@ -68,10 +66,7 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
             opening: Json = block | {"text": ""} | ({"citations": []} if citations else {})
             return opening, [*citations, *_pieces("text_delta", "text", text)]
         case {"type": "thinking", "thinking": str(text), "signature": signature}:
-            deltas = [
-                *_pieces("thinking_delta", "thinking", text),
-                {"type": "signature_delta", "signature": signature},
-            ]
+            deltas = [*_pieces("thinking_delta", "thinking", text), {"type": "signature_delta", "signature": signature}]
             return block | {"thinking": "", "signature": ""}, deltas
         # A call from code comes whole.
         case {"type": "tool_use", "caller": {"tool_id": _}}:
