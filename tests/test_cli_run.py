@@ -10,7 +10,7 @@ from support import MODEL, cli
 from toolbound.testing import FakeClaude, HttpError, Reply, call
 
 TOOLS = '''
-import pathlib, time
+import pathlib, subprocess, sys, time
 from toolbound import tool
 
 print("noise at import")
@@ -18,11 +18,11 @@ print("noise at import")
 @tool(effect="read", sensitive=["pin"])
 def lookup(sku: str, pin: str = "") -> dict:
     """查询库存。"""
-    print("noise from a tool")
+    subprocess.run([sys.executable, "-c", "print('noise from a tool')"])
     return {"sku": sku, "stock": 7, "pin": pin}
 
 @tool(approval=True)
-def order(qty: int) -> str:
+def order(qty: int, note: str = "") -> str:
     """Order."""
     return f"ordered {qty}"
 
@@ -86,7 +86,7 @@ def test_flags_override_the_environment_and_a_stop_exits_1(run, fake):
 
 def test_a_chat_keeps_its_history_and_asks_for_approval(run, fake):
     fake.add(*[step for qty in (1, 2, 3) for step in (call("order", qty=qty), lambda r: r.results[0]["content"])])
-    done = run("--tools", "tools.py", input="One.\ny\n\nTwo.\nn\nThree.\n")
+    done = run("--tools", "tools.py", input="One.\ny\n\nTwo.\nThree.\n")
     assert [line[:9] for line in done.stdout.splitlines()] == ["ordered 1", "Denied, s", "Denied, s"]
     assert (done.returncode, done.stderr.count("Run it?"), len(fake.requests[-1]["messages"])) == (0, 3, 11)
 
@@ -115,6 +115,8 @@ def test_an_api_failure_is_explained(run, fake):
         ([], None, {"ANTHROPIC_API_KEY": ""}, "Set ANTHROPIC_API_KEY"),
         ([], None, {"ANTHROPIC_MODEL": ""}, "Pass --model"),
         (["--base-url", "localhost:1"], None, {}, "must start with http"),
+        (["--base-url", "http://127.0.0.1:80a"], None, {}, "check the base URL"),
+        ([], None, {"ALL_PROXY": "socks://127.0.0.1:9"}, "any proxy"),
         (["--tools", "gone.py"], None, {}, "There is no file gone.py"),
         (["--tools", "x.py"], b"def f(): pass", {}, "Decorate functions with @tool"),
         (["--tools", "x.py"], b"def f(:", {}, "SyntaxError"),
@@ -144,18 +146,21 @@ def test_misuse_gets_one_line_and_exits_2(run, tmp_path, args, source, changes, 
 )
 def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
     fake.add(reply, Reply("Late.", delay=600))
-    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "Go."]
-    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | {"encoding": "utf-8"}
     with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
         next(line for line in process.stderr if cue in line)
         process.send_signal(signal.SIGINT)
+        if "slow" in cue:
+            next(line for line in process.stderr if "Waiting for slow to finish" in line)
         (tmp_path / "go").touch()
         rest = process.stderr.read()
+        assert json.loads(process.stdout.read())["reason"] == "cancelled"
     assert (process.returncode, shows in rest, "Traceback" in rest) == (130, True, False)
 
 
 def test_the_demo_needs_no_key():
-    done = cli("demo")
+    done = cli("demo", env={"HTTP_PROXY": "http://127.0.0.1:9", "ALL_PROXY": "socks5://127.0.0.1:9"})
     assert (done.returncode, done.stderr) == (0, "")
     for line in (
         "scripted stand-in",
@@ -181,3 +186,20 @@ def test_the_sdk_is_not_imported_until_it_is_needed(args):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "toolbound" in imported
     assert not imported & {"anthropic", "httpx2", "pydantic", "jsonschema"}
+
+
+def test_the_approval_question_hides_nothing_that_the_model_chose(run, fake):
+    fake.add(call("order", qty=1, note='token="$(rm 1)"'), "Fine.")
+    assert '? order {"qty": 1, "note": "token=\\"$(rm 1)\\""}' in run("--tools", "tools.py", "Go.").stderr
+
+
+def test_a_question_in_another_encoding_is_refused(run):
+    done = run(input="库存？\n".encode("gbk"))
+    assert (done.returncode, b"not UTF-8" in done.stderr) == (2, True)
+
+
+def test_a_tools_file_may_have_the_name_of_a_library(run, fake, tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "anthropic.py").write_text(TOOLS, "utf-8")
+    fake.add("Fine.")
+    assert run("--tools", "lib/anthropic.py", "Go.").stdout == "Fine.\n"

@@ -117,7 +117,9 @@ def test_the_function_gets_its_own_types(one):
         ({"lines": '{"sku": "A"}'}, "lines: expected array"),
         ({"to": 5}, "to: expected object or null, got 5"),
         ({"to": {"city": 5}}, "to.city: expected string, got 5"),
-        ({"day": "tomorrow"}, "day: Input should be a valid date"),
+        ({"day": "tomorrow"}, 'day: "tomorrow" is not an ISO date'),
+        ({"day": "0"}, "is not an ISO date"),
+        ({"day": "2026-13-01"}, "day: Input should be a valid date"),
         ({"size": True}, "size: expected integer, got true"),
         ({"speed": "now"}, "speed: \"now\" is not one of ['slow', 'fast']"),
         ({"copies": "2"}, 'copies: expected integer, got "2"'),
@@ -211,6 +213,7 @@ def opaque(a: socket.socket): ...
 def unresolved(a: Number): ...
 def 查询(a: int): ...
 def chinese(城市: str): ...
+def bare_context(ctx): ...
 def generator():
     yield
 
@@ -229,6 +232,7 @@ def generator():
         (starred, {}, "Name each parameter"),
         (opaque, {}, "JSON cannot express"),
         (unresolved, {}, "cannot be found at run time"),
+        (bare_context, {}, "ctx: Context"),
         (generator, {}, "generator"),
         (untyped, {"effect": "reed"}, "effect must be"),
         (untyped, {"efect": "read"}, "no option `efect`"),

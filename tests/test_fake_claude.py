@@ -69,8 +69,8 @@ def test_faults_look_to_the_sdk_as_real_ones_do(one):
 
 
 def test_a_script_that_runs_out_or_raises_says_so(one):
-    one.fake.add(lambda request: request["nothing"])
-    for says in ("script raised KeyError", "no step for request 2"):
+    one.fake.add(lambda request: request["nothing"], lambda request: None, call("f", n={1}))
+    for says in ("script raised KeyError", "raised AttributeError", "raised TypeError", "no step for request 4"):
         with pytest.raises(anthropic.BadRequestError, match=says):
             one.client().messages.create(**HELLO)
 

@@ -1,5 +1,11 @@
 import asyncio
+import decimal
+import threading
+import uuid
+from collections.abc import Iterable
+from typing import Annotated
 
+import pydantic
 import pytest
 from support import FOUND, SEARCH, SEARCHING, assistant, outcomes, result, use, user
 
@@ -253,3 +259,46 @@ def test_a_conversation_stays_with_its_caller(both):
     assert outcomes(both.ask(agent, after=first, caller=Caller("a"))) == [("denied", "missing_scope")]
     with pytest.raises(RunConflict, match="another caller"):
         both.ask(agent, after=first, caller=Caller("b", {"pay"}))
+
+
+class Order(pydantic.BaseModel):
+    amount: decimal.Decimal
+    pin: pydantic.SecretStr = pydantic.SecretStr("0")
+
+
+class Stamped(pydantic.BaseModel):
+    id: uuid.UUID = pydantic.Field(default_factory=uuid.uuid4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "repeats"),
+    [
+        (Stamped, {}, {}, True),
+        (Order, {"amount": 10}, {"amount": "10.00", "pin": "0"}, True),
+        (Order, {"amount": 10, "pin": "1"}, {"amount": 10, "pin": "2"}, False),
+        (Iterable[int], [1, 2], [1, 3], False),
+        (set[int], [1, 2], [2, 1], True),
+        (int, 10**40, 10**40 + 1, False),
+    ],
+)
+def test_a_repeat_is_told_by_what_the_input_means(one, kind, first, second, repeats):
+    @tool(authorize=lambda ctx, args: kind != Iterable[int] or len(list(args["value"])) == 2)
+    def save(value: kind) -> object:
+        """Save."""
+        return value
+
+    run = one.play(call("save", value=first), call("save", value=second), "Done.", tools=[save])
+    assert outcomes(run) == [OK, ("denied", "repeated_write") if repeats else OK]
+    assert run.calls[0].result != "[]"
+
+
+def test_a_validator_that_hangs_denies(one):
+    release = threading.Event()
+
+    @tool(effect="read", timeout=0.05)
+    def look(n: Annotated[int, pydantic.AfterValidator(lambda n: release.wait())]) -> None:
+        """Look."""
+
+    run = one.play(call("look", n=1), "Done.", tools=[look])
+    release.set()
+    assert outcomes(run) == [("denied", "guard_error")]

@@ -163,3 +163,17 @@ def test_a_write_is_a_barrier(both, effect):
 def test_senseless_limits_are_refused(bad):
     with pytest.raises(DefinitionError, match=next(iter(bad))):
         Limits(**bad)
+
+
+def test_the_deadline_does_not_interrupt_a_write_halfway(one):
+    go_on, credited = threading.Event(), threading.Event()
+
+    @tool
+    async def transfer() -> None:
+        """Debit, and then credit."""
+        await asyncio.to_thread(go_on.wait)
+        credited.set()
+
+    run = one.play(call("transfer"), tools=[transfer], limits=Limits(seconds=2))
+    go_on.set()
+    assert (outcomes(run), credited.wait(30)) == ([("unknown", "deadline")], True)

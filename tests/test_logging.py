@@ -1,5 +1,6 @@
 import logging
 
+import pydantic
 import pytest
 from support import use
 
@@ -93,6 +94,13 @@ SECRET = "Zq81" + "xK2mPw7Lr4Tn9Vb3Yc6Hd"
         "数据库密码：{}，请检查",
         "密钥是sk-ant-api03-{}",
         "ghp_{}",
+        "Authorization: Token {}",
+        "Cookie: a=1; sessionid={}",
+        "https://maps.example.com/geo?key={}&city=1",
+        "appkey={}",
+        "mysql://root:p#a/{}@db",
+        "密码是 {}",
+        "token: {}",
         "eyJhbGciOiJIUzI1NiJ9.{}.abc",
         "-----BEGIN RSA PRIVATE KEY-----\n{}\n-----END RSA PRIVATE KEY-----",
     ],
@@ -109,7 +117,30 @@ def test_the_values_of_secret_variables_are_scrubbed(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", ["No such SKU: DEMO-001", "max_tokens=100", "see https://example.com:8443/a@b", "Basic plans lack this"]
+    "text",
+    [
+        "No such SKU: DEMO-001",
+        "max_tokens=100",
+        "see https://example.com:8443/a@b",
+        "Basic Tshirt not found",
+        "Unexpected token: }",
+        "page_token: must be base64",
+        "sk-blue-large-2024 is sold out",
+    ],
 )
 def test_ordinary_text_is_left_alone(text):
     assert (scrub(text), mask({"max_tokens": 5, "note": text}, ())) == (text, {"max_tokens": 5, "note": text})
+
+
+@pytest.mark.parametrize("key", ["pan", "CardNo"])
+def test_a_sensitive_field_is_known_by_its_alias_and_in_other_spellings(one, caplog, key):
+    class Card(pydantic.BaseModel):
+        card_no: str = pydantic.Field(alias="pan")
+
+    @tool(sensitive=["card_no"])
+    def pay(card: Card) -> None:
+        """Pay."""
+        raise ValueError(repr(card))
+
+    one.play(call("pay", card={key: "6222\\\n0202"}), "Done.", tools=[pay])
+    assert (f'"{key}":"***"' in caplog.text, "6222" in str(records(caplog, "call")[0].exc_text)) == (True, False)

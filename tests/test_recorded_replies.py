@@ -11,7 +11,6 @@ from support import Harness, errors, exchanges, needs_recordings, user
 
 from toolbound import Limits, TextDelta
 
-pytestmark = needs_recordings
 DONE = {"role": "assistant", "content": [{"type": "text", "text": "Done."}], "stop_reason": "end_turn"}
 
 
@@ -78,6 +77,7 @@ def continuation(exchange):
     return [b for b in blocks if b["type"] in ("server_tool_use", "mcp_tool_use") and b["id"] not in closed]
 
 
+@needs_recordings
 @pytest.mark.parametrize("mode", ["sync", "async"])
 @pytest.mark.parametrize("form", ["json", "stream", "split stream"])
 def test_every_reply_is_read_and_sent_back_unchanged(replay, mode, form):
@@ -152,6 +152,7 @@ def as_exchange(message, streamed):
     return {"status": 200, "response": message, "sse": stream, "response_headers": {}}
 
 
+@needs_recordings
 def test_every_recorded_failure_gets_the_right_treatment(both, replay, monkeypatch):
     waits, statuses = [], Counter()
 
@@ -180,4 +181,10 @@ def test_every_recorded_failure_gets_the_right_treatment(both, replay, monkeypat
 @pytest.mark.parametrize("body", ["<html>Sign in</html>", {"choices": []}])
 def test_a_200_that_is_no_message_ends_the_run(both, replay, body):
     replay.exchange = {"status": 200, "response": body, "sse": None, "response_headers": {}}
-    assert both.play(client=both.client(replay.url)).error.type == "broken_reply"
+    assert both.play(client=both.client(replay.url)).error.message.endswith(json.dumps(body))
+
+
+def test_a_whole_message_in_answer_to_a_stream_request_is_taken(every, replay):
+    replay.exchange = as_exchange(DONE, streamed=False)
+    assert every.play(client=every.client(replay.url)).text == "Done."
+    assert (TextDelta("Done.") in every.events) == every.streamed

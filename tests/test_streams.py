@@ -181,3 +181,13 @@ def test_closing_an_agent_cancels_its_runs(one):
     agent.close()
     thread.join()
     assert runs[0].reason == "cancelled"
+
+
+def test_closing_an_agent_ends_its_open_stream(one):
+    agent = one.agent()
+    one.fake.add(["Ordering.", call("order")])
+    with agent.stream("Go.") as stream:
+        next(stream)
+        agent.close()
+        assert list(stream)[-1] == Finished(stream.run)
+    assert (stream.run.reason, one.shop.orders) == ("cancelled", [])

@@ -1,4 +1,5 @@
 import asyncio
+import sqlite3
 import sys
 import threading
 
@@ -128,3 +129,20 @@ def test_an_async_tool_that_exits_does_not_take_the_loop_with_it(both):
         sys.exit(1)
 
     assert both.play(call("leave"), "Done.", tools=[leave]).text == "Done."
+
+
+def test_a_lazy_result_is_read_within_the_timeout_and_the_tools_thread(both):
+    release = threading.Event()
+    lazy = tool(
+        lambda: map(release.wait, [None]), name="lazy", description="Lazy.", effect="read", timeout=0.05, retries=0
+    )
+    rows = tool(
+        lambda: sqlite3.connect(":memory:").execute("select 7"), name="rows", description="Rows.", effect="read"
+    )
+    unrun = tool(lambda: (n for n in [1]), name="unrun", description="Never starts.")
+    run = both.play([call("lazy"), call("rows"), call("unrun")], "Done.", tools=[lazy, rows, unrun])
+    release.set()
+    assert (outcomes(run), run.calls[1].result) == (
+        [("failed", "timeout"), ("ok", None), ("unknown", "exception")],
+        "[[7]]",
+    )

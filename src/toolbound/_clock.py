@@ -61,12 +61,16 @@ class Clock:
             self._seconds = seconds
             self._origin += time.monotonic() - since
 
-    async def within(self, work: Coroutine[Any, Any, T], timeout: float = math.inf, *, cancellable: bool = True) -> T:
-        """The result of `work`, or `Expired`. Work that ignores its cancellation is left behind."""
+    async def within(self, work: Coroutine[Any, Any, T], timeout: float = math.inf, *, is_write: bool = False) -> T:
+        """The result of `work`, or `Expired`. Work that ignores its cancellation is left behind.
+
+        Only its own timeout interrupts a write, since half a write is worse than a late one. Cancellation waits
+        for it, and the deadline leaves it running.
+        """
         task = asyncio.create_task(work)
         left = self.left
         limit = min(timeout, left)
-        awaited: list[asyncio.Future[Any]] = [task, self._cancelled] if cancellable else [task]
+        awaited: list[asyncio.Future[Any]] = [task] if is_write else [task, self._cancelled]
         try:
             await asyncio.wait(awaited, timeout=None if limit == math.inf else limit, return_when="FIRST_COMPLETED")
         except BaseException:
@@ -79,9 +83,12 @@ class Clock:
                 self.raised = interrupt.__cause__
                 self.cancel()
                 raise Expired("cancelled") from None
-        cancelled = cancellable and self._cancelled.done()
-        task.cancel()
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        if is_write and left < timeout:
+            asyncio.get_running_loop().call_later(min(timeout - left, 86_400), task.cancel)
+            raise Expired("deadline")
+        cancelled = self._cancelled.done() and not is_write
+        task.cancel()
         await asyncio.wait([task], timeout=_GRACE_SECONDS)
         raise Expired("cancelled" if cancelled else "timeout" if timeout < left else "deadline")
 

@@ -114,10 +114,10 @@ class Decided:
 
 @dataclass(frozen=True, slots=True)
 class WriteStarted:
-    """A write is about to run. `fingerprint` is the same for calls that mean the same."""
+    """A write is about to run. Calls that mean the same share one of their `fingerprints`."""
 
     call_id: str
-    fingerprint: str
+    fingerprints: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ class State:
         self.calls: dict[str, Call] = {}
         self.asked: dict[str, Json] = {}
         self.decisions: dict[str, Decided] = {}
-        self.writes: dict[str, str] = {}
+        self.writes: dict[str, tuple[str, ...]] = {}
         self.failed: Call | None = None
         self.out_of_quota: set[str] = set()
         self._seen: Counter[str] = Counter()
@@ -104,7 +104,7 @@ class State:
             case CallFinished():
                 self._call_finished(entry)
             case WriteStarted():
-                self.writes[entry.call_id] = entry.fingerprint
+                self.writes[entry.call_id] = entry.fingerprints
             case Decided():
                 self._decided(entry)
             case Noted():
@@ -190,7 +190,7 @@ class State:
         if call.outcome == "unknown":
             self.unknown_tools.add(call.name)
         if call.id in self.writes and call.outcome in ("ok", "unknown"):
-            self.writes_made.add(self.writes[call.id])
+            self.writes_made.update(self.writes[call.id])
         if call.reason == "quota_exceeded":
             self.out_of_quota.add(call.name)
         if call.attempts and call.outcome != "ok":

@@ -27,9 +27,9 @@ Reason: TypeAlias = Literal[
 ]
 
 
-def names(value: Iterable[str]) -> frozenset[str]:
+def names(value: Iterable[str] | None) -> frozenset[str]:
     """A set of names. A lone string is one name, not its letters."""
-    return frozenset([value] if isinstance(value, str) else value)
+    return frozenset([value] if isinstance(value, str) else value or ())
 
 
 def require_number(name: str, value: object, *, whole: bool = True, zero: bool = False) -> None:

@@ -12,13 +12,17 @@ def is_async(client: Any) -> bool:
     return hasattr(client, "__aenter__")
 
 
-def make_client(*, asynchronous: bool, **options: Any) -> Any:
+def make_client(*, asynchronous: bool, direct: bool = False, **options: Any) -> Any:
+    """`direct` passes by the proxies that the environment names, as a client for loopback must."""
     import anthropic
+    import httpx2
 
     try:
+        http = anthropic.DefaultAsyncHttpxClient if asynchronous else anthropic.DefaultHttpxClient
+        options.setdefault("http_client", http(trust_env=not direct))
         client = (anthropic.AsyncAnthropic if asynchronous else anthropic.Anthropic)(**options)
-    except anthropic.AnthropicError as error:
-        raise DefinitionError(f"The client cannot be made: {error}") from None
+    except (anthropic.AnthropicError, httpx2.InvalidURL, ImportError, ValueError) as error:
+        raise DefinitionError(f"The client cannot be made, so check the base URL and any proxy: {error}") from None
     if not (client.api_key or client.auth_token or client.credentials):
         raise DefinitionError("There is no API key. Set ANTHROPIC_API_KEY.")
     return client

@@ -1,12 +1,16 @@
 """One request and its reply, through the SDK but without its retries, types or accumulator."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
 from typing import Any
 
 import anthropic
 import httpx2
 
+from toolbound._core.events import TextDelta
+from toolbound._core.text import text_of, whole_characters
 from toolbound._core.values import Json
 from toolbound._model.assembly import Assembly, BrokenReply, Emit
 from toolbound._model.clients import is_async
@@ -49,40 +53,51 @@ class Exchange:
         response = await self._client.post("/v1/messages", **self._arguments)
         if "stream" not in self._arguments:
             return self._parse(response)
-        assembly = self._begin(response)
         async with response:
-            try:
+            if self._is_mislabelled(response) and not _is_sse(await response.response.aread()):
+                return self._parse(response.response)
+            with self._assembling() as assembly:
                 async for event in response:
                     assembly.add(event)
-            except anthropic.APIConnectionError:
-                if not assembly.finished:
-                    raise
         return assembly.message()
 
     def _run_sync(self) -> Json:
         response = self._client.post("/v1/messages", **self._arguments)
         if "stream" not in self._arguments:
             return self._parse(response)
-        assembly = self._begin(response)
         with response:
-            try:
-                for event in response:
-                    # A thread cannot be cancelled, so it has to notice for itself.
-                    if self._abandoned:
-                        break
+            if self._is_mislabelled(response) and not _is_sse(response.response.read()):
+                return self._parse(response.response)
+            with self._assembling() as assembly:
+                # A thread cannot be cancelled, so it has to notice for itself.
+                for event in takewhile(lambda _: not self._abandoned, response):
                     assembly.add(event)
-            except anthropic.APIConnectionError:
-                if not assembly.finished:
-                    raise
         return assembly.message()
 
-    def _begin(self, stream: Any) -> Assembly:
-        self.request_id = stream.response.headers.get("request-id")
-        return Assembly(self._emit)
+    def _is_mislabelled(self, stream: Any) -> bool:
+        """Some gateways answer a request for a stream with a whole message, or with their own error."""
+        headers = stream.response.headers
+        self.request_id = headers.get("request-id")
+        return bool(headers.get("content-type", "").startswith(("application/json", "text/html")))
+
+    @contextmanager
+    def _assembling(self) -> Iterator[Assembly]:
+        assembly = Assembly(self._emit)
+        try:
+            yield assembly
+        except anthropic.APIConnectionError:
+            if not assembly.finished:
+                raise
 
     def _parse(self, response: httpx2.Response) -> Json:
         self.request_id = response.headers.get("request-id")
         message = json.loads(response.content)
         if not isinstance(message, dict) or not isinstance(message.get("content"), list):
             raise BrokenReply(f"The response is not a message: {response.text[:200]}")
+        if self._emit and (text := text_of(message["content"])):
+            self._emit(TextDelta(whole_characters(text)))
         return message
+
+
+def _is_sse(body: bytes) -> bool:
+    return body.lstrip().startswith((b"event:", b"data:", b":"))

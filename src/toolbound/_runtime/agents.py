@@ -52,7 +52,9 @@ class BaseAgent:
             on_tool_error: `"report"` tells the model of a tool's failure, and `"stop"` ends the run.
             approver: `(ctx, call)`, sync or async, which returns `True` to let a doubtful call run.
         """
-        if client is not None and (not hasattr(client, "post") or is_async(client) != self._is_async):
+        if client is not None and (
+            isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
+        ):
             wanted = "an async client, such as AsyncAnthropic" if self._is_async else "a sync client, such as Anthropic"
             raise DefinitionError(f"{type(self).__name__} needs {wanted}, and got {type(client).__name__}.")
         settings = Settings(
@@ -118,7 +120,7 @@ class Agent(BaseAgent):
             run_id: By default a random one.
             system: In place of the agent's, as are `tool_choice` and `limits`.
         """
-        return self._portal.call(self._engine.run, prompt, options)
+        return self._portal.thread.call(self._engine.run, prompt, options)
 
     def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Stream:
         """Like `run`, as a context manager that yields the run's events."""

@@ -38,9 +38,12 @@ class Feed:
             if self._events or self._closed:
                 self._asleep = False
                 self._idle.clear()
-                return [self._events.popleft() for _ in range(len(self._events))]
+                return self.drain()
             self._idle.set()
             await self._arrived.wait()
+
+    def drain(self) -> list[Event]:
+        return [self._events.popleft() for _ in range(len(self._events))]
 
     async def caught_up(self) -> None:
         """Wait until the reader has dealt with everything, so that one who leaves prevents what comes next."""

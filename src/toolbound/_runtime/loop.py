@@ -124,7 +124,7 @@ class Loop:
         except Refused as refused:
             return await self._record(refused.entry, refused.__cause__)
         if self.state.facts(call).effect != "read":
-            await self._record(WriteStarted(call.id, cleared.fingerprint))
+            await self._record(WriteStarted(call.id, cleared.fingerprints))
         self._emit(ToolStarted(call))
         from_code = is_programmatic(self.state.asked[call.id])
         return await self._record(*await execute(cleared, self._clock, self._engine.threads, text_only=from_code))

@@ -18,37 +18,22 @@ from toolbound._threads import unwrapping
 T = TypeVar("T")
 
 
+class Closed(ToolboundError):
+    """The loop has ended, and has cleaned up."""
+
+
 class Portal:
     """`clean_up` runs on the loop before it ends."""
 
     def __init__(self, clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
         self._clean_up = clean_up
-        self._by_process: dict[int, _LoopThread] = {}
+        self._by_process: dict[int, LoopThread] = {}
 
-    def call(self, function: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+    @property
+    def thread(self) -> "LoopThread":
         # A fork keeps no threads. `setdefault` needs no lock, which a fork could have left locked.
         pid = os.getpid()
-        thread = self._by_process.get(pid) or self._by_process.setdefault(pid, _LoopThread(self._clean_up))
-        if thread is threading.current_thread():
-            raise ToolboundError("An async tool called its own sync Agent, which would hang. Make the tool sync.")
-        loop = thread.loop()
-        tasks: list[asyncio.Task[T]] = []
-        done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
-
-        def start() -> None:
-            tasks.append(loop.create_task(function(*args)))
-            tasks[0].add_done_callback(done.put)
-
-        loop.call_soon_threadsafe(start)
-        try:
-            task = done.get()
-        except BaseException:
-            if not (tasks and tasks[0].done()):
-                loop.call_soon_threadsafe(lambda: tasks[0].cancel())
-                done.get()
-            raise
-        with unwrapping():
-            return task.result()
+        return self._by_process.get(pid) or self._by_process.setdefault(pid, LoopThread(self._clean_up))
 
     def close(self, *, wait: bool) -> None:
         """The next call starts a new loop."""
@@ -56,24 +41,60 @@ class Portal:
             thread.stop(wait=wait)
 
 
-class _LoopThread(threading.Thread):
+class LoopThread(threading.Thread):
     def __init__(self, clean_up: Callable[[], Coroutine[Any, Any, None]]) -> None:
         super().__init__(name="toolbound-loop", daemon=True)
         self._clean_up = clean_up
-        self._starting = threading.Lock()
+        self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._open = True
         self._stopping = asyncio.Event()
         self._cleaned = threading.Event()
 
-    def loop(self) -> asyncio.AbstractEventLoop:
-        with self._starting:
+    def call(self, function: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        if self is threading.current_thread():
+            raise ToolboundError("An async tool called its own sync Agent, which would hang. Make the tool sync.")
+        tasks: list[asyncio.Task[T]] = []
+        done: SimpleQueue[asyncio.Task[T]] = SimpleQueue()
+
+        def start() -> None:
+            tasks.append(asyncio.create_task(function(*args)))
+            tasks[0].add_done_callback(done.put)
+
+        if not self._submit(start):
+            self._cleaned.wait()
+            raise Closed("The agent was closed.")
+        try:
+            task = done.get()
+        except BaseException:
+            if not (tasks and tasks[0].done()) and self._submit(lambda: tasks[0].cancel()):
+                done.get()
+            raise
+        with unwrapping():
+            return task.result()
+
+    def stop(self, *, wait: bool) -> None:
+        with self._lock:
+            self._submit(self._stopping.set)
+            self._open = False
+        if wait and self is not threading.current_thread():
+            self._cleaned.wait()
+            # An async tool that ignores its cancellation would keep the thread for ever.
+            self.join(timeout=1)
+
+    def _submit(self, callback: Callable[[], object]) -> bool:
+        with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
                 self.start()
-            return self._loop
+            if self._open:
+                self._loop.call_soon_threadsafe(callback)
+            return self._open
 
     def run(self) -> None:
-        with asyncio.Runner(loop_factory=self.loop) as runner:
+        loop = self._loop
+        assert loop
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
             try:
                 runner.run(self._serve())
             finally:
@@ -85,10 +106,3 @@ class _LoopThread(threading.Thread):
         # Lets the calls whose runs have just been cancelled return them.
         if others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others, timeout=0.1)
-
-    def stop(self, *, wait: bool) -> None:
-        self.loop().call_soon_threadsafe(self._stopping.set)
-        if wait and self is not threading.current_thread():
-            self._cleaned.wait()
-            # An async tool that ignores its cancellation would keep the thread for ever.
-            self.join(timeout=1)

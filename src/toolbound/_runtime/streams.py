@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Self
 
 from toolbound._core.errors import ToolboundError
 from toolbound._runtime.feed import Feed
 from toolbound._runtime.loop import Loop
-from toolbound._runtime.portal import Portal
+from toolbound._runtime.portal import Closed, Portal
 from toolbound._runtime.run import Event, Run
 from toolbound._threads import unwrapping
 
@@ -77,21 +78,27 @@ class Stream(_Reader):
     def __init__(self, start: Callable[[Feed], Awaitable[Loop]], portal: Portal) -> None:
         super().__init__(start)
         self._portal = portal
+        self._thread = portal.thread
 
     def __enter__(self) -> Self:
-        self._portal.call(self._open)
+        self._thread = self._portal.thread
+        self._thread.call(self._open)
         return self
 
     def __exit__(self, *exception: object) -> None:
         if not self._has_ended:
-            self._portal.call(self._close)
+            with suppress(Closed):
+                self._thread.call(self._close)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Event:
-        if not self._ready:
-            self._portal.call(self._fill)
+        try:
+            if not self._ready:
+                self._thread.call(self._fill)
+        except Closed:
+            self._ready.extend(self._feed.drain() if self._feed else ())
         if not self._ready:
             raise StopIteration
         return self._ready.popleft()

@@ -3,6 +3,7 @@
 import inspect
 import random
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from typing import Any
 
@@ -32,13 +33,12 @@ async def execute(
     """
     tool, began = cleared.tool, time.monotonic()
     rules, is_write = tool._rules, tool._facts.effect != "read"
-    call = tool._bind(cleared.arguments, cleared.context)
     most = 1 if tool._facts.effect == "write" else 1 + rules.retries
     attempts = 0
     while True:
         attempts += 1
         try:
-            value = await clock.within(threads.call(call), rules.timeout, cancellable=not is_write)
+            entry, hidden = await clock.within(_attempt(cleared, threads, text_only), rules.timeout, is_write=is_write)
         except Exception as error:
             entry = _failure(cleared, error)
             in_doubt |= is_write and entry.reason in _UNCERTAIN
@@ -47,9 +47,24 @@ async def execute(
             if in_doubt:
                 entry = replace(entry, outcome="unknown", result=wording.unknown(str(entry.result)))
             hidden = None if isinstance(error, ToolError | Expired) else error
-        else:
-            entry, hidden = _success(cleared, value, text_only)
         return replace(entry, attempts=attempts, seconds=time.monotonic() - began), hidden
+
+
+async def _attempt(cleared: Cleared, threads: Threads, text_only: bool) -> tuple[CallFinished, Exception | None]:
+    """A sync tool's result is rendered in its own thread: it may be lazy, or a cursor that is tied to that thread."""
+    call = cleared.tool._bind(cleared.arguments, cleared.context)
+
+    async def awaited(value: Awaitable[Any] | None = None) -> tuple[CallFinished, Exception | None]:
+        return _success(cleared, await (value or call()), text_only)
+
+    def called() -> object:
+        value = call()
+        return awaited(value) if inspect.isawaitable(value) else _success(cleared, value, text_only)
+
+    outcome: tuple[CallFinished, Exception | None] = await threads.call(
+        awaited if inspect.iscoroutinefunction(call) else called
+    )
+    return outcome
 
 
 async def _back_off(clock: Clock, attempts: int) -> bool:
@@ -68,9 +83,9 @@ def reference(run_id: str, call_id: str) -> str:
 
 def _success(cleared: Cleared, value: Any, text_only: bool) -> tuple[CallFinished, Exception | None]:
     context = cleared.context
+    if inspect.isasyncgen(value) or (inspect.isgenerator(value) and cleared.tool._facts.effect != "read"):
+        raise TypeError("The tool returned a generator, so its code has not run.")
     try:
-        if inspect.isgenerator(value):
-            raise TypeError("A tool cannot return a generator, whose code would run outside the timeout.")
         content = render(value, cleared.tool._rules.max_result_chars, text_only=text_only)
     except Exception as error:
         # A write has happened whether or not its result can be shown.

@@ -11,7 +11,7 @@ from toolbound._core.text import digest, shorten
 from toolbound._core.values import Call
 from toolbound._threads import Threads
 from toolbound._tools.context import Context
-from toolbound._tools.results import jsonable
+from toolbound._tools.fingerprints import fingerprints
 from toolbound._tools.tool import Arguments, Rule, Tool
 from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
@@ -32,7 +32,7 @@ class Cleared:
     tool: Tool
     arguments: Arguments
     context: Context
-    fingerprint: str
+    fingerprints: tuple[str, ...]
     doubt: str | None
 
 
@@ -67,16 +67,14 @@ class Guard:
         """Known tool, valid input, read-only mode, scopes, `authorize`, rate, and whether to ask. In that order."""
         tool = self._known_tool(call)
         try:
-            arguments = self._valid_input(call, tool)
+            arguments = await self._valid_input(call, tool)
             self._permit(call, tool)
             context = self._context(call)
             if tool._rules.authorize and not await self._ask(tool._rules.authorize, tool, context, arguments):
                 raise denied(call, "not_authorized", "the caller may not do this")
             self.require_rate(call, tool, spend=False)
-            fingerprint = digest(call.name, _meaning(arguments.for_guards)) if tool._facts.effect != "read" else ""
-            return Cleared(
-                tool, arguments, context, fingerprint, await self._doubt(tool, context, arguments, fingerprint)
-            )
+            prints = fingerprints(call.name, arguments) if tool._facts.effect != "read" else ()
+            return Cleared(tool, arguments, context, prints, await self._doubt(tool, context, arguments, prints))
         except Refused:
             raise
         except Exception as error:
@@ -96,15 +94,22 @@ class Guard:
             raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}.")
         return self.toolbox.tools[call.name]
 
-    def _valid_input(self, call: Call, tool: Tool) -> Arguments:
+    async def _valid_input(self, call: Call, tool: Tool) -> Arguments:
         flaw = self.state.reply.flaws.get(call.id) if self.state.reply else None
         if flaw == "invalid_json":
             raise invalid(call, flaw, "The input was not a valid JSON object, so the tool was not run.")
         if flaw == "duplicate_id" and tool._facts.effect != "read":
             message = "This call had the id of another, so it was not run. Call again if it is really needed."
             raise invalid(call, flaw, message)
+        sent = self.state.asked[call.id]["input"]
         try:
-            return tool._validate(self.state.asked[call.id]["input"])
+            if tool._typed and tool._typed.has_validators:
+                # They are the application's code, and may block.
+                arguments: Arguments = await self.clock.within(
+                    self.threads.call(tool._validate, sent), tool._rules.timeout
+                )
+                return arguments
+            return tool._validate(sent)
         except InvalidInput as error:
             raise invalid(call, "invalid_input", str(error)) from None
 
@@ -125,28 +130,15 @@ class Guard:
         asking = self.threads.call(rule, context, copy.copy(arguments.for_guards))
         return bool(await self.clock.within(asking, tool._rules.timeout))
 
-    async def _doubt(self, tool: Tool, context: Context, arguments: Arguments, fingerprint: str) -> str | None:
+    async def _doubt(self, tool: Tool, context: Context, arguments: Arguments, prints: tuple[str, ...]) -> str | None:
         rule = tool._rules.approval
         required = await self._ask(rule, tool, context, arguments) if callable(rule) else rule
         # The doubts come first, since whoever is asked anyway needs to hear of them.
         if rule is not False and tool._facts.effect != "read":
             if tool.name in self.state.unknown_tools:
                 return "earlier_unknown"
-            if fingerprint in self.state.writes_made:
+            if self.state.writes_made.intersection(prints):
                 return "repeated_write"
             if self.state.untrusted:
                 return "untrusted_content"
         return "approval_required" if required else None
-
-
-def _meaning(arguments: dict[str, object]) -> object:
-    """The same for `2` and `2.0`, and for a default that is left out or spelled out."""
-
-    def normal(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: normal(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [normal(item) for item in value]
-        return int(value) if isinstance(value, float) and value.is_integer() else value
-
-    return normal(jsonable(arguments))

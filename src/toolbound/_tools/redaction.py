@@ -9,27 +9,32 @@ from toolbound._core.text import parse_container, to_json
 
 MASK = "***"
 _SECRET_WORDS = (
-    r"pass(?:word|wd|phrase)|pwd|secret|token|(?:api|access|secret|private|account|signing)[_ -]?key"
-    r"|authorization|credentials?|cookie|密码|密钥|秘钥|口令|令牌"
+    r"pass(?:word|wd|phrase)|pwd|secret|(?:api|app|access|secret|private|account|signing)[_ -]?key|credentials?"
+    r"|密码|密钥|秘钥|口令|令牌"
 )
-_is_secret_name = re.compile(rf"(?:{_SECRET_WORDS})$", re.IGNORECASE).search
+_is_secret_name = re.compile(rf"(?:{_SECRET_WORDS}|token|authorization|cookie)$", re.IGNORECASE).search
+_IS = r"""\\?["']?[ \t]{0,8}[=:：][ \t]{0,8}(?![ \t]*\*\*\*)"""
+_VALUE = r"""(?:"[^"\n]{0,500}"|'[^'\n]{0,500}'|[^\s,;&，；。]+)"""
 
 # In each, the first group stays and the rest is masked.
 _CREDENTIALS = [
-    re.compile(r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)"),
-    re.compile(r"(://[^\s:/@]{0,200}:)[^\s/]{1,200}(?=@)"),
-    re.compile(r"(\b[\w.-]{1,64}:)[^\s/]{1,200}(?=@tcp\()", re.ASCII),
-    re.compile(r"(\b(?:Bearer|Basic) )(?![a-z]+\b)[\w.~+/=-]{6,}", re.ASCII),
-    re.compile(
-        rf"""((?:{_SECRET_WORDS})\\?["']?[ \t]{{0,8}}[=:：][ \t]{{0,8}})(?!(?:Bearer |Basic )?\*\*\*)"""
-        r"""(?:"[^"\n]{0,500}"|'[^'\n]{0,500}'|(?:Bearer |Basic )?[^\s,;&，；。]+)""",
-        re.IGNORECASE,
-    ),
-    re.compile(
-        r"()\b(?:[sr]k[-_][\w-]{12,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}"
+    re.compile(pattern, re.ASCII)
+    for pattern in (
+        r"()-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.*?)(?:-----END [A-Z ]{0,20}PRIVATE KEY-----|\Z)",
+        r"(://[^\s:/@]{0,200}:)(?!\d{1,5}/)\S{1,200}(?=@)",
+        r"(\b[\w.-]{1,64}:)\S{1,200}(?=@tcp\()",
+        rf"""(?i)((?:authorization|cookie){_IS})(?:"[^"\n]*"|'[^'\n]*'|[^\n]+)""",
+        r"(\bBearer )(?![a-z]+\b)[\w.~+/=-]{6,}",
+        r"(\bBasic )(?=[a-z]{0,60}[A-Z0-9])[A-Za-z0-9+/]{12,}=*",
+        rf"(?i)((?:{_SECRET_WORDS}){_IS}){_VALUE}",
+        # "Unexpected token: }" and "page_token: must be base64" hold no secret.
+        rf"""(?i)(token{_IS})(?:(?<==)|(?=["']|\S{{0,60}}\d|\S{{16}})){_VALUE}""",
+        r"(?i)([?&](?:key|sig|sign|signature)=)[^\s&]{8,}",
+        r"((?:密码|密钥|秘钥|口令)[是为] ?)[!-~]{4,}",
+        r"()\b(?:[sr]k[-_](?:(?:ant|proj|live|test|prod|secret)[-_][\w-]{4,}|[\w-]{0,30}[A-Za-z0-9]{12}[\w-]*)"
+        r"|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}"
         r"|(?:AKIA|ASIA|LTAI|AKID)[A-Za-z0-9]{12,}|AIza[\w-]{30,}|eyJ[\w-]{8,2000}\.[\w-]{8,}\.[\w-]*)",
-        re.ASCII,
-    ),
+    )
 ]
 
 
@@ -70,8 +75,19 @@ def _scrub(text: str, secrets: list[str]) -> str:
     return text
 
 
+def without_fields(value: Any, sensitive: Collection[str]) -> Any:
+    """Masks the `sensitive` fields alone. It is for an approver, from whom the model must not be able to hide text."""
+    if isinstance(value, dict):
+        return {key: MASK if key in sensitive else without_fields(item, sensitive) for key, item in value.items()}
+    return [without_fields(item, sensitive) for item in value] if isinstance(value, list) else value
+
+
+def _spelling(name: object) -> str:
+    return str(name).lower().replace("_", "").replace("-", "")
+
+
 def _is_hidden(key: object, sensitive: Collection[str]) -> bool:
-    return key in sensitive or bool(_is_secret_name(str(key)))
+    return _spelling(key) in map(_spelling, sensitive) or bool(_is_secret_name(str(key)))
 
 
 def hidden_values(value: Any, sensitive: Collection[str], hidden: bool = False) -> Iterator[str]:
@@ -86,4 +102,5 @@ def hidden_values(value: Any, sensitive: Collection[str], hidden: bool = False) 
             yield from hidden_values(item, sensitive, hidden)
     # Masking every "1" or "no" would leave nothing to read.
     elif hidden and not isinstance(value, bool | None) and len(str(value).encode(errors="replace")) >= 3:
-        yield str(value)
+        # As it is, and as a traceback or a JSON text would spell it.
+        yield from {str(value), repr(str(value))[1:-1], to_json(str(value))[1:-1]}

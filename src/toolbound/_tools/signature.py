@@ -4,7 +4,7 @@ import inspect
 import re
 import sys
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any
@@ -61,6 +61,8 @@ def _resolve(parameter: inspect.Parameter, target: Any) -> Any:
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise DefinitionError(f"It takes `{parameter}`. Name each parameter, or use Tool.from_schema.")
     if parameter.annotation is parameter.empty:
+        if parameter.name == "ctx":
+            raise DefinitionError("The model would get to set `ctx`. Annotate it: `ctx: Context`.")
         return Any
     # One at a time, so that a return type imported only for type checkers does no harm.
     holder = SimpleNamespace(__annotations__={"hint": parameter.annotation})
@@ -111,6 +113,9 @@ class TypedInput:
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation) as error:
             cause = error.message.split(". ")[0]
             raise DefinitionError(f"A parameter has a type that JSON cannot express: {cause}.") from None
+        self.has_validators = bool(
+            re.search(r"'type': 'function-|'post_init'", str(self._model.__pydantic_core_schema__))
+        )
         for name, part in self.schema["properties"].items():
             if name in notes:
                 part.setdefault("description", notes[name])
@@ -121,13 +126,25 @@ class TypedInput:
                 if "properties" in part:
                     part.setdefault("additionalProperties", False)
 
+    def aliases(self, fields: Collection[str]) -> set[str]:
+        """The names under which the model sends these fields of the nested models."""
+        by_name = self._model.model_json_schema(by_alias=False).get("$defs", {})
+        return {
+            alias
+            for key, part in self.schema.get("$defs", {}).items()
+            for alias, name in zip(part.get("properties", ()), by_name[key].get("properties", ()), strict=True)
+            if name in fields
+        }
+
     def convert(self, data: Json) -> dict[str, Any]:
         import pydantic
 
         try:
             converted = self._model.model_validate_json(to_json(data))
+            values = {name: getattr(converted, field) for field, name in self._names.items()}
+            # For `Iterable`, pydantic gives an iterator, which a guard or a first attempt would use up.
+            return {name: list(value) if isinstance(value, Iterator) else value for name, value in values.items()}
         except pydantic.ValidationError as error:
             problems = error.errors(include_url=False, include_input=False)
             # The application's own validators write some of these messages.
             raise InvalidInput([(problem["loc"], scrub(problem["msg"])) for problem in problems]) from None
-        return {name: getattr(converted, field) for field, name in self._names.items()}

@@ -87,8 +87,9 @@ class Rules:
 
 @dataclass(frozen=True)
 class Arguments:
-    """A call's validated input: as guards see it, with defaults filled in, and as the function takes it."""
+    """A call's validated input: as JSON, as guards see it with defaults filled in, and as the function takes it."""
 
+    sent: Json
     for_guards: dict[str, Any]
     for_function: dict[str, Any]
 
@@ -125,8 +126,6 @@ class Tool(Generic[P, R]):
             rules = self._rules = Rules(**{key: options[key] for key in options.keys() & ours})
             self._scopes = names(rules.scopes)
             self._rate = _parse_rate(rules.rate)
-            sensitive = tuple(sorted(names(rules.sensitive)))
-            self._facts = ToolFacts(rules.effect or "write", rules.polling, rules.untrusted, sensitive)
 
             self._typed: TypedInput | None = None
             if definition is None:
@@ -135,6 +134,9 @@ class Tool(Generic[P, R]):
                 definition = {"name": name, "description": description, "input_schema": self._typed.schema}
             elif len(self._parameters.given) != 1:
                 raise DefinitionError("Its handler must take the input as one dict, and may take a Context too.")
+            sensitive = names(rules.sensitive)
+            sensitive |= self._typed.aliases(sensitive) if self._typed and sensitive else set()
+            self._facts = ToolFacts(rules.effect or "write", rules.polling, rules.untrusted, tuple(sorted(sensitive)))
             self.name: str = name
             self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})
             self._schema: Json = self.definition.get("input_schema", {})
@@ -163,6 +165,8 @@ class Tool(Generic[P, R]):
 
         `handler` gets the validated input as one dict, and a `Context` if it has a parameter for one.
         """
+        if not isinstance(definition, Mapping):
+            raise DefinitionError("Tool.from_schema takes the definition first, and then the handler.")
         return cls(handler, dict(definition), options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -189,10 +193,10 @@ class Tool(Generic[P, R]):
         data = self._validator.validate(data)
         if self._typed:
             converted = self._typed.convert(data)
-            return Arguments(dict(converted), converted)
+            return Arguments(data, dict(converted), converted)
         properties = (self._schema.get("properties") or {}).items()
         defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
-        return Arguments(copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
+        return Arguments(data, copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
 
     def _bind(self, arguments: Arguments, context: Context) -> Callable[[], Any]:
         args, kwargs = self._parameters.bind(arguments.for_function, context)

@@ -19,7 +19,7 @@ class Toolbox:
             raise DefinitionError("tools must be a list, even of one tool.")
         self.tools: dict[str, Tool] = {}
         self.definitions: list[Json] = []
-        for item in items:
+        for item in items or ():
             if isinstance(item, Mapping):
                 self.definitions.append(_server_tool(plain(item)))
                 continue

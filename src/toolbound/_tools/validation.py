@@ -1,6 +1,7 @@
 """Holds a call's input to its JSON Schema, and says what is wrong in words that the model can act on."""
 
 import copy
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
@@ -31,7 +32,8 @@ class Validator:
 
         kind = validators.validator_for(schema, default=Draft202012Validator)
         if typed:
-            kind = validators.extend(kind, dict.fromkeys(("pattern", "multipleOf"), lambda *_: None))  # type: ignore[no-untyped-call]
+            keywords = dict.fromkeys(("pattern", "multipleOf"), lambda *_: None) | {"format": _require_iso_date}
+            kind = validators.extend(kind, keywords)  # type: ignore[no-untyped-call]
         else:
             try:
                 kind.check_schema(schema)
@@ -49,6 +51,14 @@ class Validator:
             if not any([_unpack(error, data) for error in _all(errors)]):  # noqa: C419 (no short cut: mend all)
                 raise InvalidInput(problem for error in errors for problem in _describe(error))
         return data
+
+
+def _require_iso_date(validator: object, form: str, value: object, schema: Json) -> Iterator["ValidationError"]:
+    """pydantic would read "20240101" as seconds since 1970."""
+    from jsonschema import ValidationError
+
+    if form in ("date", "date-time") and isinstance(value, str) and not re.match(r"\d{4}-\d\d-\d\d", value):
+        yield ValidationError(f"{value!r} is not an ISO {form}, which starts like 2026-01-31")
 
 
 def _require_local_references(schema: Json) -> None:

@@ -1,6 +1,7 @@
 """The `toolbound` command."""
 
 import io
+import os
 import sys
 
 import typer
@@ -33,5 +34,9 @@ def main() -> None:
     except ToolboundError as error:
         complain(str(error))
         sys.exit(MISUSE)
-    except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+    except (KeyboardInterrupt, SystemExit) as stop:
+        if isinstance(stop, SystemExit) and stop.code != INTERRUPTED:
+            raise
+        # An abandoned thread may be reading standard input, and Python aborts if it shuts down over one.
+        sys.stdout.flush()
+        os._exit(INTERRUPTED)

@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.machinery import SourceFileLoader
-from importlib.util import module_from_spec, spec_from_loader
+from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -46,9 +46,10 @@ def load_agent(target: str) -> BaseAgent:
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise DefinitionError(f"There is no file {path}. Give the path of a Python file.")
-    # As for a script, its neighbours can be imported. It must not take the place of a module such as `json`.
+    # As for a script, its neighbours can be imported. It must not take the place of a module such as `limits`.
+    taken = not path.stem.isidentifier() or path.stem in sys.modules or find_spec(path.stem)
+    name = f"_toolbound_{path.stem}" if taken else path.stem
     sys.path.append(str(path.resolve().parent))
-    name = f"_toolbound_{path.stem}" if path.stem in sys.modules else path.stem
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
     assert spec

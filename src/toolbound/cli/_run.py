@@ -3,8 +3,6 @@
 import asyncio
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +18,10 @@ from toolbound._runtime.engine import Engine
 from toolbound._runtime.opening import RunOptions
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.streams import AsyncStream
+from toolbound.cli._keyboard import readable
 from toolbound.cli._loading import load_agent, load_tools
-from toolbound.cli._terminal import FAILED, print_json, say
-from toolbound.cli._watching import Watcher, read_line, summary
+from toolbound.cli._terminal import FAILED, reserved_stdout
+from toolbound.cli._watching import Watcher
 
 ModelOption = Annotated[str | None, typer.Option(help="The model. By default ANTHROPIC_MODEL.")]
 BaseUrlOption = Annotated[
@@ -51,15 +50,13 @@ def run(
     """
     if tools and agent:
         raise DefinitionError("Give --tools or --agent, not both.")
-    stdout = sys.stdout
-    # Whatever the user's own code prints is not the answer.
-    with redirect_stdout(sys.stderr), asyncio.Runner() as runner:
+    with reserved_stdout() as stdout, asyncio.Runner() as runner:
         if agent:
             settings = load_agent(agent)._engine.settings
         else:
             found = [tool for path in tools or () for tool in load_tools(path)]
             settings = AsyncAgent(chosen_model(model), found)._engine.settings
-        watcher = Watcher(None if as_json else stdout, sys.stderr)
+        watcher = Watcher(stdout, sys.stderr, as_json=as_json)
         settings = replace(
             settings,
             model=model or settings.model,
@@ -72,11 +69,9 @@ def run(
         engine = Engine(settings)
         options: RunOptions = {"caller": Caller("cli", scope or ())}
         answered = True
-        for prompt in _chat() if question is None else [question]:
+        for prompt in watcher.keyboard.questions() if question is None else [readable(question)]:
             last = options["after"] = runner.run(watcher.watch(AsyncStream(partial(engine.start, prompt, options))))
             answered = last.status == "answered"
-            if as_json:
-                print_json(summary(last), indent=None if question is None else 2, file=stdout)
     raise typer.Exit(0 if answered else FAILED)
 
 
@@ -95,16 +90,3 @@ def chosen_client(settings: Settings, base_url: str | None) -> object:
     if settings.client is not None:
         return settings.client.with_options(base_url=base_url)
     return make_client(asynchronous=True, base_url=base_url)
-
-
-def _chat() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        say(("Ask a question. Ctrl-D ends the chat.", "dim"), file=sys.stderr)
-    while True:
-        try:
-            line = read_line("> ") if interactive else input()
-        except EOFError:
-            return
-        if line.strip():
-            yield line

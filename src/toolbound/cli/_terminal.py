@@ -1,6 +1,9 @@
 """Printing. Text from a user, a model or a tool is never read as markup or as an escape code."""
 
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, TextIO
 
 from toolbound._core.text import printable, printable_json
@@ -41,6 +44,19 @@ def complain(message: str) -> None:
 
 def print_json(value: object, *, indent: int | None = 2, file: TextIO | None = None) -> None:
     print(printable_json(value, indent), file=file or sys.stdout, flush=True)
+
+
+@contextmanager
+def reserved_stdout() -> Iterator[TextIO]:
+    """Standard output, while whatever the user's code and its child processes print goes to standard error."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace") as reserved:
+        os.dup2(2, 1)
+        try:
+            with redirect_stdout(sys.stderr):
+                yield reserved
+        finally:
+            os.dup2(reserved.fileno(), 1)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,8 +1,7 @@
 """Shows a run as it happens: the model's text on one stream, and everything else on another."""
 
+import asyncio
 import logging
-import signal
-import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
@@ -15,7 +14,9 @@ from toolbound._runtime.run import Event, Run
 from toolbound._runtime.streams import AsyncStream
 from toolbound._tools.context import Context
 from toolbound._tools.guard import DOUBTS
-from toolbound.cli._terminal import Part, console, counted, say
+from toolbound._tools.redaction import without_fields
+from toolbound.cli._keyboard import Keyboard
+from toolbound.cli._terminal import Part, console, counted, print_json, say
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -24,10 +25,12 @@ OUTCOME_STYLES = {"ok": "green", "failed": "red", "unknown": "bold red"}
 
 
 class Watcher(logging.Handler):
-    """`answers` is None when the model's text is not to be shown."""
+    """With `as_json`, `answers` gets each run as one line of JSON in place of the model's text."""
 
-    def __init__(self, answers: TextIO | None, activity: TextIO) -> None:
+    def __init__(self, answers: TextIO, activity: TextIO, *, as_json: bool = False) -> None:
         super().__init__(logging.INFO)
+        self.keyboard = Keyboard()
+        self._as_json = as_json
         self._answers = answers
         self._activity = activity
         self._state: State
@@ -45,26 +48,36 @@ class Watcher(logging.Handler):
             async with stream:
                 self._state = stream._loop.state
                 self._spin()
-                async for event in stream:
-                    self._show(event)
-                    self._show_notes()
+                await self._follow(stream)
         finally:
             self._show_notes()
             self._clear()
             # Also after Ctrl-C, when it matters most to know which writes were made.
-            if stream._has_ended:
+            if stream._has_ended and not stream._loop.task.cancelled():
                 self._sum_up(stream.run)
         return stream.run
 
+    async def _follow(self, stream: AsyncStream) -> None:
+        try:
+            async for event in stream:
+                self._show(event)
+                self._show_notes()
+        except asyncio.CancelledError:
+            for call in self._state.unanswered:
+                if call.id in self._state.writes:
+                    warning = "Ctrl-C again abandons it, and its outcome is then unknown."
+                    self._say((f"Waiting for {call.name} to finish. {warning}", "yellow"))
+            raise
+
     def _show(self, event: Event) -> None:
         match event:
-            case TextDelta(text) if self._answers:
+            case TextDelta(text) if not self._as_json:
                 self._stop_spinning()
                 print(printable(text, keep="\n\t"), end="", file=self._answers, flush=True)
                 self._mid_line = not text.endswith("\n")
             case ToolStarted(call):
                 self._started.add(call.id)
-                self._say(("→ ", "cyan"), *self._named(call, 160))
+                self._say(("→ ", "cyan"), *self._named(call))
                 self._spin()
             case ToolFinished(call):
                 self._finished(call)
@@ -75,12 +88,12 @@ class Watcher(logging.Handler):
             case RoundFinished():
                 self._clear()
 
-    def _named(self, call: Call, width: int = sys.maxsize) -> list[Part]:
-        return [(call.name, "bold"), " ", shorten(printable_json(masked(self._state, call).input), width)]
+    def _named(self, call: Call) -> list[Part]:
+        return [(call.name, "bold"), " ", shorten(printable_json(masked(self._state, call).input), 160)]
 
     def _finished(self, call: Call) -> None:
         self._started.discard(call.id)
-        name = [(call.name, "bold")] if call.attempts else self._named(call, 160)
+        name = [(call.name, "bold")] if call.attempts else self._named(call)
         style = OUTCOME_STYLES.get(call.outcome, "yellow")
         tries = f", {call.attempts} attempts" if call.attempts > 1 else ""
         took = f" ({call.seconds:.2f} s{tries})" if call.attempts else ""
@@ -100,18 +113,15 @@ class Watcher(logging.Handler):
         if run.reason:
             self._say(("stopped: ", "bold yellow"), run._explain())
         self._say((f"{run.status} · {' · '.join(totals)}", "dim"))
+        if self._as_json:
+            print_json(summary(run), indent=None, file=self._answers)
 
     async def ask(self, context: Context, call: Call) -> bool:
         """An approver that asks at the terminal. It blocks the event loop, so that Ctrl-C reaches `input`."""
-        self._say(("? ", "bold yellow"), *self._named(call))
+        shown = without_fields(call.input, self._state.facts(call).sensitive)
+        self._say(("? ", "bold yellow"), (call.name, "bold"), " ", printable_json(shown))
         self._say(f"  This needs approval: {DOUBTS[str(call.reason)]}.")
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            return read_line("  Run it? [y/N] ").strip().lower() in ("y", "yes", "是")
-        except EOFError:
-            return False
-        finally:
-            signal.signal(signal.SIGINT, handler)
+        return self.keyboard.confirm("  Run it? [y/N] ")
 
     def emit(self, record: logging.LogRecord) -> None:
         """Of the log, keep what the events do not tell. A record comes just ahead of the event that it is about."""
@@ -144,19 +154,6 @@ class Watcher(logging.Handler):
         if self._mid_line:
             print(file=self._answers, flush=True)
             self._mid_line = False
-
-
-def read_line(prompt: str) -> str:
-    """Standard output may be a pipe that takes the answer, so the prompt goes to standard error."""
-    print(prompt, end="", file=sys.stderr, flush=True)
-    echoed = False
-    try:
-        line = input()
-        echoed = sys.stdin.isatty()
-        return line
-    finally:
-        if not echoed:
-            print(file=sys.stderr)
 
 
 def summary(run: Run) -> Json:

@@ -64,7 +64,7 @@ class FakeClaude:
         return make_client(asynchronous=True, **self._options(options))
 
     def _options(self, options: Json) -> Json:
-        return {"base_url": self.url, "api_key": "fake-key"} | options
+        return {"base_url": self.url, "api_key": "fake-key", "direct": True} | options
 
     def close(self) -> None:
         self._closing.set()
@@ -94,11 +94,20 @@ class FakeClaude:
             step = self._then
         try:
             fixed = step(request) if callable(step) else step
+            if isinstance(fixed, HttpError):
+                return fixed
+            reply = (
+                fixed
+                if isinstance(fixed, Reply)
+                else Reply(*fixed)
+                if isinstance(fixed, list | tuple)
+                else Reply(fixed)
+            )
+            # A step that cannot be sent must not look like a dropped connection, which the client would retry.
+            encode({"content": reply._content} | reply._fields)
         except Exception as error:
             return self._reject(f"FakeClaude's script raised {error!r}")
-        if isinstance(fixed, Reply | HttpError):
-            return fixed
-        return Reply(*fixed) if isinstance(fixed, list) else Reply(fixed)
+        return reply
 
     def _reject(self, message: str) -> HttpError:
         self.rejections.append(message)

@@ -1,0 +1,43 @@
+"""Tells when a write repeats another."""
+
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from decimal import Context, Decimal
+from enum import Enum
+from typing import Any
+
+from toolbound._core.text import digest
+from toolbound._tools.tool import Arguments
+
+_EXACT = Context(prec=1000, traps=[])
+
+
+def fingerprints(name: str, arguments: Arguments) -> tuple[str, ...]:
+    """Two calls are the same if they share one.
+
+    What was sent is the same although a default such as `now()` differs each time, and what the function gets
+    is the same although a default is spelled out, or 10 is written "10.00".
+    """
+    return digest(name, "sent", _meaning(arguments.sent)), digest(name, "got", _meaning(arguments.for_guards))
+
+
+def _meaning(value: Any) -> object:
+    if isinstance(value, Enum):
+        return _meaning(value.value)
+    if value is None or isinstance(value, str | bool):
+        return value
+    if isinstance(value, int | float | Decimal):
+        return {"number": str(Decimal(str(value)).normalize(_EXACT))}
+    if isinstance(value, Mapping):
+        return {str(key): _meaning(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_meaning(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(_meaning, value), key=repr)
+    if hasattr(value, "get_secret_value"):
+        return _meaning(value.get_secret_value())
+    if hasattr(value, "model_dump"):
+        return _meaning(dict(value))
+    if is_dataclass(value):
+        return {field.name: _meaning(getattr(value, field.name)) for field in fields(value)}
+    return repr(value)

@@ -1,0 +1,59 @@
+"""Standard input: the questions of a chat, and the answers to approval questions."""
+
+import signal
+import sys
+from collections.abc import Iterator
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.text import whole_characters
+from toolbound.cli._terminal import say
+
+_YES, _NO = ("y", "yes", "是"), ("n", "no", "否", "")
+_NOT_UTF8 = "The question is not UTF-8. Set the terminal to UTF-8, or save the file so."
+
+
+class Keyboard:
+    def __init__(self) -> None:
+        self._unread: str | None = None
+
+    def questions(self) -> Iterator[str]:
+        interactive = sys.stdin.isatty()
+        if interactive:
+            say(("Ask a question. Ctrl-D ends the chat.", "dim"), file=sys.stderr)
+        while (line := self._read("> " if interactive else "")) is not None:
+            if line.strip():
+                yield readable(line.removeprefix("\ufeff").strip())
+
+    def confirm(self, prompt: str) -> bool:
+        # asyncio's handler would only note a Ctrl-C, and leave `input` waiting.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            line = self._read(prompt) or ""
+        finally:
+            signal.signal(signal.SIGINT, handler)
+        # In a piped chat, a line that is no answer is the next question.
+        if line.strip().lower() not in (*_YES, *_NO) and not sys.stdin.isatty():
+            self._unread = line
+        return line.strip().lower() in _YES
+
+    def _read(self, prompt: str) -> str | None:
+        """Standard output may be a pipe that takes the answer, so the prompt goes to standard error."""
+        print(prompt, end="", file=sys.stderr, flush=True)
+        line, self._unread = self._unread, None
+        try:
+            line = input() if line is None else line
+        except EOFError:
+            pass
+        except UnicodeDecodeError:
+            raise DefinitionError(_NOT_UTF8) from None
+        finally:
+            if prompt and (line is None or not sys.stdin.isatty()):
+                print(file=sys.stderr)
+        return line
+
+
+def readable(question: str) -> str:
+    """Python turns bytes that it cannot decode into surrogates."""
+    if whole_characters(question) != question:
+        raise DefinitionError(_NOT_UTF8)
+    return question
