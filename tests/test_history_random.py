@@ -137,7 +137,9 @@ def test_trim_keeps_its_promises(messages, budget, model):
 
     assert (messages, errors(trimmed)) == (before, [])
     assert estimate_tokens(trimmed) <= budget or trimmed == least
-    assert unthinking(messages)[-len(unthinking(trimmed)) :] == unthinking(trimmed)
+    remaining = iter(unthinking(messages))
+    assert all(entry in remaining for entry in unthinking(trimmed))
+    assert unthinking(trimmed)[-1] == unthinking(messages)[-1]
     assert trim(trimmed, max_tokens=budget, model=model) == trimmed
     if estimate_tokens(messages) <= budget:
         assert trimmed == messages

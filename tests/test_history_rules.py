@@ -15,6 +15,7 @@ from support import (
     MODEL,
     PNG,
     ROOT,
+    SEARCH,
     SEARCHING,
     THOUGHT,
     assistant,
@@ -115,6 +116,12 @@ FAULTS = [
     ("result_status", "messages.2.content.0.status", body(*PAIR[:2], user(result("a", status="running"))), False),
     ("call_input", "messages.1.content.0.input", body(HI, assistant(use("a") | {"input": '{"a": "cu'}), PAIR[2]), True),
     ("call_name", "messages.1.content.0.name", body(HI, assistant(use("a", "")), PAIR[2]), True),
+    ("prefill", "messages.1", body(HI, assistant("Well"), assistant()), True),
+    ("wrong_type", "thinking.budget_tokens", body(thinking=MANUAL | {"budget_tokens": "x"}), False),
+    ("wrong_type", "stop_sequences.0", body(stop_sequences=[1]), False),
+    ("extra_field", "messages.2.content.0.name", body(*PAIR[:2], user(result("a", name="lookup"))), True),
+    ("empty_message", "messages.1", body(HI, {"role": "user", "body": "Hi."}), False),
+    ("server_call_unfinished", "messages.1.content.0", body(HI, assistant(SEARCHING, use("a")), PAIR[2], system("Note."), model="claude-opus-4-8"), True),
     ("prefill", "messages.1", body(HI, assistant("Well")), True),
     ("trailing_whitespace", "messages.1.content", body(HI, assistant("Well "), model="claude-haiku-4-5"), True),
     ("system_first", "messages.0", [system("Be brief."), HI], True),
@@ -199,7 +206,7 @@ ACCEPTED = {
         *PAIR[:2], user(result("a", status="running")), assistant(use("w", "wait")),
         user(result("w"), result("a", status="completed")), tools=[tool(), WAIT],
     ),
-    "a paused turn": body(HI, assistant("Searching.", SEARCHING)),
+    "a paused turn": body(HI, assistant("Searching.", SEARCHING), tools=[SEARCH]),
     "a compaction": body(HI, assistant({"type": "compaction", "content": "So far."})),
     "a server call that is answered later": body(HI, assistant(SEARCHING, use("a")), PAIR[2], assistant(FOUND, "Hm."), HI),
     "a thread that goes on": body(PAIR[2], thread={"type": "continue", "previous_message_id": "msg_1"}),
@@ -303,6 +310,31 @@ MENDED = {
         [HI, assistant("Hm.", SEARCHING), user(result("srvtoolu_1", "7"))],
         [HI, assistant(text("Hm.")), user(output("srvtoolu_1", "7"))],
     ),
+    "real output beats another program's placeholder": (
+        [HI, assistant(use("a"), use("b")), user(
+            result("a", "[Tool result missing due to internal error]"), result("a", "declined", is_error=True),
+            result("b", "工具调用已取消"), result("b", "order 42: pending"),
+        )],
+        [HI, assistant(use("a"), use("b")), user(
+            result("a", "declined", is_error=True), result("b", "order 42: pending"),
+            output("a", "[Tool result missing due to internal error]"), output("b", "工具调用已取消"),
+        )],
+    ),
+    "a result that could be either call's is given to neither": (
+        [HI, assistant(use("a", "refund"), use("a")), user(result("a", "ok"))],
+        [HI, assistant(use("a", "refund"), use("a_2")), user(unknown("a"), unknown("a_2"), output("a", "ok"))],
+    ),
+    "a result in a system message": ([*PAIR[:2], system(result("a"))], PAIR),
+    "content under other keys, and roles in other cases": (
+        [{"role": "User", "text": "Hi."}, assistant(use("a") | {"arguments": '{"n": 1}'}) | {"role": "Assistant"},
+         user({"type": "tool_result", "tool_call_id": "a", "output": "库".encode(), "isError": True})],
+        [HI, assistant(use("a", n=1)), user(result("a", "库", is_error=True))],
+    ),
+    "a tool message that failed": (
+        [*PAIR[:2], {"role": "tool", "tool_call_id": "a", "content": "boom", "status": "error"}],
+        [*PAIR[:2], user(result("a", "boom", is_error=True))],
+    ),
+    "an unknown role does not harm its neighbours": ([HI, PAIR[1] | {"role": "bot"}, PAIR[2]],) * 2,
     "OpenAI": (
         [
             user(text("Hi."), {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{PNG}"}}),
@@ -319,7 +351,7 @@ MENDED = {
         [
             {"role": "user", "parts": [{"text": "Hi."}]},
             {"role": "model", "parts": [{"functionCall": {"name": "lookup", "args": {}}}]},
-            {"role": "user", "parts": [{"functionResponse": {"name": "lookup", "response": {"n": 7}}}]},
+            {"role": "function", "parts": [{"functionResponse": {"name": "lookup", "response": {"n": 7}}}]},
         ],
         [user(text("Hi.")), assistant(use("lookup")), user(result("lookup", '{"n": 7}'))],
     ),
@@ -383,3 +415,14 @@ def test_thinking_blocks_are_not_left_as_new_neighbours():
 def test_a_warning_is_not_mended_at_the_price_of_thinking():
     history = [HI, assistant("\n", "Hm."), HI, assistant(THOUGHT, "Hm."), HI]
     assert (repair(history).value, [f.code for f in repair(history).remaining]) == (history, ["blank_text"])
+    also_broken = [*history, PAIR[1]]
+    assert repair(also_broken).value == [*also_broken, user(unknown("a"))]
+
+
+def test_a_union_at_the_root_keeps_its_properties():
+    schema = {
+        "allOf": [{"$ref": "#/$defs/A"}],
+        "$defs": {"A": {"properties": {"n": {"type": "integer"}}, "required": ["n"]}},
+    }
+    mended = repair(body(tools=[tool(schema=schema)])).value["tools"][0]["input_schema"]
+    assert (mended["properties"], mended["required"]) == ({"n": {"type": "integer"}}, ["n"])

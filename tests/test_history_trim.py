@@ -33,3 +33,14 @@ def test_no_cut_falls_within_an_open_server_call():
 def test_the_estimate_allows_for_chinese_and_does_not_count_an_images_bytes():
     assert 1500 <= estimate_tokens([user("库" * 1000)]) < 1600
     assert 5000 <= estimate_tokens([user(IMAGE | {"source": IMAGE["source"] | {"data": "A" * 10**6}})]) < 5100
+
+
+def test_a_long_tool_loop_keeps_its_prompt_and_its_newest_rounds():
+    loop = [user("Go."), *(message for n in range(200) for message in turn(n)[1:3])]
+    assert trim([*turn("old"), *loop], max_tokens=8, count=len) == [loop[0], *loop[-6:]]
+    assert trim(loop, max_tokens=0) == [loop[0], *loop[-2:]]
+
+
+def test_a_prompt_that_shares_a_message_with_results_can_open_the_history():
+    history = [*turn(1)[:2], user(result("t1"), "Next."), assistant("Done.")]
+    assert trim(history, max_tokens=0) == [user(text("Next.")), assistant("Done.")]

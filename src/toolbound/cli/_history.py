@@ -16,6 +16,7 @@ from toolbound.cli._run import JsonOption
 from toolbound.cli._terminal import FAILED, MISUSE, counted, print_json, say
 from toolbound.history._codes import CODES
 from toolbound.history._forms import Unreadable, read_document
+from toolbound.history._models import Restrictions, restrictions
 from toolbound.history._places import Places
 from toolbound.history._values import as_text
 
@@ -32,6 +33,7 @@ def check(
 
     Exits with 0 if there are no errors, 1 if there are, and 2 if a file is unreadable.
     """
+    _note_if_unknown(model)
     status, reports = 0, []
     for name in files:
         try:
@@ -72,6 +74,7 @@ def repair(
         if as_json:
             print_json(report)
         raise typer.Exit(MISUSE) from None
+    _note_if_unknown(model)
     repaired = history.repair(document.value, model=model)
     text = document.write(repaired.value)
     source = None if file == "-" else Path(file)
@@ -87,6 +90,11 @@ def repair(
             sys.stdout.flush()
         _show_repair(file, repaired, written)
     raise typer.Exit(_status(repaired.remaining))
+
+
+def _note_if_unknown(model: str | None) -> None:
+    if model and restrictions(model) == Restrictions():
+        say(("note: ", "bold"), f"{model} is not a model that is known, so no restrictions apply.", file=sys.stderr)
 
 
 def _write(text: str, source: Path | None, target: Path, *, changed: bool) -> dict[str, str]:
@@ -108,9 +116,8 @@ def _tally(findings: list[history.Finding]) -> str:
 
 
 def _refuse(name: str, error: Unreadable) -> dict[str, Any]:
-    where = ":".join(map(str, [name, *(error.place or ())]))
     at = f", at line {error.place[0]}, column {error.place[1]}" if error.place else ""
-    say(("error: ", "bold red"), f"{where}: {error}{at}.", file=sys.stderr)
+    say(("error: ", "bold red"), f"{name}: {error}{at}.", file=sys.stderr)
     return {"file": name, "error": f"{error}{at}"}
 
 

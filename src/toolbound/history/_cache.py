@@ -25,6 +25,9 @@ def cache_faults(body: Json, marked: list[tuple[Path, Json]], last_block: Path |
             cause = f"The deferred tool {quote(holder.get('name'))} cannot carry a cache marker."
             yield Fault("cache_not_allowed", at, cause, drop)
         else:
+            if marker.get("ttl") not in (None, "5m", "1h"):
+                cause = f"The lifetimes that are known are 5m and 1h, and this is {quote(marker['ttl'])}."
+                yield Fault("out_of_range", (*at, "ttl"), cause, subject="5m or 1h", doubtful=True)
             ttls[at] = marker.get("ttl") or "5m"
 
     automatic, explicit = ("cache_control",), (*(last_block or ("",)), "cache_control")

@@ -22,6 +22,7 @@ from toolbound.history._turns import (
 from toolbound.history._values import as_text, is_sendable, plain, value_faults, wrong_type
 
 MAX_MESSAGES = 100_000
+_EMPTY_REPLIES: tuple[Json, ...] = ({"role": "assistant", "content": ""}, {"role": "assistant", "content": []})
 TOO_DEEP = Fault("not_json", ("messages",), "The data is nested too deeply to be sent, or contains itself.")
 
 
@@ -109,7 +110,8 @@ def _order_faults(body: Json, contents: Contents, limits: Restrictions, is_reque
         yield from server_faults(rows, pending, continued=continued)
     if "system" in contents.kinds:
         yield from system_faults(body, rows, limits, is_request=is_request, continued=continued)
-    if rows[-1][0] == len(messages) - 1:
+    # The API passes over an empty message of the assistant's at the end.
+    if all(message in _EMPTY_REPLIES for message in messages[rows[-1][0] + 1 :]):
         yield from ending_faults(body, rows, limits, is_request=is_request, paused=bool(pending))
     if is_request and (pending or body.get("thinking")):
         yield from open_turn_faults(body, rows, server_call_open=bool(pending))

@@ -192,5 +192,7 @@ CODES = {
         "$path: a ttl='1h' cache_control block must not come after a ttl='5m' cache_control block",
     ),
     "cache_conflict": Code("Remove one of the two."),
-    "cache_not_allowed": Code("Remove the marker.", "$path: cache_control cannot be set for empty text blocks"),
+    "cache_not_allowed": Code(
+        "Remove the marker.",
+    ),
 }

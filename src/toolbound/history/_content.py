@@ -98,10 +98,13 @@ def _read_unusual(message: Any, path: Path, contents: Contents) -> bool:
             faults.append(Fault("unknown_role", (*path, "role"), f"There is no role {quote(role)}.", subject=role))
         return False
     faults.extend(value_faults({key: value for key, value in message.items() if key != "content"}, path))
-    if "usage" in message or "stop_reason" in message:
+    if "usage" in message or "stop_reason" in message or message.get("type") == "message":
         fix = put(path, {"role": role, "content": message.get("content")}, "Kept only `role` and `content`.")
         field = next(field for field in _RESPONSE_FIELDS if field in message)
         faults.append(Fault("extra_field", (*path, field), "A whole response was stored as a message.", fix))
+    elif "cache_control" in message:
+        at = (*path, "cache_control")
+        faults.append(Fault("extra_field", at, "A cache marker belongs on a block.", put(at, DROP, "Removed it.")))
     if role == "system":
         contents.kinds.add("system")
     # A system message that only sets the effort may stand anywhere.
@@ -113,7 +116,8 @@ def _content_fault(messages: list[Any], i: int) -> Fault:
     if content is not None and not isinstance(content, str | list):
         blocks = [content] if isinstance(content, dict) else [text_block(as_text(content))]
         return wrong_type((*path, "content"), content, "list", blocks)
-    fix = put(path, DROP, "Removed the empty message.") if len(messages) > 1 else None
+    elsewhere = any(messages[i].get(key) for key in ("message", "body", "prompt", "value", "output", "attachments"))
+    fix = put(path, DROP, "Removed the empty message.") if len(messages) > 1 and not elsewhere else None
     optional = i == len(messages) - 1 and messages[i]["role"] == "assistant" and content in ("", [])
     cause = "The message holds only whitespace." if content else "The message is empty."
     return Fault("empty_message", path, cause, fix, doubtful=optional)
@@ -180,10 +184,10 @@ def _block_faults(block: Json, path: Path, within: str, lenient: bool) -> Iterat
         yield from image_faults(block, path)
     elif kind == "document" and within == "assistant":
         yield Fault("version_dependent", path, "API version 2026-10-21 takes no document from the assistant.")
-    for field in _HELPER_FIELDS:
+    for field in (*_HELPER_FIELDS, "name") if kind == "tool_result" else _HELPER_FIELDS:
         if field in block:
             fix = put((*path, field), DROP, f"Removed `{field}`.")
-            yield Fault("extra_field", (*path, field), f"`{field}` was added by an SDK's helper.", fix)
+            yield Fault("extra_field", (*path, field), f"The API takes no `{field}` here.", fix)
 
 
 def _text_faults(block: Json, path: Path, within: str, lenient: bool) -> Iterator[Fault]:

@@ -7,6 +7,10 @@ from toolbound._core.values import Json
 from toolbound.history._findings import Change, Fault, Path, Splice, dotted
 
 
+def _blocks_of(part: Any) -> list[Any]:
+    return part["content"] if type(part) is dict and type(part.get("content")) is list else []
+
+
 class Draft:
     def __init__(self, body: Json) -> None:
         self.body = body
@@ -16,8 +20,7 @@ class Draft:
         for field in ("messages", "tools", "system"):
             for n, item in enumerate(body[field]) if type(body.get(field)) is list else ():
                 self.adopt(item, (field, n))
-                blocks = item.get("content") if type(item) is dict else None
-                for j, block in enumerate(blocks) if type(blocks) is list else ():
+                for j, block in enumerate(_blocks_of(item)):
                     self.adopt(block, (field, n, "content", j))
 
     def adopt(self, part: Any, origin: Path) -> None:
@@ -60,7 +63,8 @@ class Draft:
         spliced: dict[int, list[Any]] = {}
         for container, origin, key, value in edits:
             for part in value.items if isinstance(value, Splice) else [value]:
-                self.adopt(part, origin)
+                for new in (part, *_blocks_of(part)):
+                    self.adopt(new, origin)
             if isinstance(value, Splice) and type(container) is dict:
                 del container[key]
                 continue

@@ -1,21 +1,30 @@
 """Other providers' shapes, and what they are in the Messages API."""
 
+import base64
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from toolbound._core.blocks import text_block
 from toolbound._core.values import Json
-from toolbound.history._findings import DROP, Fault, Fix, Path, put
+from toolbound.history._findings import DROP, Fault, Fix, Path, put, quote
 from toolbound.history._values import as_text
 
-_ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant"}
-_OPENAI_FIELDS = ("tool_calls", "function_call", "refusal", "annotations", "audio", "reasoning_content", "name")
+_ROLES = {"developer": "system", "human": "user", "ai": "assistant", "model": "assistant", "function": "user"}
+_ROLES |= {role: role for role in ("user", "assistant", "system")}
+# Fields that have no counterpart, and hold nothing that a user wrote or a tool returned.
+_NO_COUNTERPART = ("annotations", "audio", "reasoning_content", "name")
+_OPENAI_FIELDS = ("tool_calls", "function_call", "refusal", *_NO_COUNTERPART)
+_OPENAI_SETTINGS = (
+    "parallel_tool_calls response_format frequency_penalty presence_penalty n seed user functions function_call "
+    "logprobs logit_bias reasoning_effort"
+)
 _DATA_URL = re.compile(r"data:([\w.+-]+/[\w.+-]+);base64,")
 
 
-def _fault(path: Path, source: str, converted: Any) -> Fault:
-    fix = None if converted is None else put(path, converted, f"Converted it from {source}'s form.")
+def _fault(path: Path, source: str, converted: Any, lost: Sequence[str] = ()) -> Fault:
+    without = f" Left out {', '.join(map(quote, lost))}, which the API has no place for." if lost else ""
+    fix = None if converted is None else put(path, converted, f"Converted it from {source}'s form.{without}")
     return Fault("foreign_format", path, f"This is in {source}'s form.", fix)
 
 
@@ -41,10 +50,15 @@ def _blocks(content: object) -> list[Any]:
 
 def foreign_message(message: Json, path: Path) -> Fault | None:
     role, kind, content = message.get("role"), message.get("type"), message.get("content")
-    if role in ("tool", "function"):
-        # The Vercel AI SDK puts whole result blocks into a tool message.
-        whole = isinstance(content, list) and all("toolCallId" in _fields(block) for block in content)
-        blocks = content if whole and content else [_result(message.get("tool_call_id", message.get("name")), content)]
+    name = role.strip().lower() if isinstance(role, str) else None
+    if not content and (key := next((key for key in ("parts", "text") if message.get(key)), None)):
+        return _fault(path, "another provider", {"role": _ROLES.get(name or "user", role), "content": message[key]})
+    if name in ("tool", "function", "tool_result"):
+        # Some programs put whole result blocks into a tool message.
+        whole = isinstance(content, list) and all(_fields(b).keys() & {"toolCallId", "tool_use_id"} for b in content)
+        call_id = next((message[key] for key in ("tool_call_id", "tool_use_id", "name") if key in message), None)
+        failed = bool(message.get("is_error")) or message.get("status") == "error"
+        blocks = content if whole and content else [_result(call_id, content, is_error=failed)]
         return _fault(path, "OpenAI", {"role": "user", "content": blocks})
     if kind == "function_call":
         call = _call(message.get("call_id"), message.get("name"), message.get("arguments"))
@@ -52,25 +66,24 @@ def foreign_message(message: Json, path: Path) -> Fault | None:
     if kind == "function_call_output":
         result = _result(message.get("call_id"), message.get("output"))
         return _fault(path, "OpenAI", {"role": "user", "content": [result]})
-    if "parts" in message and "content" not in message:
-        return _fault(path, "Gemini", {"role": role or "user", "content": message["parts"]})
-    if isinstance(role, str) and role in _ROLES:
-        return _fault(path, "another provider", message | {"role": _ROLES[role]})
-    if any(field in message for field in _OPENAI_FIELDS):
-        return _fault(path, "OpenAI", _from_openai(message))
+    if name in _ROLES and _ROLES[name] != role:
+        return _fault(path, "another provider", message | {"role": _ROLES[name]})
+    if name in _ROLES and any(field in message for field in _OPENAI_FIELDS):
+        return _fault(path, "OpenAI", _from_openai(message), [key for key in _NO_COUNTERPART if message.get(key)])
     return None
 
 
 def _from_openai(message: Json) -> Json:
-    calls = [
-        _call(call.get("id"), function.get("name"), function.get("arguments", function.get("args")))
-        for call in map(_fields, _blocks(message.get("tool_calls")))
-        for function in [_fields(call.get("function", call))]
-    ]
+    calls = []
+    for call in map(_fields, _blocks(message.get("tool_calls"))):
+        function = _fields(call.get("function") or call.get("custom") or call)
+        arguments = next((function[key] for key in ("arguments", "args", "input") if key in function), None)
+        calls.append(_call(call.get("id"), function.get("name"), arguments))
     if function := _fields(message.get("function_call")):
         calls.append(_call(function.get("name"), function.get("name"), function.get("arguments")))
     kept = {key: value for key, value in message.items() if key not in _OPENAI_FIELDS}
-    if added := [*_blocks(message.get("refusal")), *calls]:
+    spoken = _fields(message.get("audio")).get("transcript")
+    if added := [*_blocks(message.get("refusal")), *_blocks(spoken), *calls]:
         kept["content"] = [*_blocks(message.get("content")), *added]
     return kept
 
@@ -100,6 +113,17 @@ def foreign_block(block: Json, path: Path) -> Fault | None:
             failed = bool(block.get("isError")) or str(_fields(output).get("type")).startswith("error")
             content = as_text(_fields(output).get("value", output) if "output" in block else output)
             return _fault(path, "the Vercel AI SDK", _result(call_id, content, is_error=failed))
+        case {"type": "image", "image": str(url)} if "source" not in block:
+            source = _source(url if ":" in url[:8] else f"data:image/png;base64,{url}")
+            return _fault(path, "the Vercel AI SDK", {"type": "image", "source": source})
+        case {"type": "tool_use"} if not block.get("input") and (key := _holder(block, "arguments args partial_json")):
+            return _fault(path, "another provider", _renamed(block, key, "input"))
+        case {"type": "tool_result"} if not block.get("content") and (key := _holder(block, "output result text")):
+            return _fault(path, "another provider", _renamed(block, key, "content"))
+        case {"type": "tool_result", "isError": _}:
+            return _fault(path, "MCP", _renamed(block, "isError", "is_error"))
+        case {"type": "tool_result", "tool_call_id": _} if "tool_use_id" not in block:
+            return _fault(path, "OpenAI", _renamed(block, "tool_call_id", "tool_use_id"))
         case {"type": _}:
             return None
         case {"toolUse": dict(use)}:
@@ -107,13 +131,33 @@ def foreign_block(block: Json, path: Path) -> Fault | None:
         case {"toolResult": dict(done)}:
             result = _result(done.get("toolUseId"), done.get("content"), is_error=done.get("status") == "error")
             return _fault(path, "Bedrock Converse", result)
-        case {"functionCall": dict(use)}:
+        case {"functionCall": dict(use)} | {"function_call": dict(use)}:
             return _fault(path, "Gemini", _call(use.get("id", use.get("name")), use.get("name"), use.get("args")))
-        case {"functionResponse": dict(done)}:
+        case {"functionResponse": dict(done)} | {"function_response": dict(done)}:
             return _fault(path, "Gemini", _result(done.get("id", done.get("name")), as_text(done.get("response"))))
+        case {"inlineData": {"mimeType": str(kind), "data": data}} | {
+            "inline_data": {"mime_type": str(kind), "data": data}
+        }:
+            media = "image" if kind.startswith("image/") else "document" if kind == "application/pdf" else None
+            source = {"type": "base64", "media_type": kind, "data": data}
+            return _fault(path, "Gemini", media and {"type": media, "source": source})
+        case {"image": {"format": str(kind), "source": {"bytes": str(data) | bytes(data)}}}:
+            encoded = base64.b64encode(data).decode() if isinstance(data, bytes) else data
+            source = {"type": "base64", "media_type": f"image/{kind}", "data": encoded}
+            return _fault(path, "Bedrock Converse", {"type": "image", "source": source})
+        case {"cachePoint": _}:
+            return _fault(path, "Bedrock Converse", DROP, ["cachePoint"])
         case {"text": str(text)} if len(block) == 1:
             return _fault(path, "another provider", text_block(text))
     return None
+
+
+def _holder(block: Json, keys: str) -> str | None:
+    return next((key for key in keys.split() if block.get(key)), None)
+
+
+def _renamed(block: Json, old: str, new: str) -> Json:
+    return {key: value for key, value in block.items() if key != old} | {new: block[old]}
 
 
 def split_data_url(url: str) -> tuple[str, str] | None:
@@ -136,7 +180,8 @@ def foreign_tool(tool: Json, path: Path) -> Fault | None:
     else:
         return None
     kept = {field: function[field] for field in ("name", "description") if function.get(field) is not None}
-    return _fault(path, source, kept | {"input_schema": function.get(key) or {"type": "object"}})
+    lost = [str(field) for field, value in function.items() if value and field not in (*kept, key, "type")]
+    return _fault(path, source, kept | {"input_schema": function.get(key) or {"type": "object"}}, lost)
 
 
 def foreign_settings(body: Json) -> Iterator[Fault]:
@@ -153,6 +198,8 @@ def foreign_settings(body: Json) -> Iterator[Fault]:
             if value is not None and ours not in body:
                 edits[ours,] = value
             yield Fault("foreign_format", (theirs,), "This is OpenAI's field.", Fix(f"Used `{ours}`.", edits))
-    for field in ("parallel_tool_calls", "response_format", "frequency_penalty", "presence_penalty", "n", "seed"):
+    if "stream_options" in body:
+        yield _fault(("stream_options",), "OpenAI", DROP, ["stream_options"])
+    for field in _OPENAI_SETTINGS.split():
         if field in body:
             yield _fault((field,), "OpenAI", None)

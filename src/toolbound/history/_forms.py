@@ -78,7 +78,7 @@ def read_document(data: bytes) -> Document:
         if data.startswith(magic):
             raise _seems(what)
     try:
-        text = data.decode(json.detect_encoding(data), "surrogatepass").replace("\r\n", "\n")
+        text = data.decode(json.detect_encoding(data), "surrogatepass").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise Unreadable(f"line {line} is not UTF-8 or UTF-16. If it is GBK or the like, save it as UTF-8") from None
@@ -193,14 +193,18 @@ def _require_shallow(level: list[Any]) -> None:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and "role" in value and "messages" not in value
+    return isinstance(value, dict) and "role" in value and bool(value.keys() & {"content", "parts", "tool_calls"})
 
 
 def _require_history(value: Any) -> None:
     if isinstance(value, str):
         raise _seems("one JSON string. If that holds the history, decode it once")
-    if isinstance(value, dict) and "messages" in value:
+    if isinstance(value, dict) and "messages" in value and (value.keys() & {"model", "max_tokens"}):
         return
+    if isinstance(value, dict) and isinstance(value.get("messages"), list):
+        value = value["messages"]
+    elif isinstance(value, dict) and "messages" in value:
+        raise _seems("other data, whose `messages` is not a list")
     items = value if isinstance(value, list | tuple) else [value]
     if len(items) == 1 and _is_message(items[0]) and "stop_reason" in items[0]:
         raise _seems("one response. Check the request instead")

@@ -75,6 +75,9 @@ def pairing_faults(messages: list[Any], rows: list[Row], *, continued: bool) -> 
                     running.discard(call_id)
         else:
             obstacle = obstacle or (i, 0)
+            for j, block in enumerate(blocks):
+                if block["type"] in ("tool_use", "tool_result"):
+                    yield _wrong_role(block, ("messages", i, "content", j), role)
         previous = role
     yield from _unanswered(waiting)
 
@@ -97,7 +100,11 @@ def _id_fault(call: Json, path: Path, used_in: int | None, turn: int) -> Fault:
 
 def _wrong_role(block: Json, path: Path, role: str) -> Fault:
     call_id = block.get("id", block.get("tool_use_id"))
-    return Fault("block_in_wrong_role", path, f"The `{block['type']}` for {quote(call_id)} is in the {role}'s message.")
+    return Fault(
+        "block_in_wrong_role",
+        path,
+        f"The `{block['type']}` for {quote(call_id)} is in a message whose role is `{role}`.",
+    )
 
 
 def _stray(call_id: str, path: Path, called_in: int | None, turn: int) -> Fault:

@@ -4,12 +4,13 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, result_block, text_block
-from toolbound._core.text import digest, text_of
+from toolbound._core.text import text_of
 from toolbound._core.values import Json
 from toolbound.history._draft import Draft
 from toolbound.history._findings import quote
@@ -29,7 +30,13 @@ CODES = frozenset(
 )
 NO_RESULT = wording.unknown("No result was recorded for this call.")
 # How other programs word the results that they make up.
-_PLACEHOLDER = re.compile(r"interrupt|missing|no (result|output|content|response)|cancel|abort|unknown|pending", re.I)
+_is_placeholder = re.compile(
+    r"\W*((the )?(tool|function|request) )?((call|use|result|execution|output) )*(was |is )?"
+    r"(interrupted|missing|cancell?ed|aborted|skipped|pending|unknown|placeholder|not (executed|available|run)"
+    r"|no (result|output|content|response))\b.{0,80}"
+    r"|\W*(工具)?(调用|执行|结果)*(已被?|被)?(取消|中断|跳过|缺失|丢失|无结果).{0,20}",
+    re.IGNORECASE | re.DOTALL,
+).fullmatch
 
 
 class Ids:
@@ -48,12 +55,24 @@ class Ids:
         return new
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class _Result:
     block: Json
     turn: int
     leading: bool
     updates: list[Json] = field(default_factory=list)
+
+    @cached_property
+    def worth(self) -> tuple[bool, bool, bool]:
+        """Whether it says anything, is not made up, and is a success."""
+        content = self.block.get("content")
+        text = text_of(content)
+        made_up = text.startswith(wording.UNKNOWN) or bool(_is_placeholder(text))
+        return (
+            bool(text.strip() or (isinstance(content, list) and content)),
+            not made_up,
+            not self.block.get("is_error"),
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -64,14 +83,14 @@ class _Call:
     result: _Result | None = None
 
 
-def mend_pairing(draft: Draft, *, continued: bool) -> None:
+def mend_pairing(draft: Draft, *, continued: bool, rename_reused: bool) -> None:
     _split_by_role(draft)
     calls, results = _collect(draft.body["messages"], continued)
     replaced: dict[int, list[Json]] = {}
     spare = _match(calls, results)
     calls = _without_copies(draft, calls, replaced)
-    _settle_spare(draft, calls, spare, replaced)
-    _mend_ids(draft, calls)
+    _settle_spare(draft, calls, [*spare, *_unmatch_guesses(calls)], replaced)
+    _mend_ids(draft, calls, rename_reused)
     inserts = _place(draft, calls, replaced)
     _rebuild(draft, replaced, inserts)
 
@@ -86,7 +105,7 @@ def _split_by_role(draft: Draft) -> None:
     messages = []
     for message in draft.body["messages"]:
         role = _role(message)
-        blocks = as_blocks(message["content"]) if role in ("user", "assistant") else []
+        blocks = as_blocks(message["content"]) if role else []
         roles = [{"tool_use": "assistant", "tool_result": "user"}.get(block["type"], role) for block in blocks]
         if all(own == role for own in roles):
             messages.append(message)
@@ -149,16 +168,18 @@ def _match(calls: list[_Call], results: list[_Result]) -> list[_Result]:
         same_id[id_of(call.block, "id")].append(call)
     spare = []
     for call_id, strays in astray.items():
-        candidates = same_id[call_id]
-        turns = [call.turn for call in candidates]
         for result in strays:
-            # Where ids are reused, only the nearest call can be meant: another's result would be a lie.
-            nearest = candidates[max(bisect_left(turns, result.turn + 1) - 1, 0)] if candidates else None
+            nearest = _nearest(same_id[call_id], result)
             if nearest and (waiting := in_turn[nearest.turn, call_id]):
                 waiting.pop().result = result
             else:
                 spare.append(result)
     return spare
+
+
+def _nearest(calls: list[_Call], result: _Result) -> _Call | None:
+    """Where an id is reused, only the nearest call can be meant: to give another the result would be a lie."""
+    return calls[max(bisect_left(calls, result.turn + 1, key=lambda call: call.turn) - 1, 0)] if calls else None
 
 
 def _without_copies(draft: Draft, calls: list[_Call], replaced: dict[int, list[Json]]) -> list[_Call]:
@@ -177,33 +198,32 @@ def _without_copies(draft: Draft, calls: list[_Call], replaced: dict[int, list[J
     return kept
 
 
-def _worth(result: Json) -> tuple[bool, bool, bool]:
-    content = result.get("content")
-    text = text_of(content)
-    has_content = bool(text.strip()) or (isinstance(content, list) and bool(content))
-    made_up = text.startswith(wording.UNKNOWN) or (len(text) < 200 and bool(_PLACEHOLDER.search(text)))
-    return has_content, not result.get("is_error"), not made_up
+def _unmatch_guesses(calls: list[_Call]) -> list[_Result]:
+    """Where different calls share an id and some result is missing, nobody can say which call had which."""
+    doubtful = {(call.turn, id_of(call.block, "id")) for call in calls if call.result is None}
+    guesses = []
+    for call in calls:
+        if call.result and (call.turn, id_of(call.block, "id")) in doubtful:
+            guesses.append(call.result)
+            call.result = None
+    return guesses
 
 
 def _settle_spare(draft: Draft, calls: list[_Call], spare: list[_Result], replaced: dict[int, list[Json]]) -> None:
     """Of two results for one call the better stays. Any other result becomes text."""
-    answered: dict[str, list[_Call]] = defaultdict(list)
+    same_id: dict[str, list[_Call]] = defaultdict(list)
     for call in calls:
-        answered[id_of(call.block, "id")].append(call)
+        same_id[id_of(call.block, "id")].append(call)
     for result in spare:
         call_id = id_of(result.block, "tool_use_id")
-        candidates = answered[call_id]
+        nearest = _nearest(same_id[call_id], result)
         code, adds_nothing = "orphan_result", False
-        if candidates:
-            call = candidates[max(bisect_left(candidates, result.turn + 1, key=lambda c: c.turn) - 1, 0)]
-            assert call.result
-            if _worth(result.block) > _worth(call.result.block):
-                call.result, result = result, call.result
-            content = result.block.get("content")
-            code = "duplicate_result"
-            adds_nothing = (
-                not content or content == NO_RESULT or digest(content) == digest(call.result.block.get("content"))
-            )
+        if nearest and nearest.result:
+            if result.worth > nearest.result.worth:
+                nearest.result, result = result, nearest.result
+            content, kept = result.block.get("content"), nearest.result
+            same = content == kept.block.get("content") and result.worth == kept.worth
+            code, adds_nothing = "duplicate_result", same or not content or content == NO_RESULT
         replaced[id(result.block)] = [] if adds_nothing else _as_output(result.block)
         done = "Removed the second result for" if adds_nothing else "Kept as labelled text the result for"
         draft.report(code, draft.origin(result.block), f"{done} {quote(call_id)}.")
@@ -223,7 +243,7 @@ def _as_output(result: Json) -> list[Json]:
     return [text_block(label), *(text_block(str(b)) if b["type"] in inner else b for b in content)]
 
 
-def _mend_ids(draft: Draft, calls: list[_Call]) -> None:
+def _mend_ids(draft: Draft, calls: list[_Call], rename_reused: bool) -> None:
     ids = Ids({id_of(call.block, "id") for call in calls})
     used_in: dict[str, int] = {}
     for call in calls:
@@ -231,7 +251,7 @@ def _mend_ids(draft: Draft, calls: list[_Call]) -> None:
         code = None
         if not is_legal_id(old) or old != call.block.get("id"):
             code = "invalid_id"
-        elif old in used_in:
+        elif old in used_in and (rename_reused or used_in[old] == call.turn):
             code = "duplicate_call_id" if used_in[old] == call.turn else "reused_call_id"
         used_in[old] = call.turn
         if code:

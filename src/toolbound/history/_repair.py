@@ -36,17 +36,21 @@ def repair(x: T, *, model: str | None = None) -> Repair[T]:
         original = plain(x)
         faults = scan(original, model)
         if any(_stage(fault) is not None for fault in faults):
-            repaired: Repair[T] = _repair(original, model)
+            repaired: Repair[T] = _repair(original, model, warnings=True)
             # A fault that the API may well let pass is not worth the model's thinking.
-            costly = any(change.code == "stale_thinking" for change in repaired.changes)
-            if not costly or any(f.severity == "error" and _stage(f) is not None for f in faults):
-                return repaired
+            if _thinking_lost(repaired) and any(fault.severity == "warning" for fault in faults):
+                return min(repaired, _repair(original, model, warnings=False), key=_thinking_lost)
+            return repaired
         return Repair(original, [], findings(faults))
     except RecursionError:
         return Repair(x, [], findings([TOO_DEEP]))
 
 
-def _repair(original: Any, model: str | None) -> Repair[Any]:
+def _thinking_lost(repaired: Repair[Any]) -> int:
+    return sum(change.code == "stale_thinking" for change in repaired.changes)
+
+
+def _repair(original: Any, model: str | None, *, warnings: bool) -> Repair[Any]:
     is_request = type(original) is dict
     before = original if is_request else {"messages": original}
     draft = Draft(plain(before))
@@ -56,23 +60,26 @@ def _repair(original: Any, model: str | None) -> Repair[Any]:
         return draft.body if is_request else draft.body["messages"]
 
     for _ in range(_MAX_ROUNDS):
-        faults = mend(draft, lambda: scan(value(), model))
+        faults = _mend(draft, lambda: scan(value(), model), warnings=warnings)
         if not (stale := list(stale_thinking(before, draft.body, binds=binds))):
             break
         draft.mend(stale)
     return Repair(value(), draft.changes, findings(faults))
 
 
-def mend(draft: Draft, look: Callable[[], list[Fault]]) -> list[Fault]:
+def _mend(draft: Draft, look: Callable[[], list[Fault]], *, warnings: bool) -> list[Fault]:
     """Fix what `look` finds until it finds nothing that can be fixed, and return what it found then."""
     for _ in range(_MAX_ROUNDS):
         faults = look()
-        stages = [_stage(fault) for fault in faults]
+        stages = [_stage(fault) if warnings or fault.severity == "error" else None for fault in faults]
+        if any(fault.path[2:] == ("role",) and fault.path[0] == "messages" for fault in faults):
+            # Nothing can be said of the order until every message has a role, and a guess would harm its neighbours.
+            stages = [0 if stage == 0 else None for stage in stages]
         first = min((stage for stage in stages if stage is not None), default=None)
         if first is None:
             return faults
         if first == _PAIRING:
-            _pairing_repair.mend_pairing(draft, continued=is_continued(draft.body))
+            _pairing_repair.mend_pairing(draft, continued=is_continued(draft.body), rename_reused=warnings)
         else:
             draft.mend(fault for fault, stage in zip(faults, stages, strict=True) if stage == first)
     return look()
@@ -87,6 +94,6 @@ def _stage(fault: Fault) -> int | None:
 def mend_errors(messages: list[Json], *, ignore: tuple[str, ...] = ()) -> list[Json]:
     """For the loop's own use: mend in place only what the API is known to reject, and keep all thinking."""
     draft = Draft({"messages": messages})
-    mend(draft, lambda: [f for f in scan(draft.body["messages"]) if f.severity == "error" and f.code not in ignore])
+    _mend(draft, lambda: [fault for fault in scan(draft.body["messages"]) if fault.code not in ignore], warnings=False)
     mended: list[Json] = draft.body["messages"]
     return mended

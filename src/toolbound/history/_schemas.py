@@ -1,5 +1,6 @@
 """The rules for a tool's input schema."""
 
+import copy
 import json
 import re
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
 from toolbound._core.values import Json
-from toolbound.history._findings import DROP, Fault, Fix, Path, put, quote
+from toolbound.history._findings import Fault, Fix, Path, put, quote
 from toolbound.history._values import as_text
 
 _is_legal_key = re.compile(r"[a-zA-Z0-9_.-]{1,64}").fullmatch
@@ -40,9 +41,10 @@ def schema_faults(tool: Json, path: Path) -> Iterator[Fault]:
         fix = put((*at, "type"), "object", 'Added `"type": "object"`.') if implied else None
         yield Fault("schema_root", at, f"The schema {of} does not describe an object.", fix)
     if invalid := _metaschema_errors(json.dumps(schema, default=str, skipkeys=True)):
+        fix = _without_old_required(schema, at)
         for where, problem in invalid:
             cause = f"The schema {of} is not valid JSON Schema: {quote(problem)}."
-            yield Fault("schema_invalid", (*at, *where), cause, _without_old_required(schema, at, where))
+            yield Fault("schema_invalid", (*at, *where), cause, fix if where[-1:] == ("required",) else None)
         return
     if keyword := next((keyword for keyword in _COMBINATORS if keyword in schema), None):
         cause = f"The schema {of} has `{keyword}` at its root."
@@ -63,34 +65,41 @@ def _metaschema_errors(schema_json: str) -> list[tuple[Path, str]]:
     return list({tuple(error.absolute_path): error.message for error in errors}.items())
 
 
-def _without_old_required(schema: Json, at: Path, where: Path) -> Fix | None:
+def _without_old_required(schema: Json, at: Path) -> Fix | None:
     """Draft 3 had `required: true` on the property itself."""
-    parts = dict(subschemas(schema))
-    owner = parts.get(where[:-1])
-    if where[-1:] != ("required",) or not isinstance(owner, dict) or not isinstance(owner["required"], bool):
-        return None
-    edits: dict[Path, Any] = {(*at, *where): DROP}
-    if owner["required"] and where[-3:-2] == ("properties",):
-        parent = parts[where[:-3]]
-        listed = parent["required"] if isinstance(parent.get("required"), list) else []
-        marked = [k for k, p in parent["properties"].items() if isinstance(p, dict) and p.get("required") is True]
-        edits[*at, *where[:-3], "required"] = [*listed, *(key for key in marked if key not in listed)]
-    return Fix("Left `required` to the parent's list.", edits)
+    mended = copy.deepcopy(schema)
+    parts = dict(subschemas(mended))
+    flags = {
+        w: part.pop("required")
+        for w, part in parts.items()
+        if type(part) is dict and type(part.get("required")) is bool
+    }
+    for where, required in flags.items():
+        if required and where[-2:-1] == ("properties",):
+            listed = parts[where[:-2]].setdefault("required", [])
+            if isinstance(listed, list) and where[-1] not in listed:
+                listed.append(where[-1])
+    return put(at, mended, "Left `required` to each parent's list.") if flags else None
 
 
 def _without_root_union(tool: Json, path: Path, keyword: str) -> Fix:
     schema = tool["input_schema"]
-    properties = dict(schema.get("properties") or {})
-    for branch in schema[keyword]:
-        for name, part in branch.get("properties", {}).items() if isinstance(branch, dict) else ():
-            known = properties.setdefault(name, part)
-            if known != part and name not in (schema.get("properties") or {}):
-                properties[name] = {"anyOf": [known, part]}
+    by_reference = {"/".join(["#", *map(str, where)]): part for where, part in subschemas(schema)}
+    branches = [by_reference.get(b.get("$ref", ""), b) for b in schema[keyword] if isinstance(b, dict)]
+    own = schema.get("properties") or {}
+    properties, required = dict(own), list(schema.get("required") or ())
+    for branch in (branch for branch in branches if isinstance(branch, dict)):
+        for name, part in (branch.get("properties") or {}).items():
+            if (known := properties.setdefault(name, part)) != part and name not in own:
+                properties[name] = {"allOf" if keyword == "allOf" else "anyOf": [known, part]}
+        if keyword == "allOf":
+            required += [name for name in branch.get("required") or () if name not in required]
     mended = {key: value for key, value in schema.items() if key != keyword} | {"properties": properties}
+    mended |= {"required": required} if required else {}
     rule = f"The input must also satisfy this JSON Schema: {as_text({keyword: schema[keyword]})}"
     description = f"{tool.get('description') or ''}\n\n{rule}".lstrip()
     done = f"Moved `{keyword}` into the description. Go on validating calls against the original."
-    return Fix(done, {(*path, "input_schema"): mended, (*path, "description"): description})
+    return Fix(done, {(*path, "input_schema"): copy.deepcopy(mended), (*path, "description"): description})
 
 
 def strict_faults(schema: Json, path: Path, owner: str) -> Iterator[Fault]:

@@ -12,19 +12,43 @@ from toolbound.history._schemas import count_parameters, is_recursive, schema_fa
 from toolbound.history._values import wrong_type
 
 _is_legal_name = re.compile(r"[a-zA-Z0-9_-]{1,128}").fullmatch
-_TYPES: dict[str, tuple[type, str]] = {
-    "model": (str, "string"),
-    "max_tokens": (int, "integer"),
-    "tools": (list, "list"),
-    "thinking": (dict, "dictionary"),
-    "stop_sequences": (list, "list"),
+_WORDS = {str: "string", int: "integer", bool: "boolean", list: "list", dict: "dictionary"}
+_TYPES: dict[Path, type] = {
+    ("model",): str,
+    ("max_tokens",): int,
+    ("stream",): bool,
+    ("tools",): list,
+    ("stop_sequences",): list,
+    ("mcp_servers",): list,
+    ("metadata",): dict,
+    ("output_config",): dict,
+    ("context_management",): dict,
+    ("thread",): dict,
+    ("thinking",): dict,
+    ("thinking", "type"): str,
+    ("thinking", "budget_tokens"): int,
+    ("tool_choice", "disable_parallel_tool_use"): bool,
 }
 
 
+def _type_faults(body: Json) -> Iterator[Fault]:
+    for path, kind in _TYPES.items():
+        value: Any = body
+        for key in path:
+            value = value.get(key) if type(value) is dict else None
+        if value is not None and type(value) is not kind:
+            yield wrong_type(path, value, _WORDS[kind])
+    for n, stop in enumerate(body["stop_sequences"]) if type(body.get("stop_sequences")) is list else ():
+        if type(stop) is not str:
+            yield wrong_type(("stop_sequences", n), stop, "string")
+    if "max_tokens" in body and body["max_tokens"] is None:
+        yield wrong_type(("max_tokens",), None, "integer")
+    elif type(body.get("max_tokens")) is int and body["max_tokens"] < 0:
+        yield Fault("out_of_range", ("max_tokens",), "`max_tokens` is negative.", subject="0..")
+
+
 def setting_faults(body: Json, model: Restrictions) -> Iterator[Fault]:
-    for field, (kind, word) in _TYPES.items():
-        if body.get(field) is not None and type(body[field]) is not kind:
-            yield wrong_type((field,), body[field], word)
+    yield from _type_faults(body)
     if "model" in body and "max_tokens" not in body and "max_completion_tokens" not in body:
         cause = "The request has no `max_tokens`, which only a token count can do without."
         yield Fault("missing_field", ("max_tokens",), cause, doubtful=True)

@@ -2,10 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolbound._core.blocks import SERVER_CALLS
+from toolbound._core.errors import DefinitionError
+from toolbound._core.text import text_of
 from toolbound._core.values import Json, require_number
+from toolbound._core.wording import NOTE, TOOL_OUTPUT
 from toolbound.history._models import restrictions
 from toolbound.history._pairing import id_of
 from toolbound.history._thinking import without_thinking
@@ -27,13 +30,17 @@ def estimate_tokens(messages: Iterable[Any]) -> int:
 
 def _estimate(value: Any) -> int:
     if isinstance(value, dict):
-        source = value.get("source")
-        if isinstance(source, dict) and (value.get("type") == "image" or source.get("type") in ("url", "file")):
-            return _IMAGE_TOKENS
-        return sum(len(str(key)) // 2 + _estimate(item) for key, item in value.items())
+        match value:
+            case {"type": "image", "source": dict()} | {"type": "document", "source": {"type": "url" | "file"}}:
+                return _IMAGE_TOKENS
+        return sum(_half_bytes(key) + _estimate(item) for key, item in value.items())
     if isinstance(value, list):
         return sum(map(_estimate, value))
-    return _TOKENS_PER_VALUE + len(str(value).encode(errors="replace")) // 2
+    return _TOKENS_PER_VALUE + _half_bytes(value)
+
+
+def _half_bytes(value: object) -> int:
+    return len(str(value).encode(errors="replace")) // 2
 
 
 def trim(
@@ -45,7 +52,8 @@ def trim(
 ) -> list[Json]:
     """Drop the oldest turns until the rest fits. A turn runs from a user's prompt to the next.
 
-    The newest turn is always kept whole, even if it alone is over the budget. `messages` is not altered.
+    If the newest turn alone is too long, its oldest rounds of calls go too. Its prompt and its last round always
+    stay, even over the budget. `messages` is not altered.
 
     Args:
         count: Gives the tokens of a list of messages, in place of `estimate_tokens`. It is called about
@@ -54,35 +62,69 @@ def trim(
     """
     require_number("max_tokens", max_tokens, zero=True)
     history: list[Json] = plain(list(messages))
+    if not all(isinstance(message, dict) for message in history):
+        raise DefinitionError("trim takes a list of messages. For a request body, pass its `messages`.")
     count = count or _estimate
-    starts = _turn_starts(history)
-    if not starts or count(history) <= max_tokens:
+    cuts = _cuts(history)
+    if not cuts or count(history) <= max_tokens:
         return history
 
-    def rest(start: int) -> list[Json]:
-        return history[start:] if restrictions(model).binds is False else without_thinking(history[start:])
+    def rest(cut: _Cut) -> list[Json]:
+        opening = [history[cut.prompt]]
+        if any(map(_is_result, blocks := _blocks(opening[0]))):
+            opening = [opening[0] | {"content": [block for block in blocks if not _is_result(block)]}]
+        kept = [*opening, *history[cut.prompt + 1 : cut.gap], *history[cut.resume :]]
+        return kept if restrictions(model).binds is False else without_thinking(kept)
 
-    first_to_fit = bisect_left(starts, True, hi=len(starts) - 1, key=lambda start: count(rest(start)) <= max_tokens)
-    return rest(starts[first_to_fit])
+    return rest(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: count(rest(cut)) <= max_tokens)])
 
 
-def _turn_starts(messages: list[Json]) -> list[int]:
-    """Where a cut parts no call from its result: at a prompt, with no call open. Never 0."""
-    starts: list[int] = []
+class _Cut(NamedTuple):
+    """Keeps the messages from `prompt` up to `gap`, and those from `resume` on."""
+
+    prompt: int
+    gap: int
+    resume: int
+
+
+def _blocks(message: Json) -> list[Json]:
+    content = message.get("content")
+    return [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+
+
+def _is_result(block: Json) -> bool:
+    return "tool_use_id" in block
+
+
+def _has_prompt(message: Json) -> bool:
+    blocks = _blocks(message)
+    return not blocks or not all(_is_result(b) or text_of([b]).startswith((NOTE, TOOL_OUTPUT)) for b in blocks)
+
+
+def _cuts(messages: list[Json]) -> list[_Cut]:
+    """The cuts that part no call from its result, from the smallest to the largest."""
+    prompts: list[int] = []
+    replies: list[int] = []
     called_at: dict[str, int] = {}
-    prompted = False
+    last_call = 0
+    previous: object = None
     for i, message in enumerate(messages):
-        content = message.get("content")
-        blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
-        is_prompt = message.get("role") == "user" and not any("tool_use_id" in block for block in blocks)
-        if is_prompt and i and not prompted:
-            starts.append(i)
-        prompted = is_prompt
+        role, blocks = message.get("role"), _blocks(message)
+        if role == "assistant" and previous not in (None, "assistant"):
+            replies.append(i)
         for block in blocks:
             if block.get("type") in ("tool_use", *SERVER_CALLS):
-                called_at[id_of(block, "id")] = i
-            elif "tool_use_id" in block:
-                call = called_at.get(id_of(block, "tool_use_id"), i)
-                while starts and starts[-1] > call:
-                    starts.pop()
-    return starts
+                called_at[id_of(block, "id")] = last_call = i
+            elif _is_result(block):
+                for places in (prompts, replies):
+                    while places and places[-1] > called_at.get(id_of(block, "tool_use_id"), i):
+                        places.pop()
+        # A prompt may share its message with the results of the turn before. The loop's notes are no prompts.
+        if role == "user" and _has_prompt(message) and previous != "prompt":
+            prompts.append(i)
+            role = "prompt"
+        previous = "prompt" if previous == "prompt" and role == "user" else role
+    cuts = [_Cut(prompt, prompt + 1, prompt + 1) for prompt in prompts if prompt]
+    if prompts and (rounds := [reply for reply in replies if prompts[-1] < reply <= last_call]):
+        cuts += [_Cut(prompts[-1], rounds[0], reply) for reply in rounds[1:]]
+    return cuts

@@ -89,9 +89,9 @@ def server_faults(rows: list[Row], pending: dict[str, Fix], *, continued: bool) 
                 yield Fault(
                     "block_in_wrong_role", path, cause, put(path, text_block(as_text(block)), "Kept it as text.")
                 )
-            elif role == "user" and kind != "tool_result":
+            elif role != "assistant" and kind != "tool_result":
                 for call_id, fix in pending.items():
-                    cause = f"Server call {quote(call_id)} has no result, and the user speaks next."
+                    cause = f"Server call {quote(call_id)} has no result, and more than results follows it."
                     yield Fault("server_call_unfinished", paths[call_id], cause, fix, call_id)
                 pending.clear()
 
@@ -195,6 +195,11 @@ def open_turn_faults(body: Json, rows: list[Row], *, server_call_open: bool) -> 
     if calls and manual and not any(block["type"] in THINKING for _, block in turn):
         cause = f"Thinking is on, and the turn with call {quote(calls[0][1].get('id'))} has none."
         yield Fault("thinking_missing", calls[0][0], cause)
+
+    tools = body.get("tools")
+    if server_call_open and not tools and not body.get("mcp_servers"):
+        cause = "A server call is still open, and the request no longer declares its tool."
+        yield Fault("missing_field", ("tools",), cause, doubtful=True)
 
     programmatic = {id_of(block, "id") for _, block in calls if is_programmatic(block)}
     if programmatic and server_call_open and not body.get("container"):

@@ -7,7 +7,7 @@ from datetime import date
 from typing import Any
 
 from toolbound._core.text import whole_characters
-from toolbound.history._findings import Fault, Path, put
+from toolbound.history._findings import DROP, Fault, Path, put
 
 _JSON_NAMES = {dict: "an object", list: "a list", str: "text", bool: "a boolean", type(None): "null"}
 
@@ -81,14 +81,19 @@ def value_faults(value: Any, path: Path) -> Iterator[Fault]:
 
 
 def kind_of(value: object) -> str:
-    return _JSON_NAMES.get(type(value)) or ("a number" if isinstance(value, int | float) else "not JSON")
+    return _JSON_NAMES.get(type(value)) or (
+        "a number" if isinstance(value, int | float) else f"a Python {type(value).__name__}"
+    )
 
 
 def as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
 
 
 def wrong_type(path: Path, value: object, wanted: str, *mended: Any) -> Fault:
     """`wanted` is the API's word for the type. `mended`, if given, is what to put there instead."""
-    fix = put(path, mended[0], f"Rewrote {kind_of(value)} as the API expects it.") if mended else None
-    return Fault("wrong_type", path, f"This is {kind_of(value)}, and must be a {wanted}.", fix, wanted)
+    done = "Removed it." if mended == (DROP,) else "Rewrote it as the API expects it."
+    fix = put(path, mended[0], done) if mended else None
+    return Fault("wrong_type", path, f"This is {kind_of(value)}, and the API wants a valid {wanted}.", fix, wanted)
