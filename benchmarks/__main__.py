@@ -3,7 +3,7 @@ import os
 import platform
 import sys
 
-NAMES = ["history"]
+NAMES = ["history", "journal"]
 
 for name in [name for name in os.environ if name.startswith("ANTHROPIC_")]:
     del os.environ[name]

@@ -40,6 +40,11 @@ def both(request):
 
 
 @pytest.fixture
+def journal(tmp_path):
+    return str(tmp_path / "runs.db")
+
+
+@pytest.fixture
 def one():
     with Harness("sync-json") as harness:
         yield harness

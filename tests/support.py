@@ -161,6 +161,12 @@ class Harness:
         assert_continuable(run)
         return run
 
+    def resume(self, agent, run, **options):
+        run = self.wait(agent.resume(run.id, **options))
+        assert self.fake.rejections == []
+        assert_continuable(run)
+        return run
+
     async def _read(self, stream):
         async with stream:
             self.events = [event async for event in stream]

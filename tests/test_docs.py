@@ -15,9 +15,10 @@ def code_in(page):
 
 
 def model(request):
-    if request.results or "lookup_stock" not in str(request.get("tools")):
-        return "7 are left."
-    return call("lookup_stock", sku="DEMO-001")
+    tools = [] if request.results else [tool["name"] for tool in request.get("tools", ())]
+    if "place_order" in tools:
+        return call("place_order", sku="DEMO-001", quantity=20)
+    return call("lookup_stock", sku="DEMO-001") if "lookup_stock" in tools else "7 are left."
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)
@@ -44,3 +45,13 @@ def test_the_links_lead_somewhere(page):
         ):
             broken.append(link)
     assert broken == []
+
+
+def test_each_guarantee_names_a_test_that_exists():
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "guarantees.md").read_text("utf-8")))
+    written = {
+        name
+        for path in (ROOT / "tests").rglob("test_*.py")
+        for name in re.findall(r"def (test_\w+)", path.read_text("utf-8"))
+    }
+    assert (len(named) > 15, named - written) == (True, set())

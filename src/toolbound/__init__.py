@@ -1,5 +1,6 @@
 """Run Claude's tool calls safely in a Python backend."""
 
+from toolbound._audit.verify import Check, Report
 from toolbound._core.errors import (
     DefinitionError,
     JournalError,
@@ -27,6 +28,7 @@ __all__ = [
     "AsyncStream",
     "Call",
     "Caller",
+    "Check",
     "Context",
     "DefinitionError",
     "Event",
@@ -38,6 +40,7 @@ __all__ = [
     "NoAnswer",
     "PermissionDenied",
     "QuotaExceeded",
+    "Report",
     "Retrying",
     "RoundFinished",
     "Run",

@@ -8,7 +8,7 @@ import asyncio
 import math
 import time
 from collections.abc import Coroutine, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, TypeVar
 
 from toolbound._threads import Interrupt
@@ -29,9 +29,9 @@ class Expired(Exception):
 class Clock:
     """`raised` holds a `KeyboardInterrupt` or the like from the user's code, to be raised once the run ends."""
 
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, worked: float) -> None:
         self._seconds = seconds
-        self._origin = time.monotonic()
+        self._origin = time.monotonic() - worked
         self._cancelled: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self.raised: BaseException | None = None
 
@@ -50,6 +50,11 @@ class Clock:
     def cancel(self) -> None:
         if not self._cancelled.done():
             self._cancelled.set_result(None)
+
+    def cancel_from_thread(self) -> None:
+        # The event loop may have closed since.
+        with suppress(RuntimeError):
+            self._cancelled.get_loop().call_soon_threadsafe(self.cancel)
 
     @contextmanager
     def paused(self) -> Iterator[None]:

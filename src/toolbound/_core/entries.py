@@ -20,6 +20,7 @@ class ToolFacts:
     polling: bool = False
     untrusted: bool = False
     sensitive: tuple[str, ...] = ()
+    retries: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +48,10 @@ class Policy:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Started:
-    """A run begins. `messages` is the conversation so far, and ends with the prompt."""
+    """A run begins. `messages` is the conversation so far, and ends with the prompt.
+
+    `request` is a digest by which a repeat of the same request is known, and `after` the run that this continues.
+    """
 
     run_id: str
     messages: list[Json]
@@ -58,6 +62,17 @@ class Started:
     policy: Policy
     doubts: Doubts
     container: str | None
+    adjustments: tuple[Adjustment, ...]
+    request: str
+    after: str | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Resumed:
+    """A process takes up the run, with an agent that may have changed since."""
+
+    caller: Caller | None
+    policy: Policy
     adjustments: tuple[Adjustment, ...]
 
 
@@ -102,14 +117,26 @@ class Adjusted:
 
 
 @dataclass(frozen=True, slots=True)
+class Held:
+    """A call waits for a decision. `doubt` says why."""
+
+    call_id: str
+    doubt: str
+
+
+@dataclass(frozen=True, slots=True)
 class Decided:
-    """Someone approved or denied a call. `input` is the digest of the input that they saw."""
+    """Someone approved or denied a call. `input` is the digest of the input that they saw.
+
+    `doubt` is why an approver was asked about a call that was never held.
+    """
 
     call_id: str
     input: str
     approved: bool
     by: str
     reason: str | None = None
+    doubt: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,8 +148,16 @@ class WriteStarted:
 
 
 @dataclass(frozen=True, slots=True)
+class InputSchema:
+    """What a tool's input is validated against. `typed` says that it was made from a signature."""
+
+    schema: Json
+    typed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class CallFinished:
-    """A call has its result."""
+    """A call has its result. A tool's `schema` comes with the first of its calls to run, and again if it changes."""
 
     call_id: str
     outcome: Outcome
@@ -130,6 +165,7 @@ class CallFinished:
     result: Content
     attempts: int = 0
     seconds: float = 0.0
+    schema: InputSchema | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,4 +177,4 @@ class Ended:
     error: Failure | None = None
 
 
-Entry: TypeAlias = Started | Replied | Noted | Adjusted | Decided | WriteStarted | CallFinished | Ended
+Entry: TypeAlias = Started | Resumed | Replied | Noted | Adjusted | Held | Decided | WriteStarted | CallFinished | Ended

@@ -13,8 +13,12 @@ from toolbound._core.entries import (
     Doubts,
     Ended,
     Entry,
+    Held,
+    InputSchema,
     Noted,
+    Policy,
     Replied,
+    Resumed,
     Started,
     ToolFacts,
     WriteStarted,
@@ -68,10 +72,17 @@ class State:
         self.asked: dict[str, Json] = {}
         self.decisions: dict[str, Decided] = {}
         self.writes: dict[str, tuple[str, ...]] = {}
+        self.starts: Counter[str] = Counter()
+        self.repeatable: set[str] = set()
         self.failed: Call | None = None
         self.out_of_quota: set[str] = set()
         self._seen: Counter[str] = Counter()
         self.repeated: dict[str, int] = {}
+
+        # For an audit, which may come after the agent's tools have changed.
+        self.known_tools = dict(started.policy.tools)
+        self.schemas: dict[str, InputSchema] = {}
+        self.ran_under: dict[str, tuple[Policy, InputSchema | None]] = {}
 
         # The reasons to doubt a write.
         self.writes_made: set[str] = set()
@@ -85,6 +96,14 @@ class State:
     @property
     def unanswered(self) -> list[Call]:
         return [call for call_id in self.asked if (call := self.calls[call_id]).outcome == "pending"]
+
+    @property
+    def held(self) -> list[Call]:
+        return [call for call in self.unanswered if call.reason and call.id not in self.decisions]
+
+    @property
+    def can_resume(self) -> bool:
+        return self.ended.status in ("running", "waiting") or self.ended.reason == "api_error"
 
     @property
     def forcing(self) -> bool:
@@ -104,7 +123,11 @@ class State:
             case CallFinished():
                 self._call_finished(entry)
             case WriteStarted():
-                self.writes[entry.call_id] = entry.fingerprints
+                self._write_started(entry)
+            case Held():
+                self.calls[entry.call_id] = replace(self.calls[entry.call_id], reason=entry.doubt)
+            case Resumed():
+                self._resumed(entry)
             case Decided():
                 self._decided(entry)
             case Noted():
@@ -115,6 +138,23 @@ class State:
                 self.ended = entry
             case Started():
                 raise ValueError("A run starts once.")
+
+    def _resumed(self, entry: Resumed) -> None:
+        self.ended = Ended("running")
+        self.caller = entry.caller
+        self.policy = replace(entry.policy, read_only=entry.policy.read_only or self.policy.read_only)
+        for name, facts in entry.policy.tools.items():
+            earlier = self.known_tools.get(name, facts)
+            self.known_tools[name] = replace(facts, sensitive=tuple(sorted({*earlier.sensitive, *facts.sensitive})))
+        self.adjustments = set(entry.adjustments)
+
+    def _write_started(self, entry: WriteStarted) -> None:
+        call = self.calls[entry.call_id]
+        self.writes[call.id] = entry.fingerprints
+        self.starts[call.id] += 1
+        self.ran_under[call.id] = self.policy, None
+        if self.facts(call).effect == "idempotent":
+            self.repeatable.add(call.id)
 
     def _replied(self, reply: Replied) -> None:
         self.rounds += 1
@@ -187,6 +227,10 @@ class State:
             attempts=entry.attempts,
             seconds=entry.seconds,
         )
+        if entry.schema:
+            self.schemas[call.name] = entry.schema
+        if call.attempts and call.reason != "interrupted":
+            self.ran_under[call.id] = self.policy, self.schemas.get(call.name)
         if call.outcome == "unknown":
             self.unknown_tools.add(call.name)
         if call.id in self.writes and call.outcome in ("ok", "unknown"):
@@ -208,7 +252,7 @@ class State:
         self.messages.append(self.results(calls))
         self.asked = {}
         # Only from here on can the model have read these results.
-        self.untrusted |= any(call.attempts and self.facts(call).untrusted for call in calls)
+        self.untrusted |= any(call.attempts and self.known_tools.get(call.name, _NO_TOOL).untrusted for call in calls)
         if self.verdict == "calls":
             self._count_repeats(calls)
 

@@ -39,17 +39,32 @@ def next_step(state: State, interruption: Reason | None) -> Ask | Execute | Call
     """An action to take, or an entry to record. `interruption` is a cancellation or the deadline."""
     ending = _ending(state, interruption)
     if calls := state.unanswered:
-        reason = ending.reason if ending else _reason_to_skip(state, calls[0])
-        if reason:
-            return CallFinished(calls[0].id, "not_run", reason, wording.not_run(reason))
-        reads = takewhile(lambda c: state.facts(c).effect == "read" and not _reason_to_skip(state, c), calls)
-        return Execute(list(reads) or calls[:1])
+        first = calls[0]
+        reason = ending.reason if ending else reason_to_skip(state, first)
+        if reason or (first.id in state.writes and not _can_run_again(state, first)):
+            return unstarted(state, CallFinished(first.id, "not_run", reason, wording.not_run(str(reason))))
+        reads = takewhile(lambda c: state.facts(c).effect == "read" and not reason_to_skip(state, c), calls)
+        return Execute(list(reads) or [first])
     if ending:
         return ending
     # While a server call is open the API takes nothing but results.
     if not state.noted and not state.open_server_calls and (notes := _notes(state)):
         return Noted(" ".join([wording.NOTE, *notes]))
     return Ask(_tool_choice(state))
+
+
+def unstarted(state: State, entry: CallFinished) -> CallFinished:
+    """The result for a call that will not be started now. If an earlier process started it, nobody knows."""
+    if not (attempts := state.starts[entry.call_id]):
+        return entry
+    result = wording.unknown("The call was started, and its process ended before it had a result.")
+    return CallFinished(entry.call_id, "unknown", "interrupted", result, attempts)
+
+
+def _can_run_again(state: State, call: Call) -> bool:
+    """The tool must have been idempotent then, and still be so now."""
+    facts = state.facts(call)
+    return call.id in state.repeatable and facts.effect == "idempotent" and state.starts[call.id] <= facts.retries
 
 
 def _ending(state: State, interruption: Reason | None) -> Ended | None:
@@ -83,7 +98,7 @@ def _bad_reply(state: State, reason: Reason) -> Failure | None:
     return Failure(reason, message, request_id=state.reply.request_id)
 
 
-def _reason_to_skip(state: State, call: Call) -> str | None:
+def reason_to_skip(state: State, call: Call) -> str | None:
     if state.verdict != "calls":
         return _SKIPPED[state.verdict]
     if state.choice and state.choice["type"] == "none":

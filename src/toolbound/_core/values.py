@@ -48,6 +48,8 @@ class Caller:
     scopes: frozenset[str]
 
     def __init__(self, id: str, scopes: Iterable[str] = ()) -> None:
+        if not isinstance(id, str) or not id or not id.isprintable():
+            raise DefinitionError(f"A caller's id must be printable text, not {id!r}.")
         object.__setattr__(self, "id", id)
         object.__setattr__(self, "scopes", names(scopes))
 
@@ -78,6 +80,8 @@ class Limits:
         for name in ("rounds", "repeats", "calls_per_round", "parallel"):
             require_number(f"Limits.{name}", getattr(self, name))
         require_number("Limits.seconds", self.seconds, whole=False)
+        if self.seconds == float("inf"):
+            raise DefinitionError("Limits.seconds must be finite: every run has a deadline.")
         if self.tokens is not None:
             require_number("Limits.tokens", self.tokens)
 

@@ -1,13 +1,16 @@
 """`AsyncAgent` and `Agent`: the same engine, awaited or waited for."""
 
+import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, ClassVar, Literal, Self, Unpack
 
 from toolbound._core.errors import DefinitionError
-from toolbound._core.values import Limits
+from toolbound._core.values import Caller, Limits
+from toolbound._journal import open_journal
 from toolbound._model.clients import is_async
+from toolbound._runtime import stored
 from toolbound._runtime.engine import Engine
 from toolbound._runtime.opening import Prompt, RunOptions
 from toolbound._runtime.portal import Portal
@@ -38,6 +41,7 @@ class BaseAgent:
         read_only: bool = False,
         on_tool_error: Literal["report", "stop"] = "report",
         approver: Approver | None = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> None:
         """An agent holds no conversation, and is safe to share between threads and tasks.
 
@@ -51,6 +55,7 @@ class BaseAgent:
             read_only: Refuse every tool that is not declared a read.
             on_tool_error: `"report"` tells the model of a tool's failure, and `"stop"` ends the run.
             approver: `(ctx, call)`, sync or async, which returns `True` to let a doubtful call run.
+            journal: A file that records every run, so that one can wait for approval and survive a crash.
         """
         if client is not None and (
             isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
@@ -71,6 +76,7 @@ class BaseAgent:
             read_only=read_only,
             on_tool_error=on_tool_error,
             approver=approver,
+            journal=None if journal is None else open_journal(journal),
         )
         self._engine = Engine(settings)
         # Neither starts anything until a sync call needs it.
@@ -79,7 +85,7 @@ class BaseAgent:
 
 
 class AsyncAgent(BaseAgent):
-    """Runs Claude's tool loop on asyncio."""
+    """Runs Claude's tool loop on asyncio. Its methods are those of `Agent`, awaited."""
 
     _is_async = True
 
@@ -91,6 +97,25 @@ class AsyncAgent(BaseAgent):
     def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncStream:
         """Like `run`, as an async context manager that yields the run's events."""
         return AsyncStream(partial(self._engine.start, prompt, options))
+
+    async def get(self, run_id: str) -> Run:
+        return await self._stored(stored.get, run_id)
+
+    async def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run:
+        with unwrapping():
+            return await self._engine.resume(run_id, deps, caller)
+
+    async def approve(self, run_id: str, call_id: str, *, by: str) -> Run:
+        return await self._stored(stored.decide, run_id, call_id, True, by)
+
+    async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run:
+        return await self._stored(stored.decide, run_id, call_id, False, by, reason)
+
+    async def cancel(self, run_id: str) -> Run:
+        return await self._stored(stored.cancel, run_id)
+
+    async def _stored(self, operation: Callable[..., Run], *args: object) -> Run:
+        return await self._engine.journal.off_loop(operation, self._engine.journal, *args)
 
     async def close(self) -> None:
         """Cancel the runs that are going on, and release what the agent has opened."""
@@ -113,11 +138,11 @@ class Agent(BaseAgent):
 
         Args:
             prompt: Text, or content blocks.
-            after: A run whose conversation this one continues, with its caller and its doubts.
+            after: A run, or a stored run's id, whose conversation this one continues, with its caller and its doubts.
             history: Earlier messages that are kept elsewhere. They are repaired if need be, in a copy.
             caller: Whom the run acts for.
             deps: Anything that tools need, found in `ctx.deps`.
-            run_id: By default a random one.
+            run_id: By default a random one. With a journal, a known id returns or continues that run.
             system: In place of the agent's, as are `tool_choice` and `limits`.
         """
         return self._portal.thread.call(self._engine.run, prompt, options)
@@ -127,9 +152,34 @@ class Agent(BaseAgent):
         # The closure holds the agent, whose collection would end the loop under the stream.
         return Stream(lambda feed: self._engine.start(prompt, options, feed), self._portal)
 
+    def get(self, run_id: str) -> Run:
+        """A stored run as it stands now."""
+        return stored.get(self._engine.journal, run_id)
+
+    def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run:
+        """Go on with a stored run that was waiting, lost its process, or stopped on an API failure.
+
+        Any other run is returned as it is. `caller` is the run's own, with the scopes that they have today.
+        """
+        return self._portal.thread.call(self._engine.resume, run_id, deps, caller)
+
+    def approve(self, run_id: str, call_id: str, *, by: str) -> Run:
+        """Let a call of `run.pending` run when the run is resumed."""
+        return stored.decide(self._engine.journal, run_id, call_id, True, by)
+
+    def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run:
+        """Refuse a call of `run.pending`. The model is told `reason` when the run is resumed."""
+        return stored.decide(self._engine.journal, run_id, call_id, False, by, reason)
+
+    def cancel(self, run_id: str) -> Run:
+        """End a stored run. One that is running elsewhere starts no more writes, and stops a moment later."""
+        return stored.cancel(self._engine.journal, run_id)
+
     def close(self) -> None:
         """Cancel the runs that are going on, and release what the agent has opened."""
         self._portal.close(wait=True)
+        if self._engine.settings.journal:
+            self._engine.settings.journal.close()
 
     def __enter__(self) -> Self:
         return self

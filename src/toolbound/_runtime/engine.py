@@ -1,15 +1,23 @@
 """What an agent's runs share. Both agent classes only forward to this."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
-from toolbound._core.entries import Adjustment
+import anyio
+
+from toolbound._core.entries import Adjustment, Started
+from toolbound._core.errors import DefinitionError, ToolboundError
 from toolbound._core.state import State
-from toolbound._core.values import Call
+from toolbound._core.values import Call, Caller
+from toolbound._journal.base import Journal, Lease
 from toolbound._model.clients import Clients
+from toolbound._runtime import stored
 from toolbound._runtime.feed import Feed
 from toolbound._runtime.log import log_undeclared
 from toolbound._runtime.loop import Loop
-from toolbound._runtime.opening import Prompt, RunOptions, open_run
+from toolbound._runtime.opening import Prompt, RunOptions, open_run, reopen_run, require_same_request
 from toolbound._runtime.run import Run
 from toolbound._runtime.settings import Settings
 from toolbound._threads import Threads
@@ -25,15 +33,63 @@ class Engine:
         # The event loop holds its tasks weakly, and a caller that was cancelled twice no longer waits.
         self._loops: set[Loop] = set()
 
-    async def start(self, prompt: Prompt, options: RunOptions, feed: Feed | None = None) -> Loop:
-        state = State(open_run(self.settings, prompt, options, self._learned))
-        loop = Loop(self, state, self._clients.get(), options.get("deps"), feed)
-        self._loops.add(loop)
-        loop.task.add_done_callback(lambda _: self._loops.discard(loop))
-        return loop
+    @property
+    def journal(self) -> Journal:
+        if self.settings.journal is None:
+            raise DefinitionError('This needs a journal. Pass journal="runs.db" to the agent.')
+        return self.settings.journal
 
     async def run(self, prompt: Prompt, options: RunOptions) -> Run:
         return await (await self.start(prompt, options)).result()
+
+    async def resume(self, run_id: str, deps: object, caller: Caller | None) -> Run:
+        return await (await self.take_up(run_id, deps, caller)).result()
+
+    async def start(self, prompt: Prompt, options: RunOptions, feed: Feed | None = None) -> Loop:
+        after = options.get("after")
+        # A run that had not ended may have done so since it was returned.
+        if isinstance(after, str) or (self.settings.journal and isinstance(after, Run) and after._state.can_resume):
+            run_id = after if isinstance(after, str) else after.id
+            options = options | {"after": await self.journal.off_loop(stored.get, self.journal, run_id)}
+        started = open_run(self.settings, prompt, options, self._learned)
+        if self.settings.journal is None:
+            return self._launch(State(started), None, self._clients.get(), options.get("deps"), feed)
+        return await self._launch_stored(partial(self._claim, started), options.get("deps"), feed)
+
+    async def take_up(self, run_id: str, deps: object, caller: Caller | None, feed: Feed | None = None) -> Loop:
+        reopen = partial(reopen_run, self.settings, caller, self._learned)
+        return await self._launch_stored(lambda: self.journal.amend(run_id, reopen, keep=True), deps, feed)
+
+    def _claim(self, started: Started) -> tuple[State, Lease | None]:
+        """A new run, or the stored one if this is a request that has been made before."""
+        if lease := self.journal.create(started):
+            return State(started), lease
+        require_same_request(started, stored.get(self.journal, started.run_id))
+        reopen = partial(reopen_run, self.settings, started.caller, self._learned)
+        return self.journal.amend(started.run_id, reopen, keep=True)
+
+    async def _launch_stored(
+        self, claim: Callable[[], tuple[State, Lease | None]], deps: object, feed: Feed | None
+    ) -> Loop:
+        journal, client = self.journal, self._clients.get()
+
+        async def launch() -> Loop:
+            return self._launch(*await journal.off_loop(claim), client, deps, feed)
+
+        # A lease must get its loop even if the caller is cancelled meanwhile, or nobody would let go of it.
+        launching = asyncio.create_task(launch())
+        try:
+            return await asyncio.shield(launching)
+        except asyncio.CancelledError:
+            with anyio.CancelScope(shield=True), suppress(ToolboundError):
+                await (await asyncio.shield(launching)).stop()
+            raise
+
+    def _launch(self, state: State, lease: Lease | None, client: object, deps: object, feed: Feed | None) -> Loop:
+        loop = Loop(self, state, lease, client, deps, feed)
+        self._loops.add(loop)
+        loop.task.add_done_callback(lambda _: self._loops.discard(loop))
+        return loop
 
     async def close(self) -> None:
         """Cancel the runs on this event loop, and let go of connections and threads."""
@@ -41,6 +97,8 @@ class Engine:
         await asyncio.gather(*(loop.stop() for loop in list(self._loops) if loop.task.get_loop() is here))
         await self._clients.close()
         self.threads.close()
+        if self.settings.journal:
+            await asyncio.to_thread(self.settings.journal.close)
 
     def learn(self, what: Adjustment) -> None:
         """These two rejections are facts about the model, so later runs need not find them out again."""

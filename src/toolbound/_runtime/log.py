@@ -5,11 +5,11 @@ import traceback
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from toolbound._core.entries import Adjusted, Replied
+from toolbound._audit.masking import masked, secrets_in
+from toolbound._core.entries import Adjusted, CallFinished, Entry, Replied
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, to_json
 from toolbound._core.values import Call
-from toolbound._runtime.masking import masked, secrets_in
 from toolbound._tools.executor import reference
 from toolbound._tools.redaction import scrub
 from toolbound.history import Change
@@ -113,6 +113,20 @@ def log_repair(run_id: str, changes: Sequence[Change]) -> None:
         run_id=run_id,
         changes=len(changes),
         first=first,
+    )
+
+
+def log_unrecorded(state: State, entry: Entry, error: Exception) -> None:
+    """The log is then the only place that knows how a call ended."""
+    call = {"call_id": entry.call_id, "outcome": entry.outcome} if isinstance(entry, CallFinished) else {}
+    _log(
+        logging.ERROR,
+        "journal",
+        "a step could not be recorded",
+        None,
+        run_id=state.started.run_id,
+        **call,
+        error=str(error),
     )
 
 

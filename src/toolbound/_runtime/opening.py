@@ -6,9 +6,10 @@ from typing import Any, TypedDict
 
 from toolbound._core import wording
 from toolbound._core.blocks import WEB_RESULTS, as_blocks
-from toolbound._core.entries import Adjustment, Doubts, Policy, Started, ToolFacts
+from toolbound._core.entries import Adjustment, Doubts, Entry, Policy, Resumed, Started, ToolFacts
 from toolbound._core.errors import DefinitionError, RunConflict
-from toolbound._core.text import printable, text_of
+from toolbound._core.state import State
+from toolbound._core.text import digest, printable, text_of
 from toolbound._core.values import Caller, Content, Json, Limits
 from toolbound._runtime.log import log_repair
 from toolbound._runtime.run import Run
@@ -25,7 +26,7 @@ Prompt = str | Iterable[Any]
 class RunOptions(TypedDict, total=False):
     """The keywords of `run` and `stream`. The last three take the place of the agent's own."""
 
-    after: Run | None
+    after: Run | str | None
     history: Iterable[Any]
     caller: Caller | None
     deps: Any
@@ -39,7 +40,7 @@ def open_run(settings: Settings, prompt: Prompt, options: RunOptions, learned: C
     """`learned` is what the API has rejected in this agent's earlier runs."""
     if unknown := options.keys() - RunOptions.__optional_keys__:
         raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
-    policy = policy_of(settings)
+    policy = _policy(settings)
     run_id = _run_id(options.get("run_id"))
     limits = options.get("limits") or settings.limits
     require_type("limits", limits, Limits)
@@ -53,15 +54,13 @@ def open_run(settings: Settings, prompt: Prompt, options: RunOptions, learned: C
 
     history = _history(options.get("history"))
     if after is not None:
+        assert not isinstance(after, str), "The engine has read it from the journal."
         caller = _successor(after, caller, has_history=bool(history))
         history = after._history()
         if system is None and "system" not in options:
             system = after._state.started.system
-    body = _mended(settings.fixed | {"system": system, "messages": [*history, _prompt(prompt)]}, run_id)
-
-    adjustments = set(learned)
-    if forcing_fault(body, restrictions(settings.model)):
-        adjustments.add("forcing")
+    asked = _prompt(prompt)
+    body = _mended(settings.fixed | {"system": system, "messages": [*history, asked]}, run_id)
     seen = _doubts(body["messages"][len(history) if after else 0 :], policy.tools)
     inherited = after._state.doubts if after else Doubts()
     return Started(
@@ -74,15 +73,46 @@ def open_run(settings: Settings, prompt: Prompt, options: RunOptions, learned: C
         policy=policy,
         doubts=Doubts((*inherited.unknown, *seen.unknown), inherited.untrusted or seen.untrusted),
         container=after._state.container if after else None,
-        adjustments=tuple(sorted(adjustments)),
+        adjustments=_adjustments(settings, learned),
+        request=digest(as_blocks(asked["content"]), after and after.id) if settings.journal else "",
+        after=after.id if after else None,
     )
 
 
-def policy_of(settings: Settings) -> Policy:
+def require_same_request(started: Started, stored: Run) -> None:
+    ids = [caller and caller.id for caller in (started.caller, stored._state.caller)]
+    if ids[0] != ids[1] or started.request != stored._state.started.request:
+        raise RunConflict(f"The run_id {started.run_id} is taken by a run with another prompt or caller.")
+
+
+def reopen_run(settings: Settings, caller: Caller | None, learned: Collection[Adjustment], state: State) -> list[Entry]:
+    """Resume a stored run under today's agent, unless there is nothing for it to do."""
+    run_id = state.started.run_id
+    caller = _same_caller(run_id, state.caller, caller)
+    undecided = state.ended.status == "waiting" and state.unanswered[0] in state.held and not settings.approver
+    if not state.can_resume or undecided:
+        return []
+    forced = state.choice.get("name") if state.choice else None
+    if forced and not any(tool.get("name") == forced for tool in settings.toolbox.definitions):
+        raise RunConflict(
+            f"Run {run_id} must call `{forced}`, which the agent no longer has. Restore it, or cancel the run."
+        )
+    state.apply(entry := Resumed(caller=caller, policy=_policy(settings), adjustments=_adjustments(settings, learned)))
+    return [entry]
+
+
+def _adjustments(settings: Settings, learned: Collection[Adjustment]) -> tuple[Adjustment, ...]:
+    cannot_force: list[Adjustment] = ["forcing"] if forcing_fault(settings.fixed, restrictions(settings.model)) else []
+    return tuple(sorted({*learned, *cannot_force}))
+
+
+def _policy(settings: Settings) -> Policy:
     for name, tool in settings.toolbox.tools.items():
         can_run = tool._facts.effect == "read" or not settings.read_only
-        if tool._rules.approval and can_run and not settings.approver:
-            raise DefinitionError(f"Tool `{name}` asks for approval, and there is nobody to ask. Pass approver=.")
+        if tool._rules.approval and can_run and not (settings.approver or settings.journal):
+            raise DefinitionError(
+                f"Tool `{name}` asks for approval, and there is nobody to ask. Pass approver= or journal=."
+            )
     return Policy(
         model=settings.model,
         tools=settings.toolbox.facts,
@@ -105,9 +135,15 @@ def _successor(after: Run, caller: Caller | None, *, has_history: bool) -> Calle
         raise DefinitionError("Pass after= or history=, not both.")
     if after.status in ("waiting", "running"):
         raise RunConflict(f"Run {after.id} is still {after.status}. Resume or cancel it first.")
-    owner = after._state.caller
-    if caller and (owner is None or owner.id != caller.id):
-        raise RunConflict(f"Run {after.id} belongs to another caller.")
+    return _same_caller(after.id, after._state.caller, caller)
+
+
+def _same_caller(run_id: str, owner: Caller | None, caller: Caller | None) -> Caller | None:
+    """The run's own caller, with the scopes that they have today if those are given."""
+    if caller is not None:
+        require_type("caller", caller, Caller)
+        if owner is None or owner.id != caller.id:
+            raise RunConflict(f"Run {run_id} belongs to another caller.")
     return caller or owner
 
 

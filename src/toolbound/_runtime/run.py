@@ -5,31 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
+from toolbound._audit.endings import advise, explain
+from toolbound._audit.verify import Report, verify
 from toolbound._core import wording
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
-from toolbound._core.text import printable
 from toolbound._core.values import Call, Failure, Json, Reason, Status, Usage
 from toolbound.history._reply import without_unfinished_server_calls
-
-# What happened, and what to do.
-_ENDINGS: dict[Reason | Status, tuple[str, str]] = {
-    "max_rounds": ("It used all of its rounds.", "Raise Limits.rounds, or set Limits.wrap_up for a closing message."),
-    "deadline": ("It ran out of time.", "Raise Limits.seconds."),
-    "budget": ("It used up its tokens.", "Raise Limits.tokens."),
-    "repeating": ("The model kept making the same call and getting the same result.", "Look at run.calls."),
-    "truncated": ("The reply was cut off.", "Raise max_tokens, or trim the history."),
-    "refused": ("The model declined.", "Reword the request, or try another model."),
-    "empty": ("The model kept replying with nothing.", "Reword the request."),
-    "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
-    "tool_failed": ("A tool failed.", "Look at run.calls."),
-    "api_error": ("The request failed.", "Once the cause is gone, go on with after=run."),
-    "protocol": ("The reply made no sense to the loop, so nothing in it was run.", "Check the model and the gateway."),
-    "cancelled": ("It was cancelled.", "Go on with after=run."),
-    "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
-    "running": ("It has not ended.", "Get it again later, or resume it."),
-}
 
 
 class Run:
@@ -58,18 +41,22 @@ class Run:
     def text(self) -> str:
         """The final answer. Raises `NoAnswer` if there is none, so that a half-finished run cannot pass for one."""
         if self.status != "answered":
-            raise NoAnswer(f"The run has no answer: {self._explain()} {_ENDINGS[self.reason or self.status][1]}")
+            raise NoAnswer(f"The run has no answer: {explain(self._state.ended)} {advise(self._state.ended)}")
         return self.last_text
 
     @property
     def pending(self) -> list[Call]:
         """The calls that wait for approval."""
-        return [call for call in self.calls if call.outcome == "pending" and call.reason]
+        return self._state.held
 
     @cached_property
     def messages(self) -> list[Json]:
         """The conversation as plain dicts. Whatever the status, the API takes it once a user turn is added."""
         return copy.deepcopy(self._history())
+
+    def verify(self) -> Report:
+        """Hold the run to its promises, and the answer's figures against the tool results."""
+        return verify(self._state, self._history())
 
     def _history(self) -> list[Json]:
         state = self._state
@@ -83,11 +70,6 @@ class Run:
             return call
         started = call.id in self._state.writes
         return replace(call, result=wording.unknown("The call has no result yet.") if started else "Not run.")
-
-    def _explain(self) -> str:
-        """Why there is no answer."""
-        cause = f" {printable(str(self.error)).rstrip('.')}." if self.error else ""
-        return f"{self.reason or self.status}. {_ENDINGS[self.reason or self.status][0]}{cause}"
 
     def __repr__(self) -> str:
         ending = f"{self.status}: {self.reason}" if self.reason else self.status

@@ -25,16 +25,16 @@ _UNCERTAIN = ("timeout", "deadline", "cancelled", "transient", "exception")
 
 
 async def execute(
-    cleared: Cleared, clock: Clock, threads: Threads, *, text_only: bool, in_doubt: bool = False
+    cleared: Cleared, clock: Clock, threads: Threads, *, text_only: bool, earlier: int
 ) -> tuple[CallFinished, Exception | None]:
     """The call's result, and the exception that the log must hold since the model is not told of it.
 
-    `in_doubt` says that an earlier process started this call too.
+    `earlier` is how often processes that have since died started this write.
     """
     tool, began = cleared.tool, time.monotonic()
     rules, is_write = tool._rules, tool._facts.effect != "read"
     most = 1 if tool._facts.effect == "write" else 1 + rules.retries
-    attempts = 0
+    attempts, in_doubt = earlier, earlier > 0
     while True:
         attempts += 1
         try:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Self, TypedDict, Un
 
 from typing_extensions import ParamSpec, TypeVar
 
-from toolbound._core.entries import ToolFacts
+from toolbound._core.entries import InputSchema, ToolFacts
 from toolbound._core.errors import DefinitionError
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._tools.context import Context
@@ -136,7 +136,9 @@ class Tool(Generic[P, R]):
                 raise DefinitionError("Its handler must take the input as one dict, and may take a Context too.")
             sensitive = names(rules.sensitive)
             sensitive |= self._typed.aliases(sensitive) if self._typed and sensitive else set()
-            self._facts = ToolFacts(rules.effect or "write", rules.polling, rules.untrusted, tuple(sorted(sensitive)))
+            self._facts = ToolFacts(
+                rules.effect or "write", rules.polling, rules.untrusted, tuple(sorted(sensitive)), rules.retries
+            )
             self.name: str = name
             self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})
             self._schema: Json = self.definition.get("input_schema", {})
@@ -152,6 +154,7 @@ class Tool(Generic[P, R]):
         elif not str(definition.get("description") or "").strip():
             raise DefinitionError("It has no description. Write a docstring: the model chooses tools by it.")
         _refuse_faults(definition | {"strict": False})
+        self._held_to = InputSchema(schema, self._typed is not None)
         self._validator = Validator(schema, typed=self._typed is not None)
         if definition.get("strict") and is_custom(definition):
             definition["input_schema"] = strict_schema(schema)

@@ -12,7 +12,7 @@ import typer
 from toolbound._runtime.agents import AsyncAgent
 from toolbound._runtime.engine import Engine
 from toolbound._runtime.streams import AsyncStream
-from toolbound.cli._run import BaseUrlOption, ModelOption, chosen_client, chosen_model
+from toolbound.cli._options import BaseUrlOption, ModelOption, chosen_client, chosen_model
 from toolbound.cli._terminal import FAILED, say
 from toolbound.cli._watching import Watcher
 
@@ -51,7 +51,7 @@ def demo(
             say("The model here is a scripted stand-in, whose answers are computed from the results it receives.")
             say("The loop, the guard and the HTTP are real. The tools return sample data. For a real model: --live.")
             client = stack.enter_context(FakeClaude(then=stand_in)).async_client()
-        engine, watcher = Engine(replace(settings, client=client)), Watcher(sys.stdout, sys.stdout)
+        engine, watcher = Engine(replace(settings, client=client)), Watcher(sys.stdout, sys.stdout, verify=True)
         runner = stack.enter_context(asyncio.Runner())
         for number, (title, question) in enumerate(_SCENES.items(), 1):
             say()

@@ -12,7 +12,7 @@ from toolbound._core.errors import DefinitionError
 from toolbound._core.text import shorten
 from toolbound._tools.redaction import mask
 from toolbound.cli._files import back_up, read_bytes, write_file
-from toolbound.cli._run import JsonOption
+from toolbound.cli._options import JsonOption
 from toolbound.cli._terminal import FAILED, MISUSE, counted, print_json, say
 from toolbound.history._codes import CODES
 from toolbound.history._forms import Unreadable, read_document

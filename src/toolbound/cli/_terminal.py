@@ -11,10 +11,15 @@ from toolbound._core.text import printable, printable_json
 if TYPE_CHECKING:
     from rich.console import Console
 
-FAILED, MISUSE, INTERRUPTED = 1, 2, 130
+FAILED, MISUSE, WAITING, INTERRUPTED = 1, 2, 3, 130
+STYLES = {"model": "blue", "good": "green", "bad": "red", "wary": "yellow", "plain": "dim"}
 
 # Text, or text and its Rich style.
 Part = str | tuple[str, str]
+
+
+def exit_status(status: str) -> int:
+    return {"answered": 0, "waiting": WAITING}.get(status, FAILED)
 
 
 def console(file: TextIO) -> "Console":

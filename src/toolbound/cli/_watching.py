@@ -5,11 +5,13 @@ import logging
 from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
+from toolbound._audit.endings import explain
+from toolbound._audit.masking import Veil, masked
+from toolbound._audit.timeline import overview
 from toolbound._core.events import Retrying, RoundFinished, TextDelta, ToolFinished, ToolStarted
 from toolbound._core.state import State
 from toolbound._core.text import printable, printable_json, shorten, text_of
-from toolbound._core.values import Call, Json
-from toolbound._runtime.masking import masked
+from toolbound._core.values import Call
 from toolbound._runtime.run import Event, Run
 from toolbound._runtime.streams import AsyncStream
 from toolbound._tools.context import Context
@@ -27,10 +29,11 @@ OUTCOME_STYLES = {"ok": "green", "failed": "red", "unknown": "bold red"}
 class Watcher(logging.Handler):
     """With `as_json`, `answers` gets each run as one line of JSON in place of the model's text."""
 
-    def __init__(self, answers: TextIO, activity: TextIO, *, as_json: bool = False) -> None:
+    def __init__(self, answers: TextIO, activity: TextIO, *, as_json: bool = False, verify: bool = False) -> None:
         super().__init__(logging.INFO)
         self.keyboard = Keyboard()
-        self._as_json = as_json
+        self._as_json, self._verify = as_json, verify
+        self._said_something = False
         self._answers = answers
         self._activity = activity
         self._state: State
@@ -74,6 +77,7 @@ class Watcher(logging.Handler):
             case TextDelta(text) if not self._as_json:
                 self._stop_spinning()
                 print(printable(text, keep="\n\t"), end="", file=self._answers, flush=True)
+                self._said_something = True
                 self._mid_line = not text.endswith("\n")
             case ToolStarted(call):
                 self._started.add(call.id)
@@ -111,10 +115,22 @@ class Watcher(logging.Handler):
             counted(run.usage.total_tokens, "token"),
         ]
         if run.reason:
-            self._say(("stopped: ", "bold yellow"), run._explain())
+            self._say(("stopped: ", "bold yellow"), explain(run._state.ended))
         self._say((f"{run.status} · {' · '.join(totals)}", "dim"))
+        for call in run.pending:
+            self._say(("? ", "bold yellow"), *self._named(call), f" waits as {call.id}: {DOUBTS[str(call.reason)]}")
+        if run.status == "waiting":
+            self._say(f"Decide with `toolbound runs approve {run.id}` or `deny`, then `toolbound runs resume`.")
+        veil, report = Veil(run._state), run.verify() if self._verify else None
+        for check in () if report is None else report.checks:
+            style = {"ok": "green", "note": "yellow", "failed": "bold red"}[check.status]
+            self._say((f"  {check.status:<6} ", style), f"{check.name}: {veil.text(check.message)}")
         if self._as_json:
-            print_json(summary(run), indent=None, file=self._answers)
+            checked = {} if report is None else {"verify": veil.text({"ok": report.ok} | asdict(report))}
+            print_json(overview(run._state, veil) | checked, indent=None, file=self._answers)
+        elif run.status == "answered" and not self._said_something:
+            # A stored run that had ended already.
+            print(printable(veil.text(run.text), keep="\n\t"), file=self._answers, flush=True)
 
     async def ask(self, context: Context, call: Call) -> bool:
         """An approver that asks at the terminal. It blocks the event loop, so that Ctrl-C reaches `input`."""
@@ -154,17 +170,3 @@ class Watcher(logging.Handler):
         if self._mid_line:
             print(file=self._answers, flush=True)
             self._mid_line = False
-
-
-def summary(run: Run) -> Json:
-    return {
-        "id": run.id,
-        "status": run.status,
-        "reason": run.reason,
-        "text": run.text if run.status == "answered" else None,
-        "last_text": run.last_text,
-        "rounds": run.rounds,
-        "usage": asdict(run.usage),
-        "calls": [asdict(masked(run._state, call)) for call in run.calls],
-        "error": asdict(run.error) if run.error else None,
-    }

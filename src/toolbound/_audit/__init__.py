@@ -1,0 +1,1 @@
+"""Explaining a run after the fact: its checks, its timeline, and what may be shown of it."""

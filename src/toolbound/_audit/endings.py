@@ -1,0 +1,32 @@
+"""Why a run has no answer, and what to do about it."""
+
+from toolbound._core.entries import Ended
+from toolbound._core.text import printable
+from toolbound._core.values import Reason, Status
+
+_ENDINGS: dict[Reason | Status, tuple[str, str]] = {
+    "answered": ("The model gave its answer.", ""),
+    "max_rounds": ("It used all of its rounds.", "Raise Limits.rounds, or set Limits.wrap_up for a closing message."),
+    "deadline": ("It ran out of time.", "Raise Limits.seconds."),
+    "budget": ("It used up its tokens.", "Raise Limits.tokens."),
+    "repeating": ("The model kept making the same call and getting the same result.", "Look at run.calls."),
+    "truncated": ("The reply was cut off.", "Raise max_tokens, or trim the history."),
+    "refused": ("The model declined.", "Reword the request, or try another model."),
+    "empty": ("The model kept replying with nothing.", "Reword the request."),
+    "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
+    "tool_failed": ("A tool failed.", "Look at run.calls."),
+    "api_error": ("The request failed.", "Once the cause is gone, resume it, or go on with after=run."),
+    "protocol": ("The reply made no sense to the loop, so nothing in it was run.", "Check the model and the gateway."),
+    "cancelled": ("It was cancelled.", "Go on with after=run."),
+    "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
+    "running": ("It has not ended.", "Get it again later, or resume it if its process has died."),
+}
+
+
+def explain(ended: Ended) -> str:
+    cause = f" {printable(str(ended.error)).rstrip('.')}." if ended.error else ""
+    return f"{ended.reason or ended.status}. {_ENDINGS[ended.reason or ended.status][0]}{cause}"
+
+
+def advise(ended: Ended) -> str:
+    return _ENDINGS[ended.reason or ended.status][1]

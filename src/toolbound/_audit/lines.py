@@ -1,0 +1,73 @@
+"""The words for each step of a timeline, shared by the terminal and the page."""
+
+from typing import Literal, NamedTuple
+
+from toolbound._core.text import printable_json
+from toolbound._core.values import Json
+
+Tone = Literal["model", "good", "bad", "wary", "plain"]
+_OUTCOME_TONES: dict[str, Tone] = {"ok": "good", "failed": "bad", "unknown": "bad"}
+_STATUS_TONES: dict[str, Tone] = {"answered": "good", "stopped": "bad"}
+
+
+class Line(NamedTuple):
+    """`details` holds labelled texts of any length."""
+
+    title: str
+    state: str
+    tone: Tone
+    facts: str = ""
+    details: tuple[tuple[str, str], ...] = ()
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:.1f} s"
+
+
+def tokens(usage: Json) -> str:
+    read, written = usage["cache_read_input_tokens"], usage["cache_creation_input_tokens"]
+    given = usage["input_tokens"] + read + written
+    hits = f" ({read / given:.0%} from cache)" if given else ""
+    return f"{given:,} in{hits}, {usage['output_tokens']:,} out"
+
+
+def status_tone(status: str) -> Tone:
+    return _STATUS_TONES.get(status, "wary")
+
+
+def headline(view: Json) -> list[str]:
+    counts = [f"{view['rounds']} rounds", f"{len(view['calls'])} calls", f"{duration(view['seconds'])} of work"]
+    origin = [f"{label} {view[key]}" for key, label in (("caller", "for"), ("after", "after")) if view[key]]
+    return [" · ".join([view["model"], *origin, view["started"]]), " · ".join([*counts, tokens(view["usage"])])]
+
+
+def line(step: Json) -> Line:
+    attempts = [f"{step['attempts']} attempts"] if step.get("attempts", 0) > 1 else []
+    match step["kind"]:
+        case "round":
+            details = _given(("says", step["text"]), ("server", ", ".join(map(str, step["server_calls"]))))
+            facts = " · ".join([tokens(step["usage"]), *attempts])
+            return Line(f"round {step['round']}", str(step["stop_reason"]), "model", facts, details)
+        case "call":
+            facts = " · ".join(filter(None, [step["reason"], *attempts, step["id"]]))
+            details = _given(("input", printable_json(step["input"])), ("result", step["result"]))
+            return Line(step["name"], step["outcome"], _OUTCOME_TONES.get(step["outcome"], "wary"), facts, details)
+        case "held":
+            details = _given(("input", printable_json(step["input"])))
+            return Line(step["name"], "held", "wary", f"{step['text']} · {step['id']}", details)
+        case "decision":
+            verdict, facts = "approved" if step["approved"] else "denied", f"by {step['by']} at {step['at']}"
+            return Line(
+                step["name"], verdict, "good" if step["approved"] else "bad", facts, _given(("reason", step["text"]))
+            )
+        case "ended":
+            return Line(
+                "run", step["status"], status_tone(step["status"]), step["text"].removeprefix(f"{step['status']}. ")
+            )
+        case "resumed":
+            return Line("run", "resumed", "plain", f"{step['text']} at {step['at']}")
+    return Line("loop", step["kind"], "plain", step["text"])
+
+
+def _given(*details: tuple[str, str | None]) -> tuple[tuple[str, str], ...]:
+    return tuple((label, text) for label, text in details if text)

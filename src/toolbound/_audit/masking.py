@@ -1,0 +1,50 @@
+"""A run as it may be shown: without secrets and sensitive fields."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from toolbound._core.blocks import as_blocks
+from toolbound._core.state import State
+from toolbound._core.values import Call
+from toolbound._tools.redaction import MASK, hidden_values, mask
+
+
+def sensitive_fields(state: State, name: str) -> set[str]:
+    # A misspelt tool's input is as sensitive as the real one's.
+    tools = [state.known_tools[name]] if name in state.known_tools else state.known_tools.values()
+    return {field for facts in tools for field in facts.sensitive}
+
+
+def secrets_in(state: State, call: Call) -> set[str]:
+    return set(hidden_values([call.input, call.result], sensitive_fields(state, call.name)))
+
+
+def masked(state: State, call: Call, known: Collection[str] | None = None) -> Call:
+    """`known` holds the values to mask wherever they stand. By default they are this call's own."""
+    sensitive, known = sensitive_fields(state, call.name), secrets_in(state, call) if known is None else known
+    # Fields cannot be told apart in input that did not parse.
+    shown = {"INVALID_JSON": MASK} if "INVALID_JSON" in call.input else mask(call.input, sensitive, known)
+    return replace(call, input=shown, result=mask(call.result, sensitive, known))
+
+
+class Veil:
+    """Masks a whole conversation, in which the user, the model and other tools repeat what a sensitive field holds."""
+
+    def __init__(self, state: State, *, reveal: bool = False) -> None:
+        self._state, self._reveal = state, reveal
+        self._known = {secret for call in state.calls.values() for secret in secrets_in(state, call)}
+        names: dict[str, str] = {}
+        for block in (block for message in state.started.messages for block in as_blocks(message.get("content") or [])):
+            if block["type"] == "tool_use":
+                names[block["id"]] = block["name"]
+                self._known.update(hidden_values(block["input"], sensitive_fields(state, block["name"])))
+            elif block["type"] == "tool_result":
+                fields = sensitive_fields(state, names.get(block["tool_use_id"], ""))
+                self._known.update(hidden_values(block.get("content"), fields))
+
+    def call(self, call: Call) -> Call:
+        return call if self._reveal else masked(self._state, call, self._known)
+
+    def text(self, value: Any) -> Any:
+        return value if self._reveal else mask(value, sensitive_fields(self._state, ""), self._known)

@@ -1,0 +1,109 @@
+"""A run's records as one masked JSON object, which the terminal, the page and the service all show."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from toolbound._audit.endings import explain
+from toolbound._audit.masking import Veil
+from toolbound._core.blocks import SERVER_CALLS, as_blocks
+from toolbound._core.entries import Adjusted, CallFinished, Decided, Ended, Held, Noted, Replied, Resumed
+from toolbound._core.state import State
+from toolbound._core.text import text_of
+from toolbound._core.values import Call, Content, Json
+from toolbound._journal.records import Record, fold
+from toolbound._tools.guard import DOUBTS
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def overview(state: State, veil: Veil) -> Json:
+    """How a run stands. No thinking is in it, since a signature can hold the organisation's id."""
+    ended, calls = state.ended, [_call(veil.call(call)) for call in state.calls.values()]
+    held = {call.id for call in state.held}
+    return {
+        "id": state.started.run_id,
+        "status": ended.status,
+        "reason": ended.reason,
+        "text": veil.text(state.last_text) if ended.status == "answered" else None,
+        "last_text": veil.text(state.last_text),
+        "rounds": state.rounds,
+        "usage": asdict(state.usage),
+        "calls": calls,
+        "pending": [call for call in calls if call["id"] in held],
+        "error": veil.text(asdict(ended.error)) if ended.error else None,
+    }
+
+
+def _call(call: Call) -> Json:
+    return asdict(call) | {"result": None if call.result is None else _as_text(call.result)}
+
+
+def _as_text(content: Content) -> str:
+    blocks = [block for block in as_blocks(content) if block["type"] != "tool_result"]
+    return "\n".join(block["text"] if block["type"] == "text" else f"[{block['type']}]" for block in blocks)
+
+
+def timeline(records: Sequence[Record], *, reveal: bool = False) -> Json:
+    state = fold(records)
+    veil, started = Veil(state, reveal=reveal), state.started
+    view = overview(state, veil)
+    calls = {call["id"]: call for call in view["calls"]}
+    steps: list[Json] = []
+    rounds = 0
+    for record in records[1:]:
+        rounds += isinstance(record.entry, Replied)
+        if step := _step(record, veil, calls):
+            seconds = step.get("seconds", 0.0)
+            start = max(record.worked - seconds, 0.0)
+            steps.append({"at": moment(record.at), "round": rounds, "start": start, "seconds": seconds} | step)
+    # A write that has started and has no result yet is the first thing that an operator looks for.
+    for call in state.unanswered:
+        if call.id in state.writes:
+            where = {"at": moment(records[-1].at), "round": rounds, "start": records[-1].worked, "kind": "call"}
+            steps.append(where | calls[call.id] | {"reason": "started", "attempts": state.starts[call.id]})
+    return view | {
+        "model": state.policy.model,
+        "caller": state.caller and state.caller.id,
+        "after": started.after,
+        "started": moment(records[0].at),
+        "seconds": records[-1].worked,
+        "prompt": veil.text(_as_text(started.messages[-1]["content"])),
+        "ending": veil.text(explain(state.ended)),
+        "steps": steps,
+    }
+
+
+def _step(record: Record, veil: Veil, calls: dict[str, Json]) -> Json | None:
+    match entry := record.entry:
+        case Replied():
+            return {
+                "kind": "round",
+                "stop_reason": entry.stop_reason,
+                "seconds": entry.seconds,
+                "attempts": entry.attempts,
+                "usage": asdict(entry.usage),
+                "request_id": entry.request_id,
+                "text": veil.text(text_of(entry.content)),
+                "server_calls": [block.get("name") for block in entry.content if block["type"] in SERVER_CALLS],
+            }
+        case CallFinished():
+            return {"kind": "call"} | calls[entry.call_id]
+        case Held():
+            call = calls[entry.call_id]
+            why = DOUBTS.get(entry.doubt, entry.doubt)
+            return {"kind": "held", "id": call["id"], "name": call["name"], "input": call["input"], "text": why}
+        case Decided():
+            decision = {"approved": entry.approved, "by": entry.by, "text": veil.text(entry.reason)}
+            return {"kind": "decision", "id": entry.call_id, "name": calls[entry.call_id]["name"]} | decision
+        case Noted():
+            return {"kind": "note", "text": entry.text}
+        case Adjusted():
+            return {"kind": "adjusted", "text": f"the API rejected the request's {entry.what}, and the run went on"}
+        case Resumed():
+            return {"kind": "resumed", "text": f"with {entry.policy.model}"}
+        case Ended():
+            return {"kind": "ended", "status": entry.status, "text": veil.text(explain(entry))}
+    return None

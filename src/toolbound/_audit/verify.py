@@ -1,0 +1,159 @@
+"""`run.verify()`: holds a run's record to the promises, and its answer to the evidence."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from toolbound._audit.figures import Evidence, figures
+from toolbound._core import wording
+from toolbound._core.blocks import SERVER_CALLS, as_blocks
+from toolbound._core.state import State
+from toolbound._core.text import printable, shorten
+from toolbound._core.values import Call, Json
+from toolbound._tools.validation import InvalidInput, Validator
+from toolbound.history._check import scan
+from toolbound.history._pairing_repair import CODES as PAIRING_CODES
+
+
+@dataclass(frozen=True, slots=True)
+class Check:
+    """A `"note"` is something for the reader to weigh, and does not fail the report."""
+
+    name: str
+    status: Literal["ok", "note", "failed"]
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.status:<6} {self.name}: {printable(self.message)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Printed, it has one line for each check. `unsupported` holds the answer's figures that have no source."""
+
+    checks: list[Check]
+    unsupported: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.checks))
+
+
+def verify(state: State, messages: list[Json]) -> Report:
+    answer = state.last_text if state.ended.status == "answered" else None
+    evidence = Evidence([_readable(state.started.system), *_sources(messages)] if answer else [])
+    stated = {figure.text: figure for figure in figures(answer or "", in_answer=True)}
+    unsupported = [text for text, figure in stated.items() if not evidence.supports(figure)]
+    if unsupported:
+        counted = Check("figures", "failed", f"no tool result or prompt holds {_listed(unsupported)}")
+    elif answer is None:
+        counted = Check("figures", "note", "there is no answer to check")
+    else:
+        counted = Check(
+            "figures", "ok", f"a tool result or a prompt holds {_listed(stated)}" if stated else "none stated"
+        )
+    return Report([_calls(state), _pairing(state, messages), _writes(state), counted, _grounding(state)], unsupported)
+
+
+def _listed(items: Iterable[str]) -> str:
+    return shorten(", ".join(items), 1000)
+
+
+def _named(calls: Iterable[Call]) -> str:
+    return _listed(f"{call.name} ({call.id})" for call in calls)
+
+
+def _calls(state: State) -> Check:
+    validators: dict[int, Validator] = {}
+    bad = []
+    for call_id, (policy, held_to) in state.ran_under.items():
+        call = state.calls[call_id]
+        try:
+            if held_to and id(held_to) not in validators:
+                validators[id(held_to)] = Validator(held_to.schema, typed=held_to.typed)
+            if held_to:
+                validators[id(held_to)].validate(call.input)
+        except InvalidInput:
+            bad.append(call)
+        else:
+            bad += [call] * (call.name not in policy.tools)
+    if bad:
+        return Check("calls", "failed", f"ran without a declared tool or valid input: {_named(bad)}")
+    ran, asked = len(state.ran_under), len(state.calls)
+    return Check("calls", "ok", f"{ran} of {asked} ran{', each a declared tool with valid input' if ran else ''}")
+
+
+def _pairing(state: State, messages: list[Json]) -> Check:
+    faults = [f.cause for f in scan(messages) if f.severity == "error" and f.code in PAIRING_CODES]
+    answered = {block.get("tool_use_id") for _, block in _blocks(messages, "user")}
+    faults += [f"Call {call_id} has no result." for call_id in state.calls if call_id not in answered]
+    if faults:
+        return Check("pairing", "failed", shorten(" ".join(faults), 1000))
+    return Check("pairing", "ok", "every result carries its call's id, in a user turn")
+
+
+def _writes(state: State) -> Check:
+    writes = [state.calls[call_id] for call_id in state.writes]
+    made = [call for call in writes if call.outcome == "ok"]
+    unknown = [call for call in writes if call.outcome in ("unknown", "pending")]
+    forbidden = [call for call in writes if state.ran_under[call.id][0].read_only]
+    groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
+    message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)
+    none = "none made, in read-only mode" if state.policy.read_only else "none made"
+    return Check("writes", "failed" if unknown or forbidden else "ok", message or none)
+
+
+def _grounding(state: State) -> Check:
+    if state.ended.status != "answered":
+        return Check("grounding", "note", f"there is no answer ({state.ended.reason or state.ended.status})")
+    served = any(block["type"] in SERVER_CALLS for _, block in _blocks(state.messages[len(state.started.messages) :]))
+    if not state.calls and not served:
+        return Check("grounding", "note", "the answer came with no tool call")
+    # A call that was refused for its input is made good by a corrected one. Any other needs the same again.
+    open_failures: list[Call] = []
+    for call in state.calls.values():
+        if call.outcome != "ok":
+            open_failures.append(call)
+        else:
+            open_failures = [
+                failure
+                for failure in open_failures
+                if failure.name != call.name
+                or not (failure.input == call.input or failure.outcome in ("invalid", "not_run"))
+            ]
+    if open_failures:
+        return Check("grounding", "note", f"the answer came after a call that never succeeded: {_named(open_failures)}")
+    return Check("grounding", "ok", "the answer came after tool calls that succeeded")
+
+
+def _blocks(messages: list[Json], role: str | None = None) -> Iterator[tuple[str, Json]]:
+    for message in messages:
+        if role in (None, message["role"]):
+            yield from ((message["role"], block) for block in as_blocks(message.get("content") or []))
+
+
+def _sources(messages: list[Json]) -> Iterator[Any]:
+    """What users said and tools returned. The model's own words and arguments prove nothing."""
+    for role, block in _blocks(messages):
+        if "tool_use_id" in block:
+            failed = block.get("is_error") or block.get("status") == "failed"
+            yield None if failed else _readable(block.get("content"))
+        elif role != "assistant" and not str(block.get("text")).startswith(wording.NOTE):
+            yield _readable(block)
+
+
+def _readable(value: Any) -> Any:
+    """Without the base64 and the ids, in which any number can be found."""
+    if isinstance(value, list):
+        return [_readable(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("type") == "base64" or str(value.get("type")).endswith("_error"):
+        return None
+    return [_readable(item) for key, item in value.items() if not key.startswith(("encrypted_", "cache_control"))]

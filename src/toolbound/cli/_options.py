@@ -1,0 +1,53 @@
+"""The options that several commands share, and the agent's settings that follow from them."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from toolbound._core.errors import DefinitionError
+from toolbound._model.clients import make_client
+from toolbound._runtime.agents import AsyncAgent
+from toolbound._runtime.settings import Settings
+from toolbound.cli._loading import load_agent, load_tools
+
+ToolsOption = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE.py", help="A file of @tool functions. May be repeated.")
+]
+AgentOption = Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")]
+ModelOption = Annotated[str | None, typer.Option(help="The model. By default ANTHROPIC_MODEL.")]
+BaseUrlOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Another Messages API. By default ANTHROPIC_BASE_URL.")
+]
+VerifyOption = Annotated[bool, typer.Option("--verify", help="Check the run, and the answer's figures.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def load_settings(tools: list[Path] | None, agent: str | None, model: str | None, base_url: str | None) -> Settings:
+    if tools and agent:
+        raise DefinitionError("Give --tools or --agent, not both.")
+    if agent:
+        settings = load_agent(agent)._engine.settings
+    else:
+        found = [tool for path in tools or () for tool in load_tools(path)]
+        settings = AsyncAgent(chosen_model(model), found)._engine.settings
+    return replace(settings, model=model or settings.model, client=chosen_client(settings, base_url))
+
+
+def chosen_model(given: str | None) -> str:
+    if model := given or os.environ.get("ANTHROPIC_MODEL"):
+        return model
+    raise DefinitionError("No model is chosen. Pass --model claude-opus-5-5, or set ANTHROPIC_MODEL.")
+
+
+def chosen_client(settings: Settings, base_url: str | None) -> object:
+    if settings.client is not None and not base_url:
+        return settings.client
+    url = base_url or os.environ.get("ANTHROPIC_BASE_URL")
+    if url and not url.startswith(("http://", "https://")):
+        raise DefinitionError(f"The base URL must start with http:// or https://, and is {url}.")
+    if settings.client is not None:
+        return settings.client.with_options(base_url=base_url)
+    return make_client(asynchronous=True, base_url=base_url)
