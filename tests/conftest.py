@@ -7,7 +7,7 @@ from support import Harness
 
 # No test may reach the real API, nor pick up the credentials or the proxy of whoever runs it.
 for name in list(os.environ):
-    if name.upper().startswith("ANTHROPIC_") or name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
+    if name.upper().startswith(("ANTHROPIC_", "AWS_")) or name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         del os.environ[name]
 os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:9"
 _home = tempfile.TemporaryDirectory()

@@ -15,10 +15,11 @@ def code_in(page):
 
 
 def model(request):
+    answer = '{"sku": "DEMO-001", "left": 7}' if "output_config" in request else "7 are left."
     tools = [] if request.results else [tool["name"] for tool in request.get("tools", ())]
     if "place_order" in tools:
         return call("place_order", sku="DEMO-001", quantity=20)
-    return call("lookup_stock", sku="DEMO-001") if "lookup_stock" in tools else "7 are left."
+    return call("lookup_stock", sku="DEMO-001") if "lookup_stock" in tools else answer
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_in(page)], ids=lambda page: page.name)

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 PROGRAM = '''
-from typing import assert_type
+from typing import TypedDict, assert_type
 from toolbound import Agent, Context, Run, tool
 
 @tool
@@ -18,6 +18,12 @@ class Shop:
         """Method."""
         assert_type(ctx.deps, dict[str, int])
         return ""
+
+class Stock(TypedDict):
+    n: int
+
+assert_type(Agent("m", output=Stock).run("Hi.").output, Stock)
+assert_type(Agent("m", output=list[int]).get("r").output, list[int])
 
 async def main() -> None:
     assert_type(bare("A"), int)

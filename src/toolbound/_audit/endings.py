@@ -16,7 +16,7 @@ _ENDINGS: dict[Reason | Status, tuple[str, str]] = {
     "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
     "tool_failed": ("A tool failed.", "Look at run.calls."),
     "api_error": ("The request failed.", "Once the cause is gone, resume it, or go on with after=run."),
-    "protocol": ("The reply made no sense to the loop, so nothing in it was run.", "Check the model and the gateway."),
+    "protocol": ("The reply did not have the form that it must.", "Check the model and the gateway."),
     "cancelled": ("It was cancelled.", "Go on with after=run."),
     "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
     "running": ("It has not ended.", "Get it again later, or resume it if its process has died."),

@@ -84,6 +84,7 @@ class Replied:
         content: What joins the history. It is empty if nothing does.
         flaws: The calls that had to be mended in a way that makes them unsafe to run, by id.
         detail: Why the model refused, if it did.
+        mistyped: What is wrong with its text as a typed answer, if one is wanted.
     """
 
     stop_reason: str | None
@@ -92,6 +93,7 @@ class Replied:
     flaws: dict[str, Flaw] = field(default_factory=dict)
     container: str | None = None
     detail: str | None = None
+    mistyped: str | None = None
     request_id: str | None = None
     attempts: int = 1
     seconds: float = 0.0

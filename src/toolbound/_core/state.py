@@ -28,7 +28,7 @@ from toolbound._core.values import Call, Json, Usage
 
 # What a reply amounts to. "cut" holds calls that were cut short, and "missed" lacks a required call.
 Verdict: TypeAlias = Literal[
-    "answer", "calls", "paused", "cut", "empty", "missed", "malformed", "truncated", "refused", "protocol"
+    "answer", "calls", "paused", "cut", "empty", "missed", "mistyped", "malformed", "truncated", "refused", "protocol"
 ]
 
 # A call of a tool that does not exist is refused, so it changes nothing.
@@ -186,6 +186,8 @@ class State:
                 self.choice = self.unforced_choice
             elif verdict != "paused":
                 verdict = "missed"
+        if verdict == "answer" and reply.mistyped:
+            verdict = "mistyped"
         if verdict == "calls":
             self.strikes.clear()
         self.strikes[verdict] += 1

@@ -14,6 +14,7 @@ _PATIENCE: dict[Verdict, tuple[int, Reason]] = {
     "empty": (2, "empty"),
     "malformed": (2, "protocol"),
     "missed": (1, "tool_required"),
+    "mistyped": (1, "protocol"),
     "truncated": (0, "truncated"),
     "refused": (0, "refused"),
     "protocol": (0, "protocol"),
@@ -94,6 +95,8 @@ def _ending(state: State, interruption: Reason | None) -> Ended | None:
 def _bad_reply(state: State, reason: Reason) -> Failure | None:
     if state.reply is None or reason in ("empty", "tool_required"):
         return None
+    if state.verdict == "mistyped":
+        return Failure("invalid_output", f"The answer does not fit its type:\n{state.reply.mistyped}")
     message = state.reply.detail or f"The reply ended with stop_reason {state.reply.stop_reason!r}."
     return Failure(reason, message, request_id=state.reply.request_id)
 
@@ -126,6 +129,8 @@ def _notes(state: State) -> list[str]:
         notes.append(wording.ASK_FOR_CALL.format(name=name) if name else wording.ASK_FOR_ANY_CALL)
     elif state.verdict == "empty":
         notes.append(wording.ASK_FOR_ANSWER)
+    elif state.verdict == "mistyped" and state.reply:
+        notes.append(wording.ASK_FOR_TYPE.format(problems=state.reply.mistyped))
     return notes
 
 

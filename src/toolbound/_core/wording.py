@@ -6,6 +6,7 @@ TOOL_OUTPUT = "[Tool output"
 
 NOTE = "[Automatic note]"
 ASK_FOR_ANSWER = "Your last reply had no text. Please answer now."
+ASK_FOR_TYPE = "Your answer does not fit the required format. Give it again, corrected:\n{problems}"
 ASK_FOR_ANY_CALL = "You must call one of the tools before you answer."
 ASK_FOR_CALL = "You must call the tool `{name}` before you do anything else."
 ASK_FOR_CLOSING = (

@@ -27,17 +27,22 @@ class Exchange:
         self._emit = emit
         self._abandoned = False
         self.request_id: str | None = None
-        self._options: Json = {"max_retries": 0}
-        if betas:
-            self._options |= {"headers": {"anthropic-beta": ",".join(betas)}, "qualifiers": {"beta": "true"}}
-        self._arguments: Json = {"options": self._options, "cast_to": httpx2.Response}
+        self._streams = request.stream
+        self._stream_class: Any = anthropic.AsyncStream if is_async(client) else anthropic.Stream
+        headers = {"anthropic-beta": ",".join(betas)} if betas else {}
+        options: Json = {"max_retries": 0, "headers": headers}
+        self._arguments: Json = {"options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if type(client) in _TAKE_BYTES and not client.middleware:
             self._arguments["content"] = request.as_bytes()
         else:
             self._arguments["body"] = request.as_dict()
-        if request.stream:
-            stream = anthropic.AsyncStream[object] if is_async(client) else anthropic.Stream[object]
-            self._arguments |= {"cast_to": object, "stream": True, "stream_cls": stream}
+        if client.middleware:
+            # Middleware expects what `beta.messages.with_raw_response.create` would give it.
+            from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
+
+            headers["X-Stainless-Raw-Response"] = "raw"
+            options["qualifiers"] = {"beta": "true"}
+            self._arguments |= {"cast_to": BetaMessage, "stream_cls": self._stream_class[BetaRawMessageStreamEvent]}
 
     async def run(self, threads: Threads) -> Json:
         try:
@@ -50,35 +55,34 @@ class Exchange:
             self._abandoned = True
 
     async def _run_async(self) -> Json:
-        response = await self._client.post("/v1/messages", **self._arguments)
-        if "stream" not in self._arguments:
-            return self._parse(response)
-        async with response:
-            if self._is_mislabelled(response) and not _is_sse(await response.response.aread()):
-                return self._parse(response.response)
+        response = self._received(await self._client.post("/v1/messages", **self._arguments))
+        async with self._events(response) as events:
+            if not self._streams or (_is_mislabelled(response) and not _is_sse(await response.aread())):
+                return self._parse(response)
             with self._assembling() as assembly:
-                async for event in response:
+                async for event in events:
                     assembly.add(event)
         return assembly.message()
 
     def _run_sync(self) -> Json:
-        response = self._client.post("/v1/messages", **self._arguments)
-        if "stream" not in self._arguments:
-            return self._parse(response)
-        with response:
-            if self._is_mislabelled(response) and not _is_sse(response.response.read()):
-                return self._parse(response.response)
+        response = self._received(self._client.post("/v1/messages", **self._arguments))
+        with self._events(response) as events:
+            if not self._streams or (_is_mislabelled(response) and not _is_sse(response.read())):
+                return self._parse(response)
             with self._assembling() as assembly:
                 # A thread cannot be cancelled, so it has to notice for itself.
-                for event in takewhile(lambda _: not self._abandoned, response):
+                for event in takewhile(lambda _: not self._abandoned, events):
                     assembly.add(event)
         return assembly.message()
 
-    def _is_mislabelled(self, stream: Any) -> bool:
-        """Some gateways answer a request for a stream with a whole message, or with their own error."""
-        headers = stream.response.headers
-        self.request_id = headers.get("request-id")
-        return bool(headers.get("content-type", "").startswith(("application/json", "text/html")))
+    def _received(self, result: Any) -> httpx2.Response:
+        response: httpx2.Response = getattr(result, "http_response", result)
+        self.request_id = response.headers.get("request-id")
+        return response
+
+    def _events(self, response: httpx2.Response) -> Any:
+        """The SDK's reader of this platform's streams, which yields plain dicts and closes the response."""
+        return self._stream_class(cast_to=object, response=response, client=self._client)
 
     @contextmanager
     def _assembling(self) -> Iterator[Assembly]:
@@ -90,13 +94,17 @@ class Exchange:
                 raise
 
     def _parse(self, response: httpx2.Response) -> Json:
-        self.request_id = response.headers.get("request-id")
         message = json.loads(response.content)
         if not isinstance(message, dict) or not isinstance(message.get("content"), list):
             raise BrokenReply(f"The response is not a message: {response.text[:200]}")
         if self._emit and (text := text_of(message["content"])):
             self._emit(TextDelta(whole_characters(text)))
         return message
+
+
+def _is_mislabelled(response: httpx2.Response) -> bool:
+    """Some gateways answer a request for a stream with a whole message, or with their own error."""
+    return bool(response.headers.get("content-type", "").startswith(("application/json", "text/html")))
 
 
 def _is_sse(body: bytes) -> bool:

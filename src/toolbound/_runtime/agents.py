@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, ClassVar, Literal, Self, Unpack
+from typing import Any, ClassVar, Generic, Literal, Self, Unpack
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.values import Caller, Limits
@@ -14,27 +14,29 @@ from toolbound._runtime import stored
 from toolbound._runtime.engine import Engine
 from toolbound._runtime.opening import Prompt, RunOptions
 from toolbound._runtime.portal import Portal
-from toolbound._runtime.run import Run
+from toolbound._runtime.run import OutputT, Run
 from toolbound._runtime.settings import Approver, Settings, System, ToolChoice, system_prompt
 from toolbound._runtime.streams import AsyncStream, Stream
 from toolbound._threads import unwrapping
+from toolbound._tools.output import Output
 from toolbound._tools.toolbox import Toolbox
 from toolbound.history._values import plain
 
 
-class BaseAgent:
+class BaseAgent(Generic[OutputT]):
     _is_async: ClassVar[bool]
 
     def __init__(
         self,
         model: str,
-        tools: Iterable[Callable[..., Any] | Mapping[str, Any]] = (),
+        tools: Iterable[object] = (),
         *,
         client: Any = None,
         system: System = None,
         max_tokens: int = 16_000,
         tool_choice: ToolChoice = None,
         thinking: Mapping[str, Any] | None = None,
+        output: type[OutputT] | None = None,
         cache: bool = True,
         params: Mapping[str, Any] | None = None,
         limits: Limits = Limits(),  # noqa: B008 (frozen)
@@ -46,10 +48,11 @@ class BaseAgent:
         """An agent holds no conversation, and is safe to share between threads and tasks.
 
         Args:
-            tools: Tools, plain functions, and the dicts of server tools.
+            tools: Tools, plain functions, the SDK's `@beta_tool`s, and the dicts of server tools.
             client: An `anthropic` client, whose `max_retries` the loop follows. By default one is made from
                 the environment.
             tool_choice: `"auto"`, `"any"`, `"none"`, a tool's name, or the API's object.
+            output: The type of the answer, such as a pydantic model. The value is in `run.output`.
             cache: Mark each request for prompt caching.
             params: Any other field of the request, and `betas`.
             read_only: Refuse every tool that is not declared a read.
@@ -70,6 +73,7 @@ class BaseAgent:
             max_tokens=max_tokens,
             tool_choice=plain(tool_choice),
             thinking=plain(thinking),
+            output=None if output is None else Output(output),
             cache=cache,
             params=plain(params or {}),
             limits=limits,
@@ -84,38 +88,38 @@ class BaseAgent:
         weakref.finalize(self, self._portal.close, wait=False).atexit = False
 
 
-class AsyncAgent(BaseAgent):
+class AsyncAgent(BaseAgent[OutputT]):
     """Runs Claude's tool loop on asyncio. Its methods are those of `Agent`, awaited."""
 
     _is_async = True
 
-    async def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run:
+    async def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[OutputT]:
         """See `Agent.run`. Cancelling it lets a write that has started finish, up to its timeout."""
         with unwrapping():
             return await self._engine.run(prompt, options)
 
-    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncStream:
+    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> AsyncStream[OutputT]:
         """Like `run`, as an async context manager that yields the run's events."""
         return AsyncStream(partial(self._engine.start, prompt, options))
 
-    async def get(self, run_id: str) -> Run:
+    async def get(self, run_id: str) -> Run[OutputT]:
         return await self._stored(stored.get, run_id)
 
-    async def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run:
+    async def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run[OutputT]:
         with unwrapping():
             return await self._engine.resume(run_id, deps, caller)
 
-    async def approve(self, run_id: str, call_id: str, *, by: str) -> Run:
+    async def approve(self, run_id: str, call_id: str, *, by: str) -> Run[OutputT]:
         return await self._stored(stored.decide, run_id, call_id, True, by)
 
-    async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run:
+    async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run[OutputT]:
         return await self._stored(stored.decide, run_id, call_id, False, by, reason)
 
-    async def cancel(self, run_id: str) -> Run:
+    async def cancel(self, run_id: str) -> Run[OutputT]:
         return await self._stored(stored.cancel, run_id)
 
-    async def _stored(self, operation: Callable[..., Run], *args: object) -> Run:
-        return await self._engine.journal.off_loop(operation, self._engine.journal, *args)
+    async def _stored(self, operation: Callable[..., Run], *args: object) -> Run[OutputT]:
+        return await self._engine.journal.off_loop(self._engine.apply, operation, *args)
 
     async def close(self) -> None:
         """Cancel the runs that are going on, and release what the agent has opened."""
@@ -128,12 +132,12 @@ class AsyncAgent(BaseAgent):
         await self.close()
 
 
-class Agent(BaseAgent):
+class Agent(BaseAgent[OutputT]):
     """Runs Claude's tool loop for sync code. It also works inside a running event loop, and after a fork."""
 
     _is_async = False
 
-    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run:
+    def run(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Run[OutputT]:
         """Go round until the model answers or the run stops. Either way a `Run` is returned.
 
         Args:
@@ -147,33 +151,33 @@ class Agent(BaseAgent):
         """
         return self._portal.thread.call(self._engine.run, prompt, options)
 
-    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Stream:
+    def stream(self, prompt: Prompt, **options: Unpack[RunOptions]) -> Stream[OutputT]:
         """Like `run`, as a context manager that yields the run's events."""
         # The closure holds the agent, whose collection would end the loop under the stream.
         return Stream(lambda feed: self._engine.start(prompt, options, feed), self._portal)
 
-    def get(self, run_id: str) -> Run:
+    def get(self, run_id: str) -> Run[OutputT]:
         """A stored run as it stands now."""
-        return stored.get(self._engine.journal, run_id)
+        return self._engine.apply(stored.get, run_id)
 
-    def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run:
+    def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run[OutputT]:
         """Go on with a stored run that was waiting, lost its process, or stopped on an API failure.
 
         Any other run is returned as it is. `caller` is the run's own, with the scopes that they have today.
         """
         return self._portal.thread.call(self._engine.resume, run_id, deps, caller)
 
-    def approve(self, run_id: str, call_id: str, *, by: str) -> Run:
+    def approve(self, run_id: str, call_id: str, *, by: str) -> Run[OutputT]:
         """Let a call of `run.pending` run when the run is resumed."""
-        return stored.decide(self._engine.journal, run_id, call_id, True, by)
+        return self._engine.apply(stored.decide, run_id, call_id, True, by)
 
-    def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run:
+    def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run[OutputT]:
         """Refuse a call of `run.pending`. The model is told `reason` when the run is resumed."""
-        return stored.decide(self._engine.journal, run_id, call_id, False, by, reason)
+        return self._engine.apply(stored.decide, run_id, call_id, False, by, reason)
 
-    def cancel(self, run_id: str) -> Run:
+    def cancel(self, run_id: str) -> Run[OutputT]:
         """End a stored run. One that is running elsewhere starts no more writes, and stops a moment later."""
-        return stored.cancel(self._engine.journal, run_id)
+        return self._engine.apply(stored.cancel, run_id)
 
     def close(self) -> None:
         """Cancel the runs that are going on, and release what the agent has opened."""

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -31,6 +31,7 @@ class Calls:
     can_wait: bool
     record: Recorder
     emit: Callable[[Progress], None]
+    span: Callable[[str], AbstractContextManager[None]]
     _one_question: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
@@ -42,7 +43,8 @@ class Calls:
 
         async def work() -> None:
             for call in queue:
-                await self._call(call)
+                with self.span(call.id):
+                    await self._call(call)
 
         if len(calls) == 1:
             await work()

@@ -39,6 +39,10 @@ class Engine:
             raise DefinitionError('This needs a journal. Pass journal="runs.db" to the agent.')
         return self.settings.journal
 
+    def apply(self, operation: Callable[..., Run], *args: object) -> Run:
+        """Do one of `stored`'s operations, and give its run this agent's output type. It blocks."""
+        return Run(operation(self.journal, *args)._state, self.settings.output)
+
     async def run(self, prompt: Prompt, options: RunOptions) -> Run:
         return await (await self.start(prompt, options)).result()
 

@@ -116,6 +116,10 @@ def log_repair(run_id: str, changes: Sequence[Change]) -> None:
     )
 
 
+def log_validator_failure(state: State, error: Exception) -> None:
+    _log(logging.ERROR, "output", "the answer could not be checked", _trace(error, ()), run_id=state.started.run_id)
+
+
 def log_unrecorded(state: State, entry: Entry, error: Exception) -> None:
     """The log is then the only place that knows how a call ended."""
     call = {"call_id": entry.call_id, "outcome": entry.outcome} if isinstance(entry, CallFinished) else {}

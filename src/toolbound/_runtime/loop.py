@@ -1,7 +1,8 @@
 """The loop: ask the core what comes next, do it, and record what happened."""
 
 import asyncio
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import anyio
@@ -11,6 +12,7 @@ from toolbound._core.entries import Adjusted, CallFinished, Ended, Entry, Replie
 from toolbound._core.events import Progress, Retrying, RoundFinished, ToolFinished
 from toolbound._core.state import State
 from toolbound._core.steps import Ask, Execute, next_step
+from toolbound._core.text import text_of
 from toolbound._journal.base import Lease
 from toolbound._journal.records import Record
 from toolbound._model.request import Request
@@ -20,6 +22,7 @@ from toolbound._runtime.feed import Feed
 from toolbound._runtime.run import Finished, Run
 from toolbound._threads import Interrupt
 from toolbound._tools.guard import Guard
+from toolbound._tools.output import WrongOutput
 from toolbound._tools.redaction import scrub
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ class Loop:
     ) -> None:
         # Imports the SDK, which must not count against the run's time.
         from toolbound._model.asking import Model
+        from toolbound._runtime.tracing import Tracing
 
         settings = engine.settings
         self.state = state
@@ -44,8 +48,11 @@ class Loop:
         self._clock = clock = Clock(state.started.limits.seconds, lease.worked if lease else 0)
         self._recording = asyncio.Lock()
         self._broken: Exception | None = None
+        self._tracing = Tracing(client, state)
         guard = Guard(settings.toolbox, state, deps, clock, engine.threads)
-        self._calls = Calls(guard, settings.approver, self._journal is not None, self._record, self._emit)
+        self._calls = Calls(
+            guard, settings.approver, self._journal is not None, self._record, self._emit, self._tracing.call
+        )
         keys = [key for name in ("api_key", "auth_token") if len(key := getattr(client, name, None) or "") >= 8]
         request = Request(settings.fixed, state, cache=settings.cache, stream=feed is not None)
         emit = feed.put if feed else None
@@ -82,16 +89,11 @@ class Loop:
     async def _drive(self) -> Run:
         run = None
         try:
-            while self.state.ended.status == "running":
-                await self._let_reader_catch_up()
-                match step := next_step(self.state, self._clock.interruption):
-                    case Ask():
-                        await self._record(await self._model.ask(self.state, step.tool_choice, self._retrying))
-                    case Execute():
-                        await self._calls.run(step.calls)
-                    case _:
-                        await self._record(step)
-            run = Run(self.state)
+            with self._tracing.run() if self.state.ended.status == "running" else nullcontext():
+                while self.state.ended.status == "running":
+                    await self._let_reader_catch_up()
+                    await self._take(next_step(self.state, self._clock.interruption))
+            run = Run(self.state, self._engine.settings.output)
             return run
         finally:
             try:
@@ -100,6 +102,35 @@ class Loop:
             finally:
                 if self._feed:
                     self._feed.close(Finished(run) if run else None)
+
+    async def _take(self, step: Ask | Execute | Entry) -> None:
+        match step:
+            case Ask():
+                with self._tracing.round(self._engine.settings.max_tokens):
+                    entry = await self._model.ask(self.state, step.tool_choice, self._retrying)
+                    await self._record(await self._with_typing(entry) if isinstance(entry, Replied) else entry)
+            case Execute():
+                await self._calls.run(step.calls)
+            case CallFinished():
+                with self._tracing.call(step.call_id):
+                    await self._record(step)
+            case _:
+                await self._record(step)
+
+    async def _with_typing(self, reply: Replied) -> Replied:
+        """Note in a reply that could be the answer what keeps it from being one of the wanted type."""
+        output = self._engine.settings.output
+        if output is None or any(block["type"] == "tool_use" for block in reply.content):
+            return reply
+        try:
+            # The type's validators are the application's code, and may block.
+            await self._clock.within(self._engine.threads.call(output.parse, text_of(reply.content)))
+        except WrongOutput as wrong:
+            return replace(reply, mistyped=str(wrong))
+        except Exception as error:
+            log.log_validator_failure(self.state, error)
+            return replace(reply, mistyped="- answer: it could not be checked")
+        return reply
 
     async def _let_reader_catch_up(self) -> None:
         if self._feed and not self._clock.interruption:
@@ -150,6 +181,8 @@ class Loop:
                 self._emit(RoundFinished(entry.stop_reason, entry.usage))
                 if state.verdict == "malformed":
                     self._emit(Retrying("The reply broke a strict schema, and was thrown away."))
+                elif state.verdict == "mistyped":
+                    self._emit(Retrying("The answer does not fit its type."))
             case CallFinished():
                 call = state.calls[entry.call_id]
                 log.log_call(state, call, error)

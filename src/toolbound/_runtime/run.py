@@ -3,7 +3,9 @@
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, Generic, TypeAlias, cast
+
+from typing_extensions import TypeVar
 
 from toolbound._audit.endings import advise, explain
 from toolbound._audit.verify import Report, verify
@@ -12,10 +14,13 @@ from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
 from toolbound._core.values import Call, Failure, Json, Reason, Status, Usage
+from toolbound._tools.output import Output, WrongOutput
 from toolbound.history._reply import without_unfinished_server_calls
 
+OutputT = TypeVar("OutputT", default=Any)
 
-class Run:
+
+class Run(Generic[OutputT]):
     """A run as it stood when it was returned.
 
     Attributes:
@@ -26,8 +31,8 @@ class Run:
         usage: The tokens of all rounds.
     """
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, output: Output | None = None) -> None:
+        self._state, self._output = state, output
         self.id: str = state.started.run_id
         self.status: Status = state.ended.status
         self.reason: Reason | None = state.ended.reason
@@ -43,6 +48,14 @@ class Run:
         if self.status != "answered":
             raise NoAnswer(f"The run has no answer: {explain(self._state.ended)} {advise(self._state.ended)}")
         return self.last_text
+
+    @cached_property
+    def output(self) -> OutputT:
+        """The answer as the agent's `output` type, or None if it has none. Raises `NoAnswer` as `text` does."""
+        try:
+            return cast(OutputT, self._output.parse(self.text) if self._output else None)
+        except WrongOutput as wrong:
+            raise NoAnswer(f"The stored answer does not fit this agent's output type:\n{wrong}") from None
 
     @property
     def pending(self) -> list[Call]:

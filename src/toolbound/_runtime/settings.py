@@ -8,6 +8,7 @@ from toolbound._core.errors import DefinitionError
 from toolbound._core.values import Call, Content, Json, Limits, require_number
 from toolbound._journal.base import Journal
 from toolbound._tools.context import Context
+from toolbound._tools.output import Output
 from toolbound._tools.toolbox import Toolbox
 from toolbound.history._check import scan
 from toolbound.history._values import plain
@@ -37,6 +38,7 @@ class Settings:
     max_tokens: int
     tool_choice: ToolChoice
     thinking: Json | None
+    output: Output | None
     cache: bool
     params: Json
     limits: Limits
@@ -56,6 +58,8 @@ class Settings:
             raise DefinitionError("approver must be a function of (ctx, call).")
         for field in self.params.keys() & _NOT_PARAMS:
             raise DefinitionError(f"params cannot hold `{field}`: {_NOT_PARAMS[field]}.")
+        if self.output and "format" in (self.params.get("output_config") or {}):
+            raise DefinitionError("Pass output= or a format in params, not both.")
         self.check(self.system, self.choice(self.tool_choice))
 
     @property
@@ -71,7 +75,10 @@ class Settings:
             body["tools"] = self.toolbox.definitions
         if self.thinking:
             body["thinking"] = self.thinking
-        return body | {field: value for field, value in self.params.items() if field != "betas"}
+        body |= {field: value for field, value in self.params.items() if field != "betas"}
+        if self.output:
+            body["output_config"] = (body.get("output_config") or {}) | {"format": self.output.format}
+        return body
 
     def choice(self, given: ToolChoice) -> Json | None:
         """The API's object for a tool choice."""

@@ -3,17 +3,17 @@
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import Generic, Self
 
 from toolbound._core.errors import ToolboundError
 from toolbound._runtime.feed import Feed
 from toolbound._runtime.loop import Loop
 from toolbound._runtime.portal import Closed, Portal
-from toolbound._runtime.run import Event, Run
+from toolbound._runtime.run import Event, OutputT, Run
 from toolbound._threads import unwrapping
 
 
-class _Reader:
+class _Reader(Generic[OutputT]):
     _loop: Loop
 
     def __init__(self, start: Callable[[Feed], Awaitable[Loop]]) -> None:
@@ -26,7 +26,7 @@ class _Reader:
         return self._feed is not None and self._loop.task.done()
 
     @property
-    def run(self) -> Run:
+    def run(self) -> Run[OutputT]:
         """The run, once it has ended: after the last event, an early exit or a cancellation."""
         if not self._has_ended:
             raise ToolboundError("The run has not ended. Read the stream to its end, or leave the `with` block.")
@@ -50,7 +50,7 @@ class _Reader:
         await self._loop.stop()
 
 
-class AsyncStream(_Reader):
+class AsyncStream(_Reader[OutputT]):
     """A run's events, for `async with` and `async for`. Leaving the block early cancels the run."""
 
     async def __aenter__(self) -> Self:
@@ -72,7 +72,7 @@ class AsyncStream(_Reader):
         return self._ready.popleft()
 
 
-class Stream(_Reader):
+class Stream(_Reader[OutputT]):
     """A run's events, for `with` and `for`. Leaving the block early cancels the run."""
 
     def __init__(self, start: Callable[[Feed], Awaitable[Loop]], portal: Portal) -> None:

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from types import SimpleNamespace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import docstring_parser
 
@@ -16,8 +16,11 @@ from toolbound._core.text import to_json
 from toolbound._core.values import Json
 from toolbound._tools.context import Context
 from toolbound._tools.redaction import scrub
-from toolbound._tools.validation import InvalidInput
+from toolbound._tools.validation import InvalidInput, Problems
 from toolbound.history._schemas import subschemas
+
+if TYPE_CHECKING:
+    import pydantic
 
 _ARGS_SECTION = re.compile(r"^(?:Args|Arguments|Parameters|Params):[ \t]*\n(?:[ \t]+.*(?:\n|$)|\n)*", re.MULTILINE)
 _CHINESE_HEADING = re.compile(r"^参数[:：][ \t]*$", re.MULTILINE)
@@ -145,6 +148,9 @@ class TypedInput:
             # For `Iterable`, pydantic gives an iterator, which a guard or a first attempt would use up.
             return {name: list(value) if isinstance(value, Iterator) else value for name, value in values.items()}
         except pydantic.ValidationError as error:
-            problems = error.errors(include_url=False, include_input=False)
-            # The application's own validators write some of these messages.
-            raise InvalidInput([(problem["loc"], scrub(problem["msg"])) for problem in problems]) from None
+            raise InvalidInput(problems_of(error)) from None
+
+
+def problems_of(error: "pydantic.ValidationError") -> Problems:
+    # The application's own validators write some of these messages.
+    return [(found["loc"], scrub(found["msg"])) for found in error.errors(include_url=False, include_input=False)]

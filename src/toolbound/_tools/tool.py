@@ -13,6 +13,7 @@ from toolbound._core.entries import InputSchema, ToolFacts
 from toolbound._core.errors import DefinitionError
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._tools.context import Context
+from toolbound._tools.sdk import handler_for, is_sdk_tool
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
 from toolbound._tools.strict import strict_schema
 from toolbound._tools.validation import Validator
@@ -232,6 +233,8 @@ def tool(**options: Unpack[ToolOptions]) -> Callable[[Callable[P, R]], Tool[P, R
 def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOptions]) -> Any:
     """Make a tool of a function. Its schema comes from the type hints, and its description from the docstring.
 
+    It also gives options to a tool that was made with the SDK's `@beta_tool`.
+
     Args:
         effect: `"read"` runs in parallel and is retried. `"idempotent"` is a write that is safe to repeat
             under `ctx.idempotency_key`. `"write"`, the default, is never retried.
@@ -250,4 +253,6 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         return lambda function: tool(function, **options)
     if isinstance(function, Tool):
         raise DefinitionError(f"Tool `{function.name}`: It is a tool already. Give all options to one `@tool`.")
+    if is_sdk_tool(function):
+        return Tool(handler_for(function), dict(function.to_dict()), options)  # type: ignore[attr-defined]
     return Tool(function, None, options)

@@ -17,11 +17,17 @@ _MOST_PROBLEMS = 10
 _CONTAINERS: dict[type, str] = {list: "array", dict: "object"}
 
 
+Problems = Iterable[tuple[Sequence[object], str]]
+
+
+def listed(problems: Problems, whole: str) -> str:
+    lines = (f"- {'.'.join(map(str, path)) or whole}: {what}" for path, what in problems)
+    return "\n".join(shorten(line, 500) for line in islice(lines, _MOST_PROBLEMS))
+
+
 class InvalidInput(Exception):
-    def __init__(self, problems: Iterable[tuple[Sequence[object], str]]) -> None:
-        lines = (f"- {'.'.join(map(str, path)) or 'input'}: {what}" for path, what in problems)
-        shown = (shorten(line, 500) for line in islice(lines, _MOST_PROBLEMS))
-        super().__init__("\n".join(["Invalid input, so the tool was not run:", *shown]))
+    def __init__(self, problems: Problems) -> None:
+        super().__init__(f"Invalid input, so the tool was not run:\n{listed(problems, 'input')}")
 
 
 class Validator:

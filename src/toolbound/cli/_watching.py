@@ -142,7 +142,9 @@ class Watcher(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         """Of the log, keep what the events do not tell. A record comes just ahead of the event that it is about."""
         if record.exc_text:
-            self._notes.append((f"{vars(record)['tool']} raised an exception, which the model does not see:", "red"))
+            self._notes.append(
+                (f"{vars(record).get('tool', 'A validator')} raised an exception, which the model does not see:", "red")
+            )
             self._notes.extend((line, "dim") for line in record.exc_text.split("\n"))
         elif vars(record).get("event") in ("undeclared", "repeat", "adjusted", "repair"):
             self._notes.append((f"note: {record.getMessage().partition(': run_id=')[0]}", "dim"))

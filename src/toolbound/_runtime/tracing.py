@@ -1,0 +1,134 @@
+"""OpenTelemetry spans for a run, its rounds and its calls, under the GenAI conventions.
+
+The SDK makes no span for a request that is posted as ours are, so these are the only ones. They follow the
+client's own `open_telemetry` option: its provider, whether to trace, and whether to record content.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from toolbound._audit.masking import Veil, masked
+from toolbound._core.state import State
+from toolbound._core.text import shorten, text_of, to_json
+from toolbound._core.values import Json, Usage
+
+_MOST_CHARACTERS = 60_000
+
+
+class Tracing:
+    def __init__(self, client: Any, state: State) -> None:
+        options = client.open_telemetry
+        self._state = state
+        self._tracer = trace.get_tracer("toolbound", tracer_provider=options.get("tracer_provider"))
+        self._on: bool = options["traces"]["enabled"]
+        self._content = options["traces"]["content_mode"] == "content"
+        self._client = client
+        self._about: Json = {
+            "gen_ai.provider.name": client._gen_ai_provider_name,
+            "gen_ai.request.model": state.policy.model,
+        }
+        if "conversation_id" in options:
+            self._about["gen_ai.conversation.id"] = options["conversation_id"]
+
+    def run(self) -> AbstractContextManager[None]:
+        return self._run() if self._on else nullcontext()
+
+    def round(self, max_tokens: int) -> AbstractContextManager[None]:
+        return self._round(max_tokens) if self._on else nullcontext()
+
+    def call(self, call_id: str) -> AbstractContextManager[None]:
+        return self._call(call_id) if self._on else nullcontext()
+
+    @contextmanager
+    def _span(self, operation: str, of: str, kind: SpanKind, attributes: Json) -> Iterator[Span]:
+        # An exception's text and traceback may hold secrets, so only its class is recorded.
+        with self._tracer.start_as_current_span(
+            f"{operation} {of}".strip(),
+            kind=kind,
+            attributes={"gen_ai.operation.name": operation, "toolbound.run.id": self._state.started.run_id}
+            | attributes,
+            record_exception=False,
+            set_status_on_exception=False,
+        ) as span:
+            try:
+                yield span
+            except Exception as error:
+                _fail(span, type(error).__name__)
+                raise
+
+    @contextmanager
+    def _run(self) -> Iterator[None]:
+        with self._span("invoke_agent", "", SpanKind.INTERNAL, self._about) as span:
+            # Without a provider, or when the run is not sampled, its rounds and calls cost nothing.
+            self._on = span.is_recording()
+            yield
+            ended = self._state.ended
+            span.set_attributes({"toolbound.run.status": ended.status, "toolbound.run.rounds": self._state.rounds})
+            if ended.reason:
+                _fail(span, ended.reason)
+
+    @contextmanager
+    def _round(self, max_tokens: int) -> Iterator[None]:
+        state, url = self._state, self._client.base_url
+        number, sent = state.rounds + 1, state.messages[-1]
+        where = {"server.address": url.host, "server.port": url.port or (443 if url.scheme == "https" else 80)}
+        attributes = self._about | where | {"gen_ai.request.max_tokens": max_tokens, "toolbound.round": number}
+        with self._span("chat", state.policy.model, SpanKind.CLIENT, attributes) as span:
+            yield
+            reply = state.reply
+            if reply is None or state.rounds < number:
+                _fail(
+                    span, state.ended.error.type if state.ended.error else state.ended.reason or "invalid_request_error"
+                )
+                return
+            facts: Json = {
+                "gen_ai.response.finish_reasons": [str(reply.stop_reason)],
+                "toolbound.attempts": reply.attempts,
+            }
+            span.set_attributes(facts | _tokens(reply.usage))
+            if self._content:
+                veil = Veil(state)
+                said = _message("assistant", veil.text(text_of(reply.content))) | {"finish_reason": reply.stop_reason}
+                span.set_attribute("gen_ai.output.messages", to_json([said]))
+                if asked := text_of(sent["content"]) if sent["role"] == "user" else "":
+                    span.set_attribute("gen_ai.input.messages", to_json([_message("user", veil.text(asked))]))
+
+    @contextmanager
+    def _call(self, call_id: str) -> Iterator[None]:
+        state = self._state
+        # The name of a tool that does not exist is the model's own text.
+        name = name if (name := state.calls[call_id].name) in state.policy.tools else "unknown"
+        attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id, "gen_ai.tool.type": "function"}
+        with self._span("execute_tool", name, SpanKind.INTERNAL, attributes) as span:
+            yield
+            call = state.calls[call_id]
+            span.set_attributes({"toolbound.call.outcome": call.outcome, "toolbound.attempts": call.attempts})
+            if call.outcome not in ("ok", "pending"):
+                _fail(span, str(call.reason))
+            if self._content:
+                shown = masked(state, call)
+                span.set_attribute("gen_ai.tool.call.arguments", shorten(to_json(shown.input), _MOST_CHARACTERS))
+                span.set_attribute("gen_ai.tool.call.result", shorten(text_of(shown.result), _MOST_CHARACTERS))
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)
+
+
+def _tokens(usage: Usage) -> dict[str, int]:
+    """The conventions count cached tokens as input, which the API does not."""
+    return {
+        "gen_ai.usage.input_tokens": usage.total_tokens - usage.output_tokens,
+        "gen_ai.usage.output_tokens": usage.output_tokens,
+        "gen_ai.usage.cache_creation.input_tokens": usage.cache_creation_input_tokens,
+        "gen_ai.usage.cache_read.input_tokens": usage.cache_read_input_tokens,
+    }
+
+
+def _message(role: str, text: str) -> Json:
+    return {"role": role, "parts": [{"type": "text", "content": shorten(text, _MOST_CHARACTERS)}]}

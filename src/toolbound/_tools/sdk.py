@@ -1,0 +1,37 @@
+"""Tools made with the SDK's `@beta_tool` and its kin. They are known by shape, as the SDK is slow to import."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from toolbound._core.errors import ToolError
+from toolbound._core.values import Json
+
+
+def is_sdk_tool(item: object) -> bool:
+    return callable(getattr(item, "to_dict", None)) and callable(getattr(item, "call", None))
+
+
+def handler_for(item: Any) -> Callable[[Json], Any]:
+    async def awaited(input: Json) -> Any:
+        with _translating(item.name):
+            return await item.call(input)
+
+    def called(input: Json) -> Any:
+        with _translating(item.name):
+            return item.call(input)
+
+    return awaited if inspect.iscoroutinefunction(item.call) else called
+
+
+@contextmanager
+def _translating(name: str) -> Iterator[None]:
+    """The SDK's own `ToolError`, and its refusal of input before the function has run, are meant for the model."""
+    try:
+        yield
+    except Exception as error:
+        theirs = any(k.__name__ == "ToolError" and k.__module__.startswith("anthropic.") for k in type(error).__mro__)
+        if theirs or (type(error) is ValueError and str(error).startswith(f"Invalid arguments for function {name}: ")):
+            raise ToolError(str(error)) from error
+        raise

@@ -1,0 +1,77 @@
+import dataclasses
+import datetime
+from typing import Annotated
+
+import pydantic
+import pytest
+
+from toolbound import DefinitionError, NoAnswer, Retrying
+from toolbound.testing import Reply, call
+
+
+class Stock(pydantic.BaseModel):
+    left: Annotated[int, pydantic.Field(ge=0)]
+    counted: datetime.date
+
+
+@dataclasses.dataclass
+class City:
+    name: str
+
+
+class Tree(pydantic.BaseModel):
+    branches: list["Tree"]
+
+
+GOOD = '{"left": 7, "counted": "2026-12-25"}'
+STOCK = Stock(left=7, counted=datetime.date(2026, 12, 25))
+
+
+def test_a_typed_answer_comes_alongside_tools(every):
+    run = every.play(["Checking.", call("lookup")], GOOD, output=Stock, params={"output_config": {"effort": "low"}})
+    assert (run.output, run.text) == (STOCK, GOOD)
+    for request in every.requests:
+        assert (len(request["tools"]), request["output_config"]["effort"]) == (2, "low")
+        assert request["output_config"]["format"]["schema"]["required"] == ["left", "counted"]
+
+
+@pytest.mark.parametrize(("kind", "text", "value"), [(list[City], '[{"name": "北京"}]', [City("北京")]), (int, "0", 0)])
+def test_other_types_work(one, kind, text, value):
+    assert one.play(text, output=kind).output == value
+
+
+@pytest.mark.parametrize(
+    ("bad", "says"),
+    [
+        (GOOD.replace("7", "-1"), "left: Input should be greater"),
+        (GOOD.replace("7", "true"), "left: Input should be a valid integer"),
+        ("Seven.", "answer: Invalid JSON"),
+    ],
+)
+def test_the_model_gets_a_second_try_and_no_third(both, bad, says):
+    assert both.play(bad, GOOD, output=Stock).output == STOCK
+    assert (says in both.told(), any(isinstance(event, Retrying) for event in both.events)) == (True, both.streamed)
+    run = both.play(bad, times=5, output=Stock)
+    assert (run.reason, run.rounds, run.error.type) == ("protocol", 2, "invalid_output")
+    with pytest.raises(NoAnswer, match=says):
+        _ = run.output
+
+
+def test_a_cut_answer_and_a_broken_validator_give_no_output(one, caplog):
+    assert one.play(Reply("7", stop_reason="max_tokens"), output=int).reason == "truncated"
+    run = one.play("7", "7", output=Annotated[int, pydantic.AfterValidator(lambda n: {}[n])])
+    assert (run.reason, "KeyError" in caplog.text, "KeyError" in one.told()) == ("protocol", True, False)
+
+
+def test_a_stored_run_gets_the_agents_type(both, journal):
+    run = both.play(GOOD, output=Stock, journal=journal)
+    assert both.wait(both.agent(output=Stock, journal=journal).get(run.id)).output == STOCK
+    assert both.wait(both.agent(journal=journal).get(run.id)).output is None
+    with pytest.raises(NoAnswer, match="does not fit"):
+        _ = both.wait(both.agent(output=City, journal=journal).get(run.id)).output
+
+
+@pytest.mark.parametrize("kind", [Tree, dict[str, int], object(), {"type": "object"}, "Stock", STOCK])
+def test_a_type_that_the_api_cannot_take_is_refused(one, kind):
+    with pytest.raises(DefinitionError, match="output"):
+        one.agent(output=kind)

@@ -1,0 +1,94 @@
+import json
+
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.trace import StatusCode
+from support import MODEL, use
+
+from toolbound import tool
+from toolbound.testing import HttpError, Reply, call
+
+
+@pytest.fixture
+def spans():
+    exporter, provider = InMemorySpanExporter(), TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    exporter.provider = provider
+    return exporter
+
+
+def traced(harness, spans, **traces):
+    return harness.client(open_telemetry={"tracer_provider": spans.provider, "traces": traces})
+
+
+def test_a_run_its_rounds_and_its_calls_have_one_span_each(every, spans):
+    tracer = spans.provider.get_tracer("app")
+
+    @tool(effect="read")
+    def lookup(sku: str) -> str:
+        """Look."""
+        with tracer.start_as_current_span("query"):
+            return "tool words"
+
+    usage = {"input_tokens": 1, "cache_read_input_tokens": 20, "output_tokens": 3}
+    script = (
+        HttpError(529),
+        Reply("model words", use("a", sku="input words"), use("b", "odd words"), usage=usage),
+        "Done.",
+    )
+    run = every.play(*script, tools=[lookup], client=traced(every, spans))
+    finished = spans.get_finished_spans()
+    names = {span.context.span_id: span.name for span in finished}
+    assert sorted((span.name, span.parent and names[span.parent.span_id]) for span in finished) == [
+        *[(f"chat {MODEL}", "invoke_agent")] * 2,
+        ("execute_tool lookup", "invoke_agent"),
+        ("execute_tool unknown", "invoke_agent"),
+        ("invoke_agent", None),
+        ("query", "execute_tool lookup"),
+    ]
+    assert dict(finished[0].attributes).items() >= {
+        ("gen_ai.operation.name", "chat"),
+        ("gen_ai.provider.name", "anthropic"),
+        ("gen_ai.response.finish_reasons", ("tool_use",)),
+        ("gen_ai.usage.input_tokens", 21),
+        ("toolbound.attempts", 2),
+        ("toolbound.run.id", run.id),
+    }
+    assert [s.attributes["error.type"] for s in finished if s.status.status_code == StatusCode.ERROR] == [
+        "unknown_tool"
+    ]
+    assert not any("words" in span.to_json() or "Go." in span.to_json() for span in finished)
+
+
+def test_the_run_nests_in_the_callers_span_and_failures_are_marked(one, spans):
+    with spans.provider.get_tracer("app").start_as_current_span("request") as outer:
+        one.play(Reply(call("order"), stop_reason="max_tokens"), HttpError(401), client=traced(one, spans))
+    *inner, run, _ = spans.get_finished_spans()
+    assert (run.parent.span_id, run.attributes["error.type"]) == (outer.get_span_context().span_id, "api_error")
+    assert [span.attributes.get("error.type") for span in inner] == [None, "truncated", "authentication_error"]
+
+
+def test_content_is_recorded_when_asked_and_masked(one, spans):
+    pay = tool(lambda card, note: f"charged {card}", name="pay", description="Pay.", sensitive="card")
+    one.play(
+        call("pay", card="62220202", note="茶"),
+        "Paid with 62220202.",
+        tools=[pay],
+        client=traced(one, spans, content_mode="content"),
+    )
+    first, called, second, _ = (span.attributes for span in spans.get_finished_spans())
+    assert json.loads(first["gen_ai.input.messages"]) == [
+        {"role": "user", "parts": [{"type": "text", "content": "Go."}]}
+    ]
+    assert (called["gen_ai.tool.call.arguments"], called["gen_ai.tool.call.result"]) == (
+        '{"card":"***","note":"茶"}',
+        "charged ***",
+    )
+    assert "Paid with ***." in second["gen_ai.output.messages"]
+
+
+def test_the_clients_switch_turns_the_spans_off(one, spans):
+    one.play("Done.", client=traced(one, spans, enabled=False))
+    assert spans.get_finished_spans() == ()
