@@ -155,3 +155,27 @@ def test_list_cancel_and_prune(runs, one, journal):
 def test_a_missing_journal_is_not_created(tmp_path):
     done = cli("runs", "list", cwd=tmp_path)
     assert (done.returncode, "There is no journal" in done.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    "spell", [str, lambda row: f"Found: {json.dumps(row)}", lambda row: f"{json.dumps(row)}\n" * 2]
+)
+def test_a_sensitive_field_is_masked_in_any_text_and_in_later_runs(runs, one, journal, spell):
+    find = tool(
+        lambda: spell({"id_card": SECRETS[1]}), name="find", description="Find.", effect="read", sensitive="id_card"
+    )
+    first = one.play(call("find"), f"It is {SECRETS[1]}.", tools=[find], journal=journal)
+    one.fake.add(f"Still {SECRETS[1]}.")
+    second = one.agent([], journal=journal).run("Again?", after=first.id)
+    shown = runs("show", first.id).stdout + runs("show", second.id).stdout + str(first.verify())
+    assert (SECRETS[1] in shown, "Still ***." in shown) == (False, True)
+
+
+def test_resume_will_not_go_without_the_deps_that_a_run_had(one, journal, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS + "\ndef deps(caller): return 1\n")
+    one.fake.add(HttpError(400), "Done.")
+    one.agent(journal=journal).run("Go.", run_id="r", deps=1)
+    env = {"ANTHROPIC_API_KEY": "dummy-key", "ANTHROPIC_BASE_URL": one.fake.url, "TOOLBOUND_JOURNAL": journal}
+    resume = ["runs", "resume", "r", "--tools", "tools.py"]
+    assert "Give --deps" in cli(*resume, env=env, cwd=tmp_path).stderr
+    assert cli(*resume, "--deps", "tools.py:deps", env=env, cwd=tmp_path).stdout == "Done.\n"

@@ -3,8 +3,10 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
+from crashing import once_free
 from support import BINDING_MODEL, MODEL, THOUGHT, outcomes, use
 
 from toolbound import (
@@ -14,6 +16,7 @@ from toolbound import (
     Context,
     DefinitionError,
     Finished,
+    JournalError,
     Limits,
     NoAnswer,
     RunConflict,
@@ -21,6 +24,7 @@ from toolbound import (
     TransientError,
     tool,
 )
+from toolbound._runtime.opening import open_run
 from toolbound.testing import HttpError, Reply, call
 
 OK = ("ok", None)
@@ -163,10 +167,12 @@ def test_a_run_keeps_its_system_prompt_and_limits_under_a_changed_agent(both, jo
         call("lookup"),
     )
     run = both.ask(both.agent([pay], model=BINDING_MODEL, system="Old.", limits=Limits(rounds=2), journal=journal))
-    changed = both.agent(model=BINDING_MODEL, system="New.", journal=journal)
+    changed = both.agent([pay, both.shop.lookup], model=BINDING_MODEL, system="New.", journal=journal)
     both.wait(changed.approve(run.id, "p", by="ops"))
+    with pytest.raises(RunConflict, match="must call `pay`"):
+        both.resume(both.agent(journal=journal), run)
     done = both.resume(changed, run)
-    assert (done.reason, outcomes(done)[0], paid) == ("max_rounds", ("invalid", "unknown_tool"), [])
+    assert (done.reason, outcomes(done)[0], paid) == ("max_rounds", OK, [(500, None)])
     assert (both.requests[-1]["system"], both.wait(changed.get(run.id)).messages) == ("Old.", done.messages)
 
 
@@ -329,3 +335,52 @@ def test_an_unknown_run_is_not_found(both, journal, run_id):
 def test_without_a_journal_nothing_can_be_got():
     with pytest.raises(DefinitionError, match="needs a journal"):
         Agent(MODEL).get("r")
+
+
+def test_a_cancel_is_not_lost_to_an_api_failure(both, journal, elsewhere):
+    both.fake.add(lambda request: elsewhere.cancel("r") and HttpError(400))
+    agent = both.agent(journal=journal)
+    assert [both.ask(agent, run_id="r").reason for _ in range(2)] == ["cancelled"] * 2
+
+
+def test_a_write_is_not_retried_once_cancel_has_returned(both, journal, elsewhere):
+    @tool(effect="idempotent")
+    def flaky(ctx: Context) -> None:
+        """Fail, after someone has cancelled."""
+        elsewhere.cancel(ctx.run_id)
+        raise TransientError
+
+    run = both.play(call("flaky"), tools=[flaky], journal=journal)
+    assert (run.reason, run.calls[0].attempts) == ("cancelled", 1)
+
+
+def test_a_run_that_was_continued_cannot_also_be_resumed(both, journal):
+    agent = both.agent(journal=journal)
+    both.fake.add(HttpError(400), call("order"), "Done.")
+    failed = both.ask(agent)
+    both.ask(agent, "Again.", after=failed)
+    assert (both.resume(agent, failed).reason, len(both.shop.orders)) == ("cancelled", 1)
+
+
+def test_the_approver_hears_that_a_waiting_call_repeats_its_sibling(one, journal, pay):
+    run = one.play([call("pay", amount=500)] * 2, tools=[pay], journal=journal)
+    assert [c.reason for c in run.pending] == ["approval_required", "repeated_write"]
+
+
+def test_the_same_id_with_another_history_is_an_error(one, journal):
+    agent = one.agent(journal=journal)
+    one.fake.add("Ordered A.")
+    agent.run("Yes.", run_id="r", history=[{"role": "assistant", "content": "Order A?"}])
+    with pytest.raises(RunConflict):
+        agent.run("Yes.", run_id="r", history=[{"role": "assistant", "content": "Order B?"}])
+
+
+def test_a_lease_that_could_not_be_let_go_of_is_let_go_of_later(one, journal, elsewhere, monkeypatch):
+    ours = one.agent(journal=journal)._engine.journal
+    leases = [ours.create(open_run(elsewhere._engine.settings, "Go.", {"run_id": name}, ())) for name in "ab"]
+    with monkeypatch.context() as patched:
+        patched.setattr(ours, "_transaction", Mock(side_effect=JournalError))
+        ours.release(leases[0])
+    one.fake.add("Done.")
+    assert once_free(lambda: elsewhere.resume("a"), 30).text == "Done."
+    ours.release(leases[1])

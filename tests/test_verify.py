@@ -47,6 +47,16 @@ def statuses(run):
         ({"low": 3, "high": 5}, "3-5 days, 3x5, 5kg, USD5", []),
         ({"at": "2026-12-25T10:30:00Z"}, "2026年12月25日 10:30, not December 26", ["26"]),
         ({"version": "1.2.3"}, "1.2.3, not 1.2", ["1.2"]),
+        ({"stock": 5, "rate": 0.012}, "5万件, $5 million, 0 left", ["5万", "5 million", "0"]),
+        ({"n": 149}, "已预约100件", ["100"]),
+        ({"n": 1400}, "exactly 1,000, or about 1,000", ["1,000"]),
+        (["123-ABC", "00456"], "123-ABC and 123-XYZ, 456", ["123-XYZ", "456"]),
+        ({"at": "2026-12-25T15:30:07"}, "At 3:30 PM on Dec 25, 2026 (下午3点30分), 7 were left", ["7"]),
+        ([3, 5, 100, 200], "3天-5天，100美元-200美元", []),
+        ({"n": 1234}, "约为1200，1200多，over 1,200", []),
+        ({"n": 12000}, "1万2千", []),
+        ({"sku": "DEMO-001"}, "Step 1: _DEMO-001_。第2步：1. 查；2. 买", []),
+        ("sku,n,price\nA,7,250", "7 at 250, not 7250", ["7250"]),
         ({"ok": True}, "1", ["1"]),
         ({"a": 3, "b": 4}, "3 + 4 = 7", ["7"]),
         ([IMAGE], "4 or 64", ["4", "64"]),
@@ -116,3 +126,9 @@ def test_a_record_that_breaks_a_promise_fails_its_check(one, journal, old, new, 
     with agent._engine.journal._transaction(write=True) as execute:
         execute("UPDATE entries SET body = replace(body, ?, ?)", [old, new])
     assert [name for name, status in statuses(agent.get("r")).items() if status == "failed"] == [check]
+
+
+def test_an_unknown_write_earlier_in_the_conversation_is_pointed_out(one):
+    first = one.play(call("give"), "Hm.", tools=[giving(TransientError(), effect="write")])
+    one.fake.add("Your order is placed.")
+    assert statuses(one.ask(one.agent(), after=first))["writes"] == "note"

@@ -11,14 +11,29 @@ from toolbound._core.text import parse_container
 _FULL_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {ord("−"): ord("-")}
 _SCALES = {"千": 3, "万": 4, "百万": 6, "千万": 7, "亿": 8, "万亿": 12, "k": 3, "K": 3, "M": 6, "B": 9}
 _SCALES |= {"thousand": 3, "million": 6, "billion": 9, "%": -2, "percent": -2}
-_LIST_NUMBER = re.compile(r"^[ \t>#*_-]*(?:\(\d{1,3}\)|\d{1,3}(?:\.(?=[ \t*]+\S|[^\x00-\x7f])|[)、]))", re.MULTILINE)
-_ROUGHLY = re.compile(r"(?:about|around|approx\w*\.?|roughly|nearly|almost|[约近~≈]|大概)\W{0,3}$", re.IGNORECASE)
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*\.?"
+
+_NUMBERING = re.compile(
+    r"(?:^[ \t>#*_-]*|(?<=[;:。]) ?(?<!\d:))(?:\(\d{1,3}\)|\d{1,3}(?:\.(?=[ \t*]+\S|[^\x00-\x7f])|\)))"
+    r"|^[ \t>#*_-]*\d{1,3}、|\bStep \d+|第\d+步|\d\ufe0f?\u20e3",
+    re.MULTILINE,
+)
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d:?\d\d)?)?")
+_TIME_BEFORE = re.compile(rf"(?:\d[:/.-]|\d[点时]|\dT|{_MONTH} (?:\d+\w*, )?|\b(?:in|since|the) )$")
+_TIME_AFTER = re.compile(rf"[:/-]\d|[年月日号点时]| ?[AaPp]\.?[Mm]\b|st\b|nd\b|rd\b|th\b| {_MONTH}")
+_ROUGH_BEFORE = re.compile(
+    r"(?:about|around|approx\w*\.?|roughly|nearly|almost|over|under|than|[~≈]|大概|超过|(?<![预合签条契解违节邀])约"
+    r"|(?<![最附靠邻])近)[为有是]?\W{0,3}$",
+    re.IGNORECASE,
+)
+_ROUGH_AFTER = re.compile(r"[多余+]|.{0,2}左右")
 _TOKEN = re.compile(
     # What joins a number without making a name of it: USD100, 3x4, 2026-01-02T10:00.
     r"(?:USD|RMB|CNY|EUR|GBP|JPY|HKD|(?<=\d)[xT])(?=\d)"
-    r"|(?P<name>[A-Za-z]\w*(?:-\w+)*|\d+(?:\.\d+){2,}|(?!\d+[eE]\d{1,2}\b|\d+[xT]\d)\d+[A-Za-z]+\d\w*(?:-\w+)*"
-    r"|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})"
-    r"|(?P<sign>(?<![\w.%)-])-[$¥€£]?|零下|负)?"
+    r"|(?P<name>[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|[A-Za-z][A-Za-z0-9]*(?:[-_][A-Za-z0-9]+)*|\d+(?:\.\d+){2,}"
+    r"|\d+-[A-Z]{2,}[\w-]*|0\d{2,}\b|(?!\d+[eE]\d{1,2}\b|\d+[xT]\d)\d+[A-Za-z]+\d\w*(?:-\w+)*)"
+    # A dash after a number and its unit, as in 3天-5天, is a range.
+    r"|(?P<sign>(?<![\w.%)-])(?<!\d[^\x00-\x7f])(?<!\d[^\x00-\x7f]{2})-[$¥€£]?|零下|负)?"
     r"(?P<number>(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:[eE][-+]?\d{1,2}\b)?|(?<![\w.\x80-\uffff])\.\d+)"
     r"(?P<scale> ?(?:万亿|百万|千万|[万亿%]|千(?![克米瓦卡])|(?:thousand|million|billion|percent)\b)|[kKMB]\b)?",
     re.ASCII,
@@ -32,24 +47,31 @@ class Figure(NamedTuple):
     value: Decimal | None = None
     step: Decimal = Decimal(0)
     scale: int = 0
+    is_time: bool = False
 
 
 def figures(text: str, *, in_answer: bool = False) -> Iterator[Figure]:
     # Between ASCII digits a full-width comma parts a list, and marks no thousands.
     text = re.sub(r"(?<=[0-9])，", ", ", text).translate(_FULL_WIDTH)
-    text = re.sub(r"\bminus (?=\d)", "-", _LIST_NUMBER.sub("", text) if in_answer else text)
+    text = re.sub(r"\bminus (?=\d)", "-", _NUMBERING.sub(" ", text) if in_answer else text)
+    text = re.sub(r"\b(\d{1,9})万(\d)千", r"\1.\2万", text, flags=re.ASCII)
     for found in _TOKEN.finditer(text):
         if found["name"] and any(map(str.isdigit, found["name"])):
             yield Figure(found["name"])
         elif found["number"] and len(found["number"]) > 100:
             yield Figure(found["number"])
         elif found["number"]:
-            value = Decimal(("-" if found["sign"] else "") + found["number"].replace(",", ""))
-            # The zeros of 1,200 are exact unless the answer says that they are not.
-            before = text[max(found.start() - 20, 0) : found.start()] if in_answer else ""
-            rough = _ROUGHLY.search(before) or "左右" in text[found.end() : found.end() + 4]
-            place = int((value.normalize() if rough and value else value).as_tuple().exponent)
-            yield Figure(found[0], value, Decimal(5).scaleb(place - 1), _SCALES.get((found["scale"] or "").strip(), 0))
+            yield _number(found, text[max(found.start() - 20, 0) : found.start()] if in_answer else "")
+
+
+def _number(found: re.Match[str], before: str) -> Figure:
+    value = Decimal(("-" if found["sign"] else "") + found["number"].replace(",", ""))
+    # The zeros of 1,200 are exact unless the answer says that they are not, and nothing is rounded to 0.
+    rough = _ROUGH_BEFORE.search(before) or _ROUGH_AFTER.match(found.string, found.end())
+    place = int((value.normalize() if rough else value).as_tuple().exponent)
+    step = Decimal(5).scaleb(place - 1) if value else Decimal(0)
+    is_time = bool(_TIME_BEFORE.search(before) or _TIME_AFTER.match(found.string, found.end()))
+    return Figure(found[0], value, step, _SCALES.get((found["scale"] or "").strip(), 0), is_time)
 
 
 class Evidence:
@@ -58,37 +80,46 @@ class Evidence:
     def __init__(self, sources: Iterable[Any]) -> None:
         self._names: set[str] = set()
         self._values: list[Decimal] = []
+        # Kept apart, or any `updated_at` would vouch for half a dozen small numbers.
+        self._times: set[int] = set()
         for source in sources:
             self._add(source)
         self._values.sort()
 
     def _add(self, source: Any) -> None:
-        if isinstance(source, dict):
-            for key, item in source.items():
-                self._add(key)
-                self._add(item)
-        elif isinstance(source, list):
-            for item in source:
+        # As text, the list [1,250] would read as one number.
+        if isinstance(source, str) and (parsed := parse_container(source)) is not None:
+            source = parsed
+        if isinstance(source, dict | list):
+            for item in [*source, *source.values()] if isinstance(source, dict) else source:
                 self._add(item)
         elif isinstance(source, str):
-            # As text, the list [1,250] would read as one number.
-            if (parsed := parse_container(source)) is not None:
-                return self._add(parsed)
-            for figure in figures(source):
-                if figure.value is None:
-                    self._names.add(figure.text.lower())
-                else:
-                    self._values += {figure.value, figure.value.scaleb(figure.scale) if figure.scale else figure.value}
+            self._add_text(source)
         elif isinstance(source, int | float) and not isinstance(source, bool):
             self._values.append(Decimal(str(source)))
-        return None
+
+    def _add_text(self, text: str) -> None:
+        for stamp in _TIMESTAMP.findall(text):
+            parts = [int(part) for part in re.findall(r"\d{1,4}", stamp)[:6]]
+            self._times.update(parts, [(hour - 1) % 12 + 1 for hour in parts[3:4]])
+        # A comma with no space after a word shows CSV, in which commas part the fields.
+        if re.search(r"^[^\s,]*[^\s\d,],[^\s,]", text, re.MULTILINE) and '"' not in text:
+            text = text.replace(",", ", ")
+        for figure in figures(_TIMESTAMP.sub(" ", text)):
+            if figure.value is None:
+                self._names.add(figure.text.lower())
+            else:
+                self._values += {figure.value, figure.value.scaleb(figure.scale) if figure.scale else figure.value}
 
     def supports(self, figure: Figure) -> bool:
         if figure.value is None:
             return figure.text.lower() in self._names
-        # "15%" may come from 15 or from 0.15, and "1.2万" from 12,345 or from a column that counts in 万.
+        if figure.is_time and figure.value in self._times:
+            return True
+        # "15%" may come from 15 as well as from 0.15.
         with localcontext(prec=300):
-            return any(self._near(figure.value.scaleb(n), figure.step.scaleb(n)) for n in {0, figure.scale})
+            scales = {figure.scale, max(figure.scale, 0)}
+            return any(self._near(figure.value.scaleb(n), figure.step.scaleb(n)) for n in scales)
 
     def _near(self, value: Decimal, step: Decimal) -> bool:
         first = bisect_left(self._values, value - step)

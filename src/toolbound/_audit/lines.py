@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from toolbound._core.text import printable_json
+from toolbound._core.text import counted, printable_json
 from toolbound._core.values import Json
 
 Tone = Literal["model", "good", "bad", "wary", "plain"]
@@ -36,7 +36,11 @@ def status_tone(status: str) -> Tone:
 
 
 def headline(view: Json) -> list[str]:
-    counts = [f"{view['rounds']} rounds", f"{len(view['calls'])} calls", f"{duration(view['seconds'])} of work"]
+    counts = [
+        counted(view["rounds"], "round"),
+        counted(len(view["calls"]), "call"),
+        f"{duration(view['seconds'])} of work",
+    ]
     origin = [f"{label} {view[key]}" for key, label in (("caller", "for"), ("after", "after")) if view[key]]
     return [" · ".join([view["model"], *origin, view["started"]]), " · ".join([*counts, tokens(view["usage"])])]
 

@@ -7,13 +7,14 @@ from typing import Any
 from toolbound._core.blocks import as_blocks
 from toolbound._core.state import State
 from toolbound._core.values import Call
-from toolbound._tools.redaction import MASK, hidden_values, mask
+from toolbound._tools.redaction import MASK, hidden_values, mask, without_fields
 
 
 def sensitive_fields(state: State, name: str) -> set[str]:
+    if name in state.known_tools:
+        return set(state.known_tools[name].sensitive)
     # A misspelt tool's input is as sensitive as the real one's.
-    tools = [state.known_tools[name]] if name in state.known_tools else state.known_tools.values()
-    return {field for facts in tools for field in facts.sensitive}
+    return {*state.started.inherited_sensitive, *(f for facts in state.known_tools.values() for f in facts.sensitive)}
 
 
 def secrets_in(state: State, call: Call) -> set[str]:
@@ -26,6 +27,11 @@ def masked(state: State, call: Call, known: Collection[str] | None = None) -> Ca
     # Fields cannot be told apart in input that did not parse.
     shown = {"INVALID_JSON": MASK} if "INVALID_JSON" in call.input else mask(call.input, sensitive, known)
     return replace(call, input=shown, result=mask(call.result, sensitive, known))
+
+
+def for_approver(state: State, call: Call) -> Any:
+    """A call's input with fields masked by name alone, so that the model cannot hide text in what looks like a key."""
+    return without_fields(call.input, sensitive_fields(state, call.name))
 
 
 class Veil:

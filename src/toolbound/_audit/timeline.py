@@ -53,16 +53,25 @@ def timeline(records: Sequence[Record], *, reveal: bool = False) -> Json:
     calls = {call["id"]: call for call in view["calls"]}
     steps: list[Json] = []
     rounds = 0
-    for record in records[1:]:
+    for seq, record in enumerate(records):
         rounds += isinstance(record.entry, Replied)
-        if step := _step(record, veil, calls):
+        # A run that was stored for a worker is taken up as its first step, which is no news.
+        if (seq > 1 or not isinstance(record.entry, Resumed)) and (step := _step(record, veil, calls)):
             seconds = step.get("seconds", 0.0)
             start = max(record.worked - seconds, 0.0)
-            steps.append({"at": moment(record.at), "round": rounds, "start": start, "seconds": seconds} | step)
+            steps.append(
+                {"seq": seq, "at": moment(record.at), "round": rounds, "start": start, "seconds": seconds} | step
+            )
     # A write that has started and has no result yet is the first thing that an operator looks for.
     for call in state.unanswered:
         if call.id in state.writes:
-            where = {"at": moment(records[-1].at), "round": rounds, "start": records[-1].worked, "kind": "call"}
+            where = {
+                "seq": None,
+                "at": moment(records[-1].at),
+                "round": rounds,
+                "start": records[-1].worked,
+                "kind": "call",
+            }
             steps.append(where | calls[call.id] | {"reason": "started", "attempts": state.starts[call.id]})
     return view | {
         "model": state.policy.model,

@@ -1,10 +1,11 @@
 """`run.verify()`: holds a run's record to the promises, and its answer to the evidence."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from toolbound._audit.figures import Evidence, figures
+from toolbound._audit.masking import Veil
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.state import State
@@ -48,8 +49,9 @@ class Report:
 def verify(state: State, messages: list[Json]) -> Report:
     answer = state.last_text if state.ended.status == "answered" else None
     evidence = Evidence([_readable(state.started.system), *_sources(messages)] if answer else [])
-    stated = {figure.text: figure for figure in figures(answer or "", in_answer=True)}
-    unsupported = [text for text, figure in stated.items() if not evidence.supports(figure)]
+    found = list(figures(answer or "", in_answer=True))
+    stated = dict.fromkeys(figure.text for figure in found)
+    unsupported = list(dict.fromkeys(figure.text for figure in found if not evidence.supports(figure)))
     if unsupported:
         counted = Check("figures", "failed", f"no tool result or prompt holds {_listed(unsupported)}")
     elif answer is None:
@@ -58,7 +60,8 @@ def verify(state: State, messages: list[Json]) -> Report:
         counted = Check(
             "figures", "ok", f"a tool result or a prompt holds {_listed(stated)}" if stated else "none stated"
         )
-    return Report([_calls(state), _pairing(state, messages), _writes(state), counted, _grounding(state)], unsupported)
+    checks, veil = [_calls(state), _pairing(state, messages), _writes(state), counted, _grounding(state)], Veil(state)
+    return Report([replace(check, message=veil.text(check.message)) for check in checks], unsupported)
 
 
 def _listed(items: Iterable[str]) -> str:
@@ -106,7 +109,9 @@ def _writes(state: State) -> Check:
     groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
     message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)
     none = "none made, in read-only mode" if state.policy.read_only else "none made"
-    return Check("writes", "failed" if unknown or forbidden else "ok", message or none)
+    if earlier := state.unknown_tools.intersection(state.started.doubts.unknown):
+        message = f"{message or none}; earlier in the conversation, an outcome is unknown: {_listed(sorted(earlier))}"
+    return Check("writes", "failed" if unknown or forbidden else "note" if earlier else "ok", message or none)
 
 
 def _grounding(state: State) -> Check:

@@ -51,6 +51,7 @@ class Started:
     """A run begins. `messages` is the conversation so far, and ends with the prompt.
 
     `request` is a digest by which a repeat of the same request is known, and `after` the run that this continues.
+    `inherited_sensitive` names the fields to mask in the earlier runs' calls, whose tools may be gone.
     """
 
     run_id: str
@@ -65,6 +66,8 @@ class Started:
     adjustments: tuple[Adjustment, ...]
     request: str
     after: str | None
+    has_deps: bool = False
+    inherited_sensitive: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -177,6 +180,10 @@ class Ended:
     status: Status
     reason: Reason | None = None
     error: Failure | None = None
+
+    @property
+    def is_resumable(self) -> bool:
+        return self.status in ("running", "waiting") or self.reason == "api_error"
 
 
 Entry: TypeAlias = Started | Resumed | Replied | Noted | Adjusted | Held | Decided | WriteStarted | CallFinished | Ended

@@ -1,5 +1,8 @@
 """The exception tree. Expected endings of a run are values, so none of these describes one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ToolboundError(Exception):
     """The base of every exception that toolbound defines."""
@@ -42,3 +45,13 @@ class PermissionDenied(ToolError):
 
 class QuotaExceeded(ToolError):
     """The service behind the tool is out of quota. The tool is refused for the rest of the run."""
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise DefinitionError(
+            f"This needs toolbound's `{extra}` extra, and {error.name or error} is missing. Install it."
+        ) from None

@@ -102,8 +102,11 @@ class State:
         return [call for call in self.unanswered if call.reason and call.id not in self.decisions]
 
     @property
-    def can_resume(self) -> bool:
-        return self.ended.status in ("running", "waiting") or self.ended.reason == "api_error"
+    def is_due(self) -> bool:
+        """Whether there is work to do now: it is running, or what it waited for has been decided."""
+        return self.ended.status == "running" or (
+            self.ended.status == "waiting" and self.unanswered[0] not in self.held
+        )
 
     @property
     def forcing(self) -> bool:

@@ -34,6 +34,10 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def digest(*values: object) -> str:
     """A fingerprint of JSON values that ignores the order of keys."""
     return hashlib.sha256(_canonical(values).encode()).hexdigest()[:32]

@@ -52,6 +52,8 @@ class Caller:
             raise DefinitionError(f"A caller's id must be printable text, not {id!r}.")
         object.__setattr__(self, "id", id)
         object.__setattr__(self, "scopes", names(scopes))
+        if not all(isinstance(scope, str) and scope.isprintable() for scope in self.scopes):
+            raise DefinitionError(f"A caller's scopes must be printable text, not {scopes!r}.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from toolbound._core.entries import CallFinished, Ended, Entry, Replied, Started
-from toolbound._core.errors import JournalError, RunConflict, RunNotFound
+from toolbound._core.errors import DefinitionError, JournalError, RunConflict, RunNotFound
 from toolbound._core.state import State
 from toolbound._core.text import printable
 from toolbound._journal.forks import watch_forks
@@ -24,6 +24,10 @@ from toolbound._journal.records import Record, decode, encode, fold
 T = TypeVar("T")
 # How soon an owner learns that its run was cancelled from elsewhere.
 PULSE_SECONDS = 0.2
+OUTAGE_SECONDS = 60.0
+# In a list, the reason of a waiting run that has only to be resumed.
+DECIDED = "decided"
+_DUE = f"status IN ('running', 'waiting') AND (status = 'running' OR reason = '{DECIDED}')"
 
 INDEXES = (
     "CREATE INDEX runs_by_status ON runs (status, n)",
@@ -56,7 +60,7 @@ class Summary(NamedTuple):
 
 @dataclass(eq=False)
 class Lease:
-    """`on_cancel` is called, from any thread, once the run is cancelled elsewhere or the lease is lost."""
+    """`on_cancel` is called, from any thread, once the run is cancelled elsewhere."""
 
     run_id: str
     n: int
@@ -64,6 +68,7 @@ class Lease:
     seq: int
     worked: float
     cancelled: bool = False
+    owner: str = ""
     on_cancel: Callable[[], object] | None = None
 
 
@@ -80,6 +85,7 @@ class Journal(ABC):
     def _reset(self) -> None:
         self._lock = threading.RLock()
         self._leases: dict[str, Lease] = {}
+        self._unreleased: set[Lease] = set()
         self._executor = ThreadPoolExecutor(self._threads, "toolbound-journal")
         self._pulse: threading.Thread | None = None
 
@@ -91,7 +97,7 @@ class Journal(ABC):
         """
 
     @abstractmethod
-    def _owner(self) -> str:
+    def _owner(self, execute: Execute) -> str:
         """The name under which this process holds leases."""
 
     @abstractmethod
@@ -102,8 +108,7 @@ class Journal(ABC):
     def _disconnect(self) -> None:
         """The next use connects again."""
 
-    @abstractmethod
-    def _on_idle(self) -> None:
+    def _on_idle(self) -> None:  # noqa: B027 (optional)
         """The last lease is gone."""
 
     def _on_pulse(self) -> None:  # noqa: B027 (optional)
@@ -137,7 +142,20 @@ class Journal(ABC):
         with self._transaction(write=False) as execute:
             return [Summary(*row) for row in execute(query, [*given.values(), limit]).fetchall()]
 
+    def due(self, before: float, unowned_only: bool) -> list[str]:
+        """The runs that have work to do, oldest first, and have not changed hands since a time."""
+        unowned = " AND owner IS NULL" if unowned_only else ""
+        query = f"SELECT id FROM runs WHERE {_DUE} AND updated < ?{unowned} ORDER BY n"
+        with self._transaction(write=False) as execute:
+            return [run_id for (run_id,) in execute(query, [before]).fetchall() if run_id not in self._leases]
+
+    def count_running(self) -> int:
+        with self._transaction(write=False) as execute:
+            return int(execute("SELECT count(*) FROM runs WHERE status = 'running'", []).fetchone()[0])
+
     def _row(self, execute: Execute, run_id: str, columns: str, lock: str = "") -> Any:
+        if not isinstance(run_id, str):
+            raise DefinitionError(f"Give the run's id as text, such as run.id, not a {type(run_id).__name__}.")
         # An id that could never be stored must not reach the database either.
         row = (
             printable(run_id) == run_id
@@ -153,8 +171,8 @@ class Journal(ABC):
 
     # Writing
 
-    def create(self, started: Started) -> Lease | None:
-        """None if there is a run with that id already."""
+    def create(self, started: Started, *, keep: bool = True) -> Lease | None:
+        """None if there is a run with that id already. Without `keep` it is left for anyone to take up."""
         record, caller = Record(started, 0.0), started.caller and started.caller.id
         with self._leasing(started.run_id) as leased, self._transaction(write=True) as execute:
             row = execute(
@@ -165,10 +183,37 @@ class Journal(ABC):
             if not row:
                 return None
             self._insert(execute, row[0], 0, [record])
-            return leased(execute, Lease(started.run_id, row[0], 1, 1, 0.0))
+            lease = Lease(started.run_id, row[0], 1, 1, 0.0)
+            return leased(execute, lease) if keep else lease
 
     def append(self, lease: Lease, record: Record, state: State, *, unless_cancelled: bool = False) -> bool:
         """Store a record, and say whether it was stored. An ending also ends the lease."""
+        give_up, again = time.monotonic() + OUTAGE_SECONDS, False
+        while True:
+            try:
+                # A connection can break after the commit and before its answer.
+                if not (again and self._holds(lease, record)) and not self._append(
+                    lease, record, state, unless_cancelled
+                ):
+                    return False
+                break
+            except Unreachable:
+                # To give up would turn a write's result into an unknown outcome, so a restart is waited out.
+                if time.monotonic() > give_up:
+                    raise
+                again = True
+                time.sleep(PULSE_SECONDS)
+        lease.seq += 1
+        if isinstance(record.entry, Ended):
+            self._forget(lease)
+        return True
+
+    def _holds(self, lease: Lease, record: Record) -> bool:
+        with self._transaction(write=False) as execute:
+            row = execute("SELECT body FROM entries WHERE run = ? AND seq = ?", [lease.n, lease.seq]).fetchone()
+        return bool(row and row[0] == encode(record))
+
+    def _append(self, lease: Lease, record: Record, state: State, unless_cancelled: bool) -> bool:
         # To lose a reply or a read's result in a power cut only means getting it again, so they are not flushed.
         entry = record.entry
         flush = not (
@@ -184,9 +229,6 @@ class Journal(ABC):
             self._insert(execute, lease.n, lease.seq, [record])
             if isinstance(entry, Ended):
                 self._sum_up(execute, lease.n, entry, state)
-        lease.seq += 1
-        if isinstance(entry, Ended):
-            self._forget(lease)
         return True
 
     def amend(
@@ -222,9 +264,20 @@ class Journal(ABC):
         """Let go of a run that has not ended, so that another process can take it up."""
         if self._leases.get(lease.run_id) is not lease:
             return
-        with suppress(JournalError), self._transaction(write=True) as execute:
-            execute("UPDATE runs SET owner = NULL WHERE n = ? AND epoch = ?", [lease.n, lease.epoch])
+        self._unreleased.add(lease)
+        with suppress(JournalError):
+            self._release_all()
         self._forget(lease)
+
+    def _release_all(self) -> None:
+        """What fails here is tried again at each pulse, for as long as our other leases make us look alive."""
+        for lease in list(self._unreleased):
+            with self._transaction(write=True) as execute:
+                execute(
+                    "UPDATE runs SET owner = NULL WHERE n = ? AND epoch = ? AND owner = ?",
+                    [lease.n, lease.epoch, lease.owner],
+                )
+            self._unreleased.discard(lease)
 
     def prune(self, before: float, *, dry_run: bool = False) -> int:
         """Delete the runs that ended before a time, in batches so that live runs can go on writing."""
@@ -255,7 +308,7 @@ class Journal(ABC):
             "epoch = epoch + 1, cancel = cancel * ? WHERE n = ?",
             [
                 ended.status,
-                ended.reason,
+                DECIDED if ended is state.ended and ended.status == "waiting" and state.is_due else ended.reason,
                 time.time(),
                 state.rounds,
                 state.usage.total_tokens,
@@ -279,17 +332,20 @@ class Journal(ABC):
             with self._lock:
                 taken.append(lease)
                 self._leases[run_id] = lease
-                owner = self._owner()
                 if self._pulse is None:
                     self._pulse = threading.Thread(target=self._beat, name="toolbound-pulse", daemon=True)
                     self._pulse.start()
-            execute("UPDATE runs SET owner = ?, epoch = ? WHERE n = ?", [owner, lease.epoch, lease.n])
+            lease.owner = self._owner(execute)
+            # One that never took effect may have had this epoch, and letting go of it would let go of this.
+            self._unreleased -= {old for old in list(self._unreleased) if old.n == lease.n}
+            execute("UPDATE runs SET owner = ?, epoch = ? WHERE n = ?", [lease.owner, lease.epoch, lease.n])
             return lease
 
         try:
             yield take
         except BaseException:
             for lease in taken:
+                self._unreleased.add(lease)
                 self._forget(lease)
             raise
 
@@ -310,6 +366,7 @@ class Journal(ABC):
                     return
             with suppress(JournalError):
                 self._on_pulse()
+                self._release_all()
                 with self._transaction(write=False) as execute:
                     cancelled = execute("SELECT id FROM runs WHERE cancel = 1", []).fetchall()
                 for (run_id,) in cancelled:
@@ -329,3 +386,7 @@ class Journal(ABC):
 
 class RunHeld(RunConflict):
     """The conflict is only that another owner is at work."""
+
+
+class Unreachable(JournalError):
+    """The database may be back soon."""

@@ -124,10 +124,18 @@ class SqliteJournal(Journal):
                 self._connection.close()
                 self._connection = None
 
+    def prune(self, before: float, *, dry_run: bool = False) -> int:
+        count = super().prune(before, dry_run=dry_run)
+        # The write-ahead log still holds the deleted conversations.
+        with self._lock, suppress(sqlite3.Error):
+            if self._connection and not dry_run:
+                self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        return count
+
     def _life_path(self, owner: str) -> Path:
         return self._path.with_name(f"{self._path.name}-owner-{owner}")
 
-    def _owner(self) -> str:
+    def _owner(self, execute: Execute) -> str:
         # SQLite's own locks, since they work on every system and a forked child does not inherit them.
         if self._life is None:
             owner = uuid.uuid4().hex

@@ -57,7 +57,11 @@ class Calls:
 
     async def _call(self, call: Call) -> None:
         state, guard = self._state, self.guard
-        earlier_attempts = state.starts[call.id]
+        earlier = state.starts[call.id]
+
+        def start() -> Awaitable[bool]:
+            return self.record(WriteStarted(call.id, cleared.fingerprints))
+
         try:
             self._require_running(call)
             cleared = await guard.check(call)
@@ -65,14 +69,16 @@ class Calls:
                 return
             self._require_running(call)
             guard.require_rate(call, cleared.tool, spend=True)
-            if cleared.fingerprints and not await self.record(WriteStarted(call.id, cleared.fingerprints)):
+            if cleared.fingerprints and not await start():
                 raise interrupted(call, "cancelled")
         except Refused as refused:
             await self.record(unstarted(state, refused.entry), refused.__cause__)
             return
         self.emit(ToolStarted(call))
         from_code = is_programmatic(state.asked[call.id])
-        entry, error = await execute(cleared, guard.clock, guard.threads, text_only=from_code, earlier=earlier_attempts)
+        entry, error = await execute(
+            cleared, guard.clock, guard.threads, text_only=from_code, earlier=earlier, start_again=start
+        )
         await self.record(self._with_schema(entry, cleared), error)
 
     def _with_schema(self, entry: CallFinished, cleared: Cleared) -> CallFinished:
@@ -126,10 +132,14 @@ class Calls:
     async def _wait(self) -> None:
         """Hold the reply's other doubtful calls too, so that whoever decides sees them all at once."""
         state = self._state
+        ahead: set[str] = set()
         for call in state.unanswered:
-            if not call.reason and not reason_to_skip(state, call):
-                with suppress(Refused):
-                    if doubt := (await self.guard.check(call)).doubt:
+            with suppress(Refused):
+                if not reason_to_skip(state, call):
+                    cleared = await self.guard.check(call)
+                    is_twin = cleared.tool._rules.approval is not False and ahead.intersection(cleared.fingerprints)
+                    ahead.update(cleared.fingerprints)
+                    if not call.reason and (doubt := "repeated_write" if is_twin else cleared.doubt):
                         await self._hold(call, doubt)
         if not self.guard.clock.interruption:
             await self.record(Ended("waiting"))

@@ -7,8 +7,8 @@ from functools import partial
 
 import anyio
 
-from toolbound._core.entries import Adjustment, Started
-from toolbound._core.errors import DefinitionError, ToolboundError
+from toolbound._core.entries import Adjustment, Entry, Started
+from toolbound._core.errors import DefinitionError, RunConflict, ToolboundError
 from toolbound._core.state import State
 from toolbound._core.values import Call, Caller
 from toolbound._journal.base import Journal, Lease
@@ -49,20 +49,52 @@ class Engine:
     async def resume(self, run_id: str, deps: object, caller: Caller | None) -> Run:
         return await (await self.take_up(run_id, deps, caller)).result()
 
+    async def ready(self, *, needs_client: bool = True) -> None:
+        """Fail now, rather than in the first run, if there is no key or the journal cannot be used."""
+        if needs_client:
+            self._clients.get()
+        await self.journal.off_loop(self.journal.latest, 1)
+
     async def start(self, prompt: Prompt, options: RunOptions, feed: Feed | None = None) -> Loop:
-        after = options.get("after")
-        # A run that had not ended may have done so since it was returned.
-        if isinstance(after, str) or (self.settings.journal and isinstance(after, Run) and after._state.can_resume):
-            run_id = after if isinstance(after, str) else after.id
-            options = options | {"after": await self.journal.off_loop(stored.get, self.journal, run_id)}
-        started = open_run(self.settings, prompt, options, self._learned)
+        started = await self._open(prompt, options)
         if self.settings.journal is None:
             return self._launch(State(started), None, self._clients.get(), options.get("deps"), feed)
         return await self._launch_stored(partial(self._claim, started), options.get("deps"), feed)
 
-    async def take_up(self, run_id: str, deps: object, caller: Caller | None, feed: Feed | None = None) -> Loop:
-        reopen = partial(reopen_run, self.settings, caller, self._learned)
+    async def submit(self, prompt: Prompt, options: RunOptions) -> tuple[State, bool]:
+        """Store a run for any worker to take up. Also says whether it is new, or a request that was made before."""
+        started = await self._open(prompt, options)
+        if await self.journal.off_loop(partial(self.journal.create, started, keep=False)):
+            return State(started), True
+        earlier = await self.journal.off_loop(stored.get, self.journal, started.run_id)
+        require_same_request(started, earlier)
+        return earlier._state, False
+
+    async def take_up(
+        self, run_id: str, deps: object, caller: Caller | None, feed: Feed | None = None, *, only_due: bool = False
+    ) -> Loop:
+        """With `only_due`, a run that the API stopped is left so: a stray wake-up must not revive it."""
+
+        def reopen(state: State) -> list[Entry]:
+            return reopen_run(self.settings, caller, self._learned, state) if state.is_due or not only_due else []
+
         return await self._launch_stored(lambda: self.journal.amend(run_id, reopen, keep=True), deps, feed)
+
+    async def _open(self, prompt: Prompt, options: RunOptions) -> Started:
+        after, journal = options.get("after"), self.settings.journal
+        # A run that could be resumed may have been since it was returned.
+        if journal and isinstance(after, Run) and after._state.ended.is_resumable:
+            after = after.id
+        if not isinstance(after, str):
+            return open_run(self.settings, prompt, options, self._learned)
+        earlier = await self.journal.off_loop(stored.get, self.journal, after)
+        started = open_run(self.settings, prompt, options | {"after": earlier}, self._learned)
+        # If it could be both continued and resumed, each of the two might make the same write.
+        if earlier.reason == "api_error":
+            closed = await self.journal.off_loop(stored.close, self.journal, after)
+            if closed.rounds != earlier.rounds:
+                raise RunConflict(f"Run {after} has just been resumed. Get it again.")
+        return started
 
     def _claim(self, started: Started) -> tuple[State, Lease | None]:
         """A new run, or the stored one if this is a request that has been made before."""

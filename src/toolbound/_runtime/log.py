@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from toolbound._audit.masking import masked, secrets_in
 from toolbound._core.entries import Adjusted, CallFinished, Entry, Replied
+from toolbound._core.errors import ToolboundError
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, to_json
 from toolbound._core.values import Call
@@ -118,6 +119,19 @@ def log_repair(run_id: str, changes: Sequence[Change]) -> None:
 
 def log_validator_failure(state: State, error: Exception) -> None:
     _log(logging.ERROR, "output", "the answer could not be checked", _trace(error, ()), run_id=state.started.run_id)
+
+
+def log_dispatch(summary: str, run_id: str | None, error: Exception, secrets: Collection[str] = ()) -> None:
+    """Our own errors explain themselves, and any other needs its traceback."""
+    trace = None if isinstance(error, ToolboundError | TimeoutError) else _trace(error, secrets)
+    _log(
+        logging.ERROR,
+        "dispatch",
+        summary,
+        trace,
+        run_id=run_id,
+        error=scrub(f"{type(error).__name__}: {error}", secrets),
+    )
 
 
 def log_unrecorded(state: State, entry: Entry, error: Exception) -> None:

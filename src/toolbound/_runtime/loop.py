@@ -29,6 +29,10 @@ if TYPE_CHECKING:
     from toolbound._runtime.engine import Engine
 
 
+class Suspended(Exception):
+    """The run was handed back unfinished."""
+
+
 class Loop:
     """Drives one run in a task of its own, which the caller's cancellation stops only between steps.
 
@@ -47,6 +51,7 @@ class Loop:
         self._engine, self._journal, self._lease, self._feed = engine, settings.journal, lease, feed
         self._clock = clock = Clock(state.started.limits.seconds, lease.worked if lease else 0)
         self._recording = asyncio.Lock()
+        self._suspending = False
         self._broken: Exception | None = None
         self._tracing = Tracing(client, state)
         guard = Guard(settings.toolbox, state, deps, clock, engine.threads)
@@ -85,6 +90,13 @@ class Loop:
         # Frameworks built on anyio cancel again at every await.
         with anyio.CancelScope(shield=True):
             await asyncio.wait([self.task])
+
+    async def suspend(self) -> None:
+        """Stop as `stop` does, but leave the run in the journal as if this process had died between two steps."""
+        self._suspending = True
+        await self.stop()
+        with suppress(Suspended):
+            self.task.result()
 
     async def _drive(self) -> Run:
         run = None
@@ -140,8 +152,11 @@ class Loop:
     async def _record(self, entry: Entry, error: BaseException | None = None) -> bool:
         """Every change to the run goes through here. `error` is an exception that only the log may see.
 
-        False means that the run was cancelled elsewhere, and may neither start a write nor begin to wait.
+        False means that the run was cancelled elsewhere, and may neither start a write nor be left to resume.
         """
+        made = isinstance(entry, CallFinished) and entry.call_id in self.state.writes and entry.outcome != "unknown"
+        if self._suspending and not made:
+            raise Suspended
         async with self._recording:
             if not await self._store(entry):
                 return False
@@ -156,10 +171,8 @@ class Loop:
         # After one failed append nobody knows what the journal holds, so nothing may follow it.
         if self._broken:
             raise self._broken
-        record, optional = (
-            Record(entry, self._clock.worked),
-            isinstance(entry, WriteStarted) or entry == Ended("waiting"),
-        )
+        record = Record(entry, self._clock.worked)
+        optional = isinstance(entry, WriteStarted) or (isinstance(entry, Ended) and entry.is_resumable)
         try:
             stored = await journal.off_loop(
                 lambda: journal.append(lease, record, self.state, unless_cancelled=optional)

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Collection, Iterable
 from typing import Any, TypedDict
 
+from toolbound._audit.masking import sensitive_fields
 from toolbound._core import wording
 from toolbound._core.blocks import WEB_RESULTS, as_blocks
 from toolbound._core.entries import Adjustment, Doubts, Entry, Policy, Resumed, Started, ToolFacts
@@ -74,8 +75,10 @@ def open_run(settings: Settings, prompt: Prompt, options: RunOptions, learned: C
         doubts=Doubts((*inherited.unknown, *seen.unknown), inherited.untrusted or seen.untrusted),
         container=after._state.container if after else None,
         adjustments=_adjustments(settings, learned),
-        request=digest(as_blocks(asked["content"]), after and after.id) if settings.journal else "",
+        request=digest(as_blocks(asked["content"]), after.id if after else history) if settings.journal else "",
         after=after.id if after else None,
+        has_deps=options.get("deps") is not None,
+        inherited_sensitive=tuple(sorted(sensitive_fields(after._state, ""))) if after else (),
     )
 
 
@@ -89,13 +92,14 @@ def reopen_run(settings: Settings, caller: Caller | None, learned: Collection[Ad
     """Resume a stored run under today's agent, unless there is nothing for it to do."""
     run_id = state.started.run_id
     caller = _same_caller(run_id, state.caller, caller)
-    undecided = state.ended.status == "waiting" and state.unanswered[0] in state.held and not settings.approver
-    if not state.can_resume or undecided:
+    if not state.ended.is_resumable or (state.ended.status == "waiting" and not state.is_due and not settings.approver):
         return []
-    forced = state.choice.get("name") if state.choice else None
-    if forced and not any(tool.get("name") == forced for tool in settings.toolbox.definitions):
+    approved = (call for call in state.unanswered if call.id in state.decisions and call.id not in state.writes)
+    needed = [call.name for call in approved if state.decisions[call.id].approved]
+    needed += [state.choice["name"]] if state.choice and "name" in state.choice else []
+    if gone := set(needed) - {tool.get("name") for tool in settings.toolbox.definitions}:
         raise RunConflict(
-            f"Run {run_id} must call `{forced}`, which the agent no longer has. Restore it, or cancel the run."
+            f"Run {run_id} must call `{min(gone)}`, which the agent no longer has. Restore it, or cancel the run."
         )
     state.apply(entry := Resumed(caller=caller, policy=_policy(settings), adjustments=_adjustments(settings, learned)))
     return [entry]

@@ -26,7 +26,7 @@ def decide(journal: Journal, run_id: str, call_id: str, approved: bool, by: str,
             raise RunConflict(f"Call {call_id} was {verb} already, by {printable(earlier.by)}.")
         if call_id not in (waiting := [call.id for call in state.held]):
             those = f"Waiting: {', '.join(waiting)}." if waiting else f"The run is {state.ended.status}."
-            raise RunConflict(f"Call {printable(call_id)} of run {run_id} does not wait for approval. {those}")
+            raise RunConflict(f"Call {printable(str(call_id))} of run {run_id} does not wait for approval. {those}")
         why = whole_characters(str(reason)) if reason else None
         state.apply(
             entry := Decided(call_id, digest(state.asked[call_id]["input"]), approved, whole_characters(by), why)
@@ -40,15 +40,20 @@ def cancel(journal: Journal, run_id: str) -> Run:
     """A run that is held elsewhere is still running when this returns, and starts no write from then on."""
     while True:
         try:
-            return Run(journal.amend(run_id, lambda state: list(_cancelling(state)))[0])
+            return close(journal, run_id)
         except RunHeld:
             if journal.request_cancel(run_id):
                 return get(journal, run_id)
 
 
+def close(journal: Journal, run_id: str) -> Run:
+    """Make sure that a run which nobody holds is never resumed."""
+    return Run(journal.amend(run_id, lambda state: list(_cancelling(state)))[0])
+
+
 def _cancelling(state: State) -> Iterator[Entry]:
     step = None
-    while state.can_resume and not isinstance(step, Ended):
+    while state.ended.is_resumable and not isinstance(step, Ended):
         step = next_step(state, "cancelled")
         assert isinstance(step, CallFinished | Ended)
         state.apply(step)

@@ -3,7 +3,7 @@
 import inspect
 import random
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -25,11 +25,18 @@ _UNCERTAIN = ("timeout", "deadline", "cancelled", "transient", "exception")
 
 
 async def execute(
-    cleared: Cleared, clock: Clock, threads: Threads, *, text_only: bool, earlier: int
+    cleared: Cleared,
+    clock: Clock,
+    threads: Threads,
+    *,
+    text_only: bool,
+    earlier: int,
+    start_again: Callable[[], Awaitable[bool]],
 ) -> tuple[CallFinished, Exception | None]:
     """The call's result, and the exception that the log must hold since the model is not told of it.
 
-    `earlier` is how often processes that have since died started this write.
+    `earlier` is how often processes that have since died started this write. `start_again` records that
+    a write is about to be retried, and says whether it still may be.
     """
     tool, began = cleared.tool, time.monotonic()
     rules, is_write = tool._rules, tool._facts.effect != "read"
@@ -42,7 +49,8 @@ async def execute(
         except Exception as error:
             entry = _failure(cleared, error)
             in_doubt |= is_write and entry.reason in _UNCERTAIN
-            if attempts < most and entry.reason in ("timeout", "transient") and await _back_off(clock, attempts):
+            again = attempts < most and entry.reason in ("timeout", "transient") and await _back_off(clock, attempts)
+            if again and (not is_write or await start_again()):
                 continue
             if in_doubt:
                 entry = replace(entry, outcome="unknown", result=wording.unknown(str(entry.result)))

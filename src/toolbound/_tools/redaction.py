@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from typing import Any
 
 from toolbound._core.text import parse_container, to_json
@@ -45,7 +46,7 @@ def scrub(text: str, known: Collection[str] = ()) -> str:
 
 def mask(value: Any, sensitive: Collection[str], known: Collection[str] = ()) -> Any:
     """A copy of a JSON value without its secret and sensitive fields, at any depth, and with its text scrubbed."""
-    secrets = _with_environment(known)
+    secrets, labelled = _with_environment(known), _labelled(frozenset(sensitive))
 
     def walk(value: Any) -> Any:
         if isinstance(value, dict):
@@ -56,9 +57,17 @@ def mask(value: Any, sensitive: Collection[str], known: Collection[str] = ()) ->
             return MASK if str(value) in known else value
         # A list or an object may arrive as a JSON string, and a result always does.
         parsed = parse_container(value)
-        return _scrub(value, secrets) if parsed is None else to_json(walk(parsed))
+        return _scrub(labelled.sub(rf"\g<1>{MASK}", value), secrets) if parsed is None else to_json(walk(parsed))
 
     return walk(value)
+
+
+@lru_cache(maxsize=256)
+def _labelled(sensitive: frozenset[str]) -> re.Pattern[str]:
+    """A sensitive field in text that is not one JSON value: JSON lines, a `repr`, or an error message."""
+    names = "|".join(re.escape(name).replace("_", "[_-]?") for name in sensitive) or "(?!)"
+    value = r"""("[^"\n]*"|'[^'\n]*'|\[[^\]\n]*\]|\{[^}\n]*\}|[^\s,;&，；。)}]+)"""
+    return re.compile(rf"((?<![A-Za-z0-9])(?:{names}){_IS}){value}", re.IGNORECASE)
 
 
 def _with_environment(known: Collection[str]) -> list[str]:
@@ -76,9 +85,11 @@ def _scrub(text: str, secrets: list[str]) -> str:
 
 
 def without_fields(value: Any, sensitive: Collection[str]) -> Any:
-    """Masks the `sensitive` fields alone. It is for an approver, from whom the model must not be able to hide text."""
+    """Masks whole fields, and scrubs no text."""
     if isinstance(value, dict):
-        return {key: MASK if key in sensitive else without_fields(item, sensitive) for key, item in value.items()}
+        return {
+            key: MASK if _is_hidden(key, sensitive) else without_fields(item, sensitive) for key, item in value.items()
+        }
     return [without_fields(item, sensitive) for item in value] if isinstance(value, list) else value
 
 
@@ -93,6 +104,7 @@ def _is_hidden(key: object, sensitive: Collection[str]) -> bool:
 def hidden_values(value: Any, sensitive: Collection[str], hidden: bool = False) -> Iterator[str]:
     """What `mask` would hide, so that it can also be found where prose repeats it."""
     if isinstance(value, str) and not hidden:
+        yield from hidden_values([v.strip("\"'") for _, v in _labelled(frozenset(sensitive)).findall(value)], (), True)
         value = parse_container(value)
     if isinstance(value, dict):
         for key, item in value.items():

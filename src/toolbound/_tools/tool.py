@@ -126,7 +126,7 @@ class Tool(Generic[P, R]):
             ours = {field.name for field in fields(Rules)}
             rules = self._rules = Rules(**{key: options[key] for key in options.keys() & ours})
             self._scopes = names(rules.scopes)
-            self._rate = _parse_rate(rules.rate)
+            self._rate = None if rules.rate is None else parse_rate(rules.rate)
 
             self._typed: TypedInput | None = None
             if definition is None:
@@ -214,9 +214,7 @@ def _refuse_faults(definition: Json) -> None:
         raise DefinitionError(fault.finding().message)
 
 
-def _parse_rate(rate: str | None) -> "RateLimitItem | None":
-    if rate is None:
-        return None
+def parse_rate(rate: str) -> "RateLimitItem":
     import limits
 
     try:

@@ -9,11 +9,11 @@ import typer
 
 from toolbound import history
 from toolbound._core.errors import DefinitionError
-from toolbound._core.text import shorten
+from toolbound._core.text import counted, shorten
 from toolbound._tools.redaction import mask
 from toolbound.cli._files import back_up, read_bytes, write_file
 from toolbound.cli._options import JsonOption
-from toolbound.cli._terminal import FAILED, MISUSE, counted, print_json, say
+from toolbound.cli._terminal import FAILED, MISUSE, print_json, say
 from toolbound.history._codes import CODES
 from toolbound.history._forms import Unreadable, read_document
 from toolbound.history._models import Restrictions, restrictions

@@ -3,8 +3,9 @@
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
@@ -26,16 +27,27 @@ def load_tools(path: Path) -> list[Any]:
     raise DefinitionError(f"{path} has no tools. Decorate functions with @tool, or list them in TOOLS.")
 
 
-def load_agent(target: str) -> BaseAgent:
+def load_function(target: str) -> Callable[..., Any]:
+    where, module, name = _load_module(target)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if not callable(function):
+        raise DefinitionError(f"{where} has no function named {name}.")
+    return function
+
+
+def _load_module(target: str) -> tuple[str, ModuleType, str]:
     where, _, name = target.rpartition(":")
     if not where or not name.isidentifier():
-        raise DefinitionError(f"An agent is given as module:name, such as app:agent, not {target}.")
+        raise DefinitionError(f"Give it as module:name, such as app:agent, not {target}.")
     if where.endswith(".py"):
-        module = _load_file(Path(where))
-    else:
-        sys.path.insert(0, str(Path.cwd()))
-        with _loading(where):
-            module = importlib.import_module(where)
+        return where, _load_file(Path(where)), name
+    sys.path.insert(0, str(Path.cwd()))
+    with _loading(where):
+        return where, importlib.import_module(where), name
+
+
+def load_agent(target: str) -> BaseAgent:
+    where, module, name = _load_module(target)
     if not isinstance(agent := getattr(module, name, None), BaseAgent):
         found = [key for key, value in vars(module).items() if isinstance(value, BaseAgent)]
         hint = f"Try {where}:{found[0]}." if found else "Define an Agent or an AsyncAgent at its top level."
@@ -43,6 +55,7 @@ def load_agent(target: str) -> BaseAgent:
     return agent
 
 
+@cache
 def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         raise DefinitionError(f"There is no file {path}. Give the path of a Python file.")

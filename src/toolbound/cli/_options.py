@@ -21,6 +21,9 @@ ModelOption = Annotated[str | None, typer.Option(help="The model. By default ANT
 BaseUrlOption = Annotated[
     str | None, typer.Option(metavar="URL", help="Another Messages API. By default ANTHROPIC_BASE_URL.")
 ]
+DepsOption = Annotated[
+    str | None, typer.Option(metavar="MODULE:NAME", help="A function from a run's caller to its deps.")
+]
 VerifyOption = Annotated[bool, typer.Option("--verify", help="Check the run, and the answer's figures.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -38,7 +38,9 @@ def run(
     max_rounds: Annotated[int | None, typer.Option(min=1, help="The most replies from the model.")] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Refuse every tool that is not a read.")] = False,
     scope: Annotated[list[str] | None, typer.Option(help="A scope that you hold. May be repeated.")] = None,
-    journal: Annotated[str | None, typer.Option(help="Record the run here. It can then wait for approval.")] = None,
+    journal: Annotated[
+        str | None, typer.Option(envvar="TOOLBOUND_JOURNAL", help="Record the run here. It can then wait for approval.")
+    ] = None,
     verify: VerifyOption = False,
     as_json: JsonOption = False,
 ) -> None:

@@ -18,7 +18,7 @@ from toolbound._audit.masking import Veil
 from toolbound._audit.page import page
 from toolbound._audit.timeline import moment, overview, timeline
 from toolbound._core.errors import DefinitionError
-from toolbound._core.text import shorten
+from toolbound._core.text import counted, shorten
 from toolbound._core.values import Json
 from toolbound._journal import open_journal
 from toolbound._journal.base import Journal
@@ -27,16 +27,18 @@ from toolbound._runtime.engine import Engine
 from toolbound._runtime.run import Run
 from toolbound._runtime.streams import AsyncStream
 from toolbound.cli._files import write_file
+from toolbound.cli._loading import load_function
 from toolbound.cli._options import (
     AgentOption,
     BaseUrlOption,
+    DepsOption,
     JsonOption,
     ModelOption,
     ToolsOption,
     VerifyOption,
     load_settings,
 )
-from toolbound.cli._terminal import STYLES, counted, exit_status, print_json, reserved_stdout, say
+from toolbound.cli._terminal import STYLES, exit_status, print_json, reserved_stdout, say
 from toolbound.cli._watching import Watcher
 
 app = typer.Typer(help="Look at the runs in a journal, and decide on them.", no_args_is_help=True)
@@ -88,6 +90,8 @@ def show(
     """Explain a run: its rounds, calls, decisions and tokens, and why it ended."""
     view = timeline(_open(journal).read(run_id), reveal=reveal)
     if html:
+        if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
+            raise DefinitionError(f"{html} exists and is not a page, so it is not replaced. Choose another name.")
         write_file(html, page(view).encode())
         say(f"Wrote {html}.", file=sys.stderr)
     if as_json:
@@ -190,6 +194,7 @@ def resume(
     ] = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
+    deps: DepsOption = None,
     verify: VerifyOption = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -206,7 +211,12 @@ def resume(
         if journal or not settings.journal:
             settings = replace(settings, journal=_open(journal or DEFAULT_JOURNAL))
         watcher = Watcher(stdout, sys.stderr, as_json=as_json, verify=verify)
-        run = runner.run(watcher.watch(AsyncStream(partial(Engine(settings).take_up, run_id, None, None))))
+        engine = Engine(settings)
+        state = stored.get(engine.journal, run_id)._state
+        if state.started.has_deps and state.ended.is_resumable and not deps:
+            raise DefinitionError("The run was started with deps, which its tools may need. Give --deps MODULE:NAME.")
+        made = runner.run(engine.threads.call(load_function(deps), state.caller)) if deps else None
+        run = runner.run(watcher.watch(AsyncStream(partial(engine.take_up, run_id, made, None))))
     raise typer.Exit(exit_status(run.status))
 
 

@@ -62,7 +62,3 @@ def reserved_stdout() -> Iterator[TextIO]:
                 yield reserved
         finally:
             os.dup2(reserved.fileno(), 1)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -6,19 +6,18 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, TextIO
 
 from toolbound._audit.endings import explain
-from toolbound._audit.masking import Veil, masked
+from toolbound._audit.masking import Veil, for_approver, masked
 from toolbound._audit.timeline import overview
 from toolbound._core.events import Retrying, RoundFinished, TextDelta, ToolFinished, ToolStarted
 from toolbound._core.state import State
-from toolbound._core.text import printable, printable_json, shorten, text_of
+from toolbound._core.text import counted, printable, printable_json, shorten, text_of
 from toolbound._core.values import Call
 from toolbound._runtime.run import Event, Run
 from toolbound._runtime.streams import AsyncStream
 from toolbound._tools.context import Context
 from toolbound._tools.guard import DOUBTS
-from toolbound._tools.redaction import without_fields
 from toolbound.cli._keyboard import Keyboard
-from toolbound.cli._terminal import Part, console, counted, print_json, say
+from toolbound.cli._terminal import Part, console, print_json, say
 
 if TYPE_CHECKING:
     from rich.status import Status
@@ -120,11 +119,12 @@ class Watcher(logging.Handler):
         for call in run.pending:
             self._say(("? ", "bold yellow"), *self._named(call), f" waits as {call.id}: {DOUBTS[str(call.reason)]}")
         if run.status == "waiting":
-            self._say(f"Decide with `toolbound runs approve {run.id}` or `deny`, then `toolbound runs resume`.")
+            self._say(f"Next, with the same --journal: toolbound runs approve {run.id} (or deny),")
+            self._say(f"and with the same tools too: toolbound runs resume {run.id}")
         veil, report = Veil(run._state), run.verify() if self._verify else None
         for check in () if report is None else report.checks:
             style = {"ok": "green", "note": "yellow", "failed": "bold red"}[check.status]
-            self._say((f"  {check.status:<6} ", style), f"{check.name}: {veil.text(check.message)}")
+            self._say((f"  {check.status:<6} ", style), f"{check.name}: {check.message}")
         if self._as_json:
             checked = {} if report is None else {"verify": veil.text({"ok": report.ok} | asdict(report))}
             print_json(overview(run._state, veil) | checked, indent=None, file=self._answers)
@@ -134,7 +134,7 @@ class Watcher(logging.Handler):
 
     async def ask(self, context: Context, call: Call) -> bool:
         """An approver that asks at the terminal. It blocks the event loop, so that Ctrl-C reaches `input`."""
-        shown = without_fields(call.input, self._state.facts(call).sensitive)
+        shown = for_approver(self._state, call)
         self._say(("? ", "bold yellow"), (call.name, "bold"), " ", printable_json(shown))
         self._say(f"  This needs approval: {DOUBTS[str(call.reason)]}.")
         return self.keyboard.confirm("  Run it? [y/N] ")

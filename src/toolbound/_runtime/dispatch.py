@@ -1,0 +1,140 @@
+"""Works on stored runs by their ids, with nobody waiting for the result: for the service and for workers."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from toolbound._core.errors import RunNotFound
+from toolbound._core.events import Retrying, RoundFinished, TextDelta
+from toolbound._core.values import Caller
+from toolbound._journal.base import RunHeld
+from toolbound._runtime import log, stored
+from toolbound._runtime.engine import Engine
+from toolbound._runtime.feed import Feed
+from toolbound._runtime.loop import Loop, Suspended
+from toolbound._runtime.run import Event, Run
+
+SWEEP_SECONDS = 3.0
+DepsFactory = Callable[[Caller | None], Any]
+
+
+@dataclass
+class Live:
+    """The part of a run that is not in the journal yet: the text of the reply that is arriving."""
+
+    round: int
+    pieces: list[str] = field(default_factory=list)
+    steps: int = 0
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, TextDelta):
+            self.pieces.append(event.text)
+        else:
+            self.steps += 1
+        if isinstance(event, Retrying | RoundFinished):
+            self.pieces = []
+            self.round += isinstance(event, RoundFinished)
+        changed, self.changed = self.changed, asyncio.Event()
+        changed.set()
+
+
+class Worker:
+    """`on_rest` is told of each run that ends or begins to wait."""
+
+    def __init__(self, engine: Engine, deps: DepsFactory | None, on_rest: Callable[[Run], None] | None = None) -> None:
+        self.engine = engine
+        self.live: dict[str, Live] = {}
+        self._deps = deps
+        self._on_rest = on_rest
+
+    async def advance(self, run_id: str) -> None:
+        """Take a run as far as it goes. Cancelling this hands the run back, unfinished, for another to take up."""
+        engine, deps, feed = self.engine, None, Feed()
+        if self._deps:
+            run = await engine.journal.off_loop(stored.get, engine.journal, run_id)
+            deps = await engine.threads.call(self._deps, run._state.caller)
+        taking = asyncio.create_task(engine.take_up(run_id, deps, None, feed, only_due=True))
+        try:
+            loop = await asyncio.shield(taking)
+            if loop.state.ended.status == "running":
+                await self._follow(loop, feed)
+        except asyncio.CancelledError:
+            with suppress(Exception):
+                await (await taking).suspend()
+            raise
+
+    async def _follow(self, loop: Loop, feed: Feed) -> None:
+        run_id = loop.state.started.run_id
+        live = self.live[run_id] = Live(loop.state.rounds + 1)
+        try:
+            while events := await feed.take():
+                for event in events:
+                    live.add(event)
+            run = await asyncio.shield(loop.task)
+            if self._on_rest:
+                self._on_rest(run)
+        finally:
+            if self.live.get(run_id) is live:
+                del self.live[run_id]
+            live.changed.set()
+
+
+async def sweep(engine: Engine, wake: Callable[[str], Awaitable[None]], *, unowned_only: bool) -> None:
+    """Storing a step and waking someone for it are two writes. This finds the runs whose second never happened."""
+    while True:
+        try:
+            for run_id in await engine.journal.off_loop(engine.journal.due, time.time() - 1, unowned_only):
+                await wake(run_id)
+        except Exception as error:
+            log.log_dispatch("the search for unfinished runs failed", None, error)
+        await asyncio.sleep(SWEEP_SECONDS)
+
+
+class LocalDispatcher:
+    """Runs in this process what is woken, `most` at a time. What does not fit is found again by the sweep."""
+
+    def __init__(self, worker: Worker, most: int) -> None:
+        self._worker, self._most = worker, most
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._woken_again: set[str] = set()
+        self._draining = False
+
+    async def load(self) -> int:
+        return len(self._tasks)
+
+    async def wake(self, run_id: str) -> None:
+        if run_id in self._tasks:
+            self._woken_again.add(run_id)
+        elif len(self._tasks) < self._most and not self._draining:
+            self._tasks[run_id] = asyncio.create_task(self._work(run_id))
+
+    async def keep_sweeping(self) -> None:
+        await sweep(self._worker.engine, self.wake, unowned_only=False)
+
+    async def _work(self, run_id: str) -> None:
+        try:
+            await self._worker.advance(run_id)
+            while run_id in self._woken_again and not self._draining:
+                self._woken_again.discard(run_id)
+                await self._worker.advance(run_id)
+        except (RunHeld, RunNotFound, Suspended):
+            pass
+        except Exception as error:
+            log.log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
+        finally:
+            del self._tasks[run_id]
+            self._woken_again.discard(run_id)
+
+    async def drain(self, seconds: float) -> None:
+        """Give the runs some time to end, and hand back those that have not."""
+        self._draining = True
+        if self._tasks:
+            await asyncio.wait(self._tasks.values(), timeout=seconds)
+        for task in (unfinished := list(self._tasks.values())):
+            task.cancel()
+        await asyncio.gather(*unfinished, return_exceptions=True)
+        self._draining = False

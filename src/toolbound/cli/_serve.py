@@ -1,0 +1,166 @@
+"""`toolbound serve` and `toolbound worker`."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from toolbound._core.errors import DefinitionError, needing_extra
+from toolbound._core.values import Caller
+from toolbound._journal import open_journal
+from toolbound._runtime.agents import BaseAgent
+from toolbound._runtime.engine import Engine
+from toolbound.cli._loading import load_agent, load_function
+from toolbound.cli._options import DepsOption
+from toolbound.cli._runs import DEFAULT_JOURNAL
+from toolbound.cli._terminal import say
+
+Target = Annotated[str, typer.Argument(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")]
+JournalOption = Annotated[
+    str | None, typer.Option(envvar="TOOLBOUND_JOURNAL", help="By default the agent's own, or runs.db.")
+]
+QueueOption = Annotated[str, typer.Option(help="Temporal's task queue. Each agent needs its own.")]
+RunsOption = Annotated[int, typer.Option(min=1, help="How many runs may be going on.")]
+DrainOption = Annotated[float, typer.Option(min=0, help="How long runs get to end after SIGTERM.")]
+
+
+def serve(
+    target: Target,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    tokens: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Tokens and their callers. By default one is made.")
+    ] = None,
+    journal: JournalOption = None,
+    deps: DepsOption = None,
+    temporal: Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Have workers do the runs.")] = None,
+    queue: QueueOption = "toolbound",
+    max_runs: RunsOption = 100,
+    rate: Annotated[str, typer.Option(help="How many runs one caller may start.")] = "600/minute",
+    drain_seconds: DrainOption = 30,
+) -> None:
+    """Serve an agent over HTTP."""
+    with needing_extra("service"):
+        import uvicorn
+
+        from toolbound.service import create_app
+    agent, token = _prepared(target, journal), secrets.token_urlsafe(32)
+    callers = _read_tokens(tokens) if tokens else {token: Caller("operator", ["runs:approve", "runs:confirm"])}
+    with needing_extra("temporal"):
+        app = create_app(
+            agent,
+            authenticate=_authenticator(callers),
+            deps=load_function(deps) if deps else None,
+            temporal=temporal,
+            queue=queue,
+            max_runs=max_runs,
+            rate=rate,
+            drain_seconds=drain_seconds,
+        )
+
+    async def main() -> None:
+        await agent._engine.ready(needs_client=temporal is None)
+        try:
+            listener = socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+            )
+        except OSError as error:
+            raise DefinitionError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+        # Connections inherit it. Without it every response waits 40 ms for the client to acknowledge its head.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        say(f"Serving {target} at http://{host}:{listener.getsockname()[1]}")
+        if not tokens:
+            say(f"Token: {token}")
+        # Streams are cut soon, since their clients can resume them. The runs are drained after that.
+        config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
+        await uvicorn.Server(config).serve([listener])
+        await agent._engine.close()
+
+    # uvicorn raises the signal again once it has shut down, and a drain that worked is no failure.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    asyncio.run(main())
+
+
+def worker(
+    target: Target,
+    temporal: Annotated[str, typer.Option(metavar="HOST:PORT", help="Temporal's address.")],
+    journal: JournalOption = None,
+    deps: DepsOption = None,
+    queue: QueueOption = "toolbound",
+    max_runs: RunsOption = 100,
+    drain_seconds: DrainOption = 30,
+) -> None:
+    """Do the runs that Temporal hands out."""
+    with needing_extra("temporal"):
+        from temporalio.client import Client
+
+        from toolbound.temporal import work
+    agent, factory = _prepared(target, journal), load_function(deps) if deps else None
+
+    async def main() -> None:
+        await agent._engine.ready()
+        try:
+            client = await Client.connect(temporal)
+        except (RuntimeError, ValueError):
+            raise DefinitionError(f"Temporal does not answer at {temporal}. Start it, or correct --temporal.") from None
+        working = asyncio.create_task(
+            work(agent, client, deps=factory, queue=queue, max_runs=max_runs, drain_seconds=drain_seconds)
+        )
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, working.cancel)
+        say(f"Working on queue {queue} at {temporal}")
+        with suppress(asyncio.CancelledError):
+            await working
+        await agent._engine.close()
+
+    asyncio.run(main())
+
+
+def _prepared(target: str, journal: str | None) -> BaseAgent[Any]:
+    agent = load_agent(target)
+    if journal or not agent._engine.settings.journal:
+        agent._engine = Engine(replace(agent._engine.settings, journal=open_journal(journal or DEFAULT_JOURNAL)))
+    # This does nothing if the agent's module has set up logging.
+    logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
+    if not logging.getLogger("toolbound").level:
+        logging.getLogger("toolbound").setLevel(logging.INFO)
+    return agent
+
+
+def _read_tokens(path: Path) -> dict[str, Caller]:
+    form = 'It must look like {"TOKEN": {"id": "shop", "scopes": ["runs:confirm"]}}.'
+    try:
+        listed = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DefinitionError(f"{path} cannot be read: {getattr(error, 'strerror', error)}. {form}") from None
+    callers = {}
+    for number, (token, entry) in enumerate(listed.items() if isinstance(listed, dict) else (), 1):
+        scopes = entry.get("scopes", []) if isinstance(entry, dict) and entry.keys() <= {"id", "scopes"} else None
+        if not isinstance(scopes, list) or "id" not in entry or not all(isinstance(scope, str) for scope in scopes):
+            raise DefinitionError(f"Entry {number} of {path} is not a caller. {form}")
+        if not (token and token.isascii() and token.isprintable() and " " not in token):
+            raise DefinitionError(f"Token {number} of {path} must be ASCII, with no spaces.")
+        callers[token] = Caller(entry["id"], scopes)
+    if not callers:
+        raise DefinitionError(f"{path} holds no tokens. {form}")
+    return callers
+
+
+def _authenticator(callers: dict[str, Caller]) -> Callable[[str], Any]:
+    # By their hashes, so that the time a look-up takes says nothing about a token.
+    by_hash = {hashlib.sha256(token.encode()).digest(): caller for token, caller in callers.items()}
+
+    async def authenticate(token: str) -> Caller | None:
+        return by_hash.get(hashlib.sha256(token.encode()).digest())
+
+    return authenticate

@@ -1,0 +1,141 @@
+"""Puts the service together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+
+from toolbound._audit.page import style
+from toolbound._core.errors import DefinitionError, JournalError, RunConflict, RunNotFound, ToolboundError
+from toolbound._core.text import printable
+from toolbound._core.values import Caller, require_number
+from toolbound._runtime import log
+from toolbound._runtime.agents import BaseAgent
+from toolbound._runtime.dispatch import DepsFactory, LocalDispatcher, Worker
+from toolbound._tools.tool import parse_rate
+from toolbound._tools.validation import listed
+from toolbound.history._findings import InvalidHistory
+from toolbound.service._door import Door, problem
+from toolbound.service._metrics import Metrics
+from toolbound.service._routes import routes
+from toolbound.service._runs import Dispatcher, Runs
+
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self' 'unsafe-inline'; "
+    "frame-ancestors 'none'"
+)
+
+
+def create_app(
+    agent: BaseAgent[Any],
+    *,
+    authenticate: Callable[[str], Caller | Awaitable[Caller | None] | None],
+    deps: DepsFactory | None = None,
+    temporal: Any = None,
+    queue: str = "toolbound",
+    max_runs: int = 100,
+    rate: str = "600/minute",
+    max_body_bytes: int = 2**20,
+    drain_seconds: float = 30,
+) -> FastAPI:
+    """An ASGI app that serves an `Agent` or an `AsyncAgent`, which needs a journal.
+
+    Args:
+        authenticate: A sync or async function from a bearer token to its `Caller`, or None.
+        deps: A sync or async function from a run's caller to its `deps`. It is called each time a run goes on.
+        temporal: `HOST:PORT` or a `temporalio` client, to have workers on `queue` do the runs.
+        max_runs: How many may be running before a new one gets a 429.
+        rate: How many runs one caller may start.
+        drain_seconds: How long runs get to end at shutdown, before they are left for the next process.
+    """
+    require_number("max_runs", max_runs)
+    require_number("max_body_bytes", max_body_bytes)
+    if not callable(authenticate) or not (deps is None or callable(deps)):
+        raise DefinitionError("authenticate must be a function of the token, and deps one of the caller.")
+    engine, metrics = agent._engine, Metrics()
+    worker = Worker(engine, deps, lambda run: metrics.rested.labels(run.status, run.reason or "").inc())
+    dispatcher: Dispatcher = LocalDispatcher(worker, max_runs)
+    if temporal is not None:
+        from toolbound.temporal import TemporalDispatcher
+
+        dispatcher = TemporalDispatcher(engine, temporal, queue)
+    runs = Runs(worker, dispatcher, metrics, max_runs, parse_rate(rate))
+    sweeping: list[asyncio.Task[None]] = []
+
+    def keep_sweeping() -> None:
+        # Also on any request, since Starlette does not run the lifespan of an app that is mounted in another.
+        if not sweeping or sweeping[0].done():
+            sweeping[:] = [asyncio.create_task(dispatcher.keep_sweeping())]
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        keep_sweeping()
+        yield
+        sweeping.pop().cancel()
+        await dispatcher.drain(drain_seconds)
+
+    async def identify(token: str) -> Caller | None:
+        try:
+            caller = await engine.threads.call(authenticate, token)
+        except Exception as error:
+            log.log_dispatch("authenticate raised, so the request is refused", None, error, secrets=[token])
+            return None
+        return caller if isinstance(caller, Caller) else None
+
+    # FastAPI's own documentation pages load their scripts from a CDN.
+    app = FastAPI(title="toolbound", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
+    app.add_middleware(Door, authenticate=identify, max_body_bytes=max_body_bytes, on_request=keep_sweeping)
+    app.add_exception_handler(ToolboundError, _explain)
+    app.add_exception_handler(RequestValidationError, _explain)
+    app.include_router(routes(runs))
+    _add_operations(app, runs)
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    match error:
+        case RequestValidationError():
+            return problem(422, printable(listed(((e["loc"], e["msg"]) for e in error.errors()), "request"), keep="\n"))
+        case RunNotFound():
+            return problem(404, "There is no such run.")
+        case RunConflict():
+            return problem(409, printable(str(error)))
+        case InvalidHistory():
+            return problem(422, printable(" ".join(finding.message for finding in error.findings[:5])))
+    log.log_dispatch("a request failed", None, error)
+    if isinstance(error, JournalError):
+        return problem(503, "The journal cannot be used. Try again.", {"Retry-After": "1"})
+    return problem(500, "The service is not set up rightly. Its log says why.")
+
+
+def _add_operations(app: FastAPI, runs: Runs) -> None:
+    def own(name: str) -> str:
+        return files(__package__).joinpath(name).read_text("utf-8")
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        """200 if the journal can be read. It needs no token."""
+        await runs.journal.off_loop(runs.journal.latest, 1)
+        return {"status": "ok"}
+
+    @app.get("/metrics", include_in_schema=False)
+    async def metrics() -> Response:
+        runs.metrics.running.set(await runs.dispatcher.load())
+        return Response(runs.metrics.text(), media_type="text/plain; version=0.0.4")
+
+    # The page holds no data: its script fetches that with the operator's token.
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return Response(own("operator.html"), media_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    @app.get("/operator.js", include_in_schema=False)
+    async def script() -> Response:
+        return Response(own("operator.js"), media_type="text/javascript")
+
+    @app.get("/operator.css", include_in_schema=False)
+    async def sheet() -> Response:
+        return Response(style() + own("operator.css"), media_type="text/css")

@@ -1,0 +1,142 @@
+"""What the routes do, and who may do it."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from fastapi import HTTPException
+from limits import RateLimitItem
+from limits.storage import MemoryStorage
+from limits.strategies import MovingWindowRateLimiter
+
+from toolbound._audit.masking import Veil, for_approver
+from toolbound._audit.timeline import moment, overview
+from toolbound._core.errors import RunNotFound
+from toolbound._core.state import State
+from toolbound._core.text import digest
+from toolbound._core.values import Caller, Json
+from toolbound._journal.base import DECIDED, RunHeld, Summary
+from toolbound._runtime import stored
+from toolbound._runtime.dispatch import Worker
+from toolbound._runtime.opening import RunOptions
+from toolbound.service._metrics import Metrics
+from toolbound.service._models import Decision, NewRun
+
+APPROVE, CONFIRM = "runs:approve", "runs:confirm"
+_PATIENCE_SECONDS = 5.0
+
+
+class Dispatcher(Protocol):
+    async def load(self) -> int: ...
+    async def wake(self, run_id: str) -> None: ...
+    async def keep_sweeping(self) -> None: ...
+    async def drain(self, seconds: float) -> None: ...
+
+
+class Runs:
+    def __init__(
+        self, worker: Worker, dispatcher: Dispatcher, metrics: Metrics, max_runs: int, rate: RateLimitItem
+    ) -> None:
+        self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
+        self.journal = worker.engine.journal
+        self._max_runs, self._rate = max_runs, rate
+        self._limiter = MovingWindowRateLimiter(MemoryStorage())
+        self._arriving = 0
+
+    async def find(self, run_id: str, caller: Caller, *, own: bool = False) -> Summary:
+        """Another caller's run looks exactly like one that does not exist."""
+        summary = await self.journal.off_loop(self.journal.summary, run_id)
+        if summary.caller != caller.id and (own or APPROVE not in caller.scopes):
+            raise RunNotFound
+        return summary
+
+    async def get(self, run_id: str, caller: Caller) -> Json:
+        await self.find(run_id, caller)
+        return await self.journal.off_loop(lambda: view(stored.get(self.journal, run_id)._state, caller))
+
+    async def page(self, caller: Caller, limit: int, status: str | None, cursor: int | None) -> Json:
+        owner = None if APPROVE in caller.scopes else caller.id
+        found = await self.journal.off_loop(
+            lambda: self.journal.latest(limit + 1, status=status, caller=owner, before=cursor)
+        )
+        runs = [
+            run._asdict()
+            | {"created": moment(run.created)}
+            | ({"status": "running", "reason": None} if run.reason == DECIDED else {})
+            for run in found[:limit]
+        ]
+        return {"runs": runs, "next": found[limit - 1].n if len(found) > limit else None}
+
+    async def start(self, new: NewRun, caller: Caller, key: str | None) -> tuple[Json, bool]:
+        """The run, and whether it is new."""
+        options: RunOptions = {"caller": caller, "after": new.after}
+        if new.after is not None:
+            await self.find(new.after, caller, own=True)
+        is_retry = False
+        if key is not None:
+            options["run_id"] = run_id = f"run_{digest(caller.id, key)}"
+            with suppress(RunNotFound):
+                is_retry = bool(await self.find(run_id, caller, own=True))
+        # Counted before the first wait, or a burst would all be let in.
+        self._arriving += 1
+        try:
+            if not is_retry:
+                await self._admit(caller)
+            # A client that hangs up must not leave a run stored and not woken.
+            state, is_new = await asyncio.shield(self._submit(new.prompt, options))
+        finally:
+            self._arriving -= 1
+        return view(state, caller), is_new
+
+    async def _admit(self, caller: Caller) -> None:
+        arriving = self._arriving
+        if await self.dispatcher.load() + arriving > self._max_runs:
+            self.metrics.refused.labels("runs").inc()
+            raise HTTPException(429, f"{self._max_runs} runs are going on, which is the limit.", {"Retry-After": "1"})
+        if not self._limiter.hit(self._rate, caller.id):
+            self.metrics.refused.labels("rate").inc()
+            wait = max(self._limiter.get_window_stats(self._rate, caller.id).reset_time - time.time(), 0)
+            raise HTTPException(429, f"You may start {self._rate}.", {"Retry-After": str(int(wait) + 1)})
+
+    async def _submit(self, prompt: str, options: RunOptions) -> tuple[State, bool]:
+        state, is_new = await self.worker.engine.submit(prompt, options)
+        if is_new:
+            self.metrics.started.inc()
+            await self.dispatcher.wake(state.started.run_id)
+        return state, is_new
+
+    async def decide(self, run_id: str, decision: Decision, caller: Caller) -> Json:
+        if (await self.find(run_id, caller)).caller == caller.id and CONFIRM not in caller.scopes:
+            raise HTTPException(403, f"Deciding on a run of your own needs the scope {CONFIRM}.")
+        given = run_id, decision.call_id, decision.approve, caller.id, decision.reason
+        give_up = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                run = await self.journal.off_loop(stored.decide, self.journal, *given)
+                break
+            except RunHeld:
+                # The decision on a sibling call has resumed the run, which will come back to wait for this one.
+                if time.monotonic() > give_up:
+                    raise
+                await asyncio.sleep(0.05)
+        self.metrics.decisions.labels(str(decision.approve).lower()).inc()
+        await self.dispatcher.wake(run_id)
+        return view(run._state, caller)
+
+    async def cancel(self, run_id: str, caller: Caller) -> Json:
+        await self.find(run_id, caller)
+        return view((await self.journal.off_loop(stored.cancel, self.journal, run_id))._state, caller)
+
+
+def is_owner(state: State, caller: Caller) -> bool:
+    return state.caller is not None and state.caller.id == caller.id
+
+
+def view(state: State, caller: Caller) -> Json:
+    """Calls are masked for everyone. The model's text is not for the run's owner, whose answer it is."""
+    shown: Json = overview(state, Veil(state)) | {"caller": state.caller and state.caller.id}
+    if is_owner(state, caller):
+        shown |= {"last_text": state.last_text, "text": state.last_text if shown["text"] is not None else None}
+    shown["pending"] = [call | {"input": for_approver(state, state.calls[call["id"]])} for call in shown["pending"]]
+    return shown | {"status": "running"} if state.is_due else shown

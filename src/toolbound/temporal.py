@@ -1,0 +1,140 @@
+"""Runs on several machines. Temporal dispatches, notices dead workers and retries; the journal is the record.
+
+A workflow holds nothing but a run's id, and ends when the run ends or begins to wait.
+"""
+
+import asyncio
+from datetime import timedelta
+from typing import Any
+
+from temporalio import activity, workflow
+from temporalio.client import Client
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ApplicationError
+from temporalio.worker import Worker as TemporalWorker
+
+from toolbound._core.errors import RunNotFound
+from toolbound._journal.base import RunHeld
+from toolbound._runtime import log
+from toolbound._runtime.agents import BaseAgent
+from toolbound._runtime.dispatch import DepsFactory, Worker, sweep
+from toolbound._runtime.engine import Engine
+
+__all__ = ["work"]
+
+DEFAULT_QUEUE = "toolbound"
+_HEARTBEAT = timedelta(seconds=10)
+_CALL_SECONDS = 2.0
+
+
+@workflow.defn(name="toolbound.run", sandboxed=False)
+class _RunWorkflow:
+    def __init__(self) -> None:
+        self._woken = True
+
+    @workflow.signal
+    def wake(self) -> None:
+        self._woken = True
+
+    @workflow.run
+    async def run(self, run_id: str) -> None:
+        # A decision may arrive just as the run begins to wait.
+        while self._woken:
+            self._woken = False
+            await workflow.execute_activity(
+                "toolbound.advance",
+                run_id,
+                # The run's own deadline bounds it, and the heartbeat shows a worker that is gone.
+                start_to_close_timeout=timedelta(days=30),
+                heartbeat_timeout=_HEARTBEAT,
+                retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=5)),
+            )
+
+
+class TemporalDispatcher:
+    """`temporal` is an address, or a client that the application has connected in its own way."""
+
+    def __init__(self, engine: Engine, temporal: str | Client, queue: str) -> None:
+        self._engine, self._temporal, self._queue = engine, temporal, queue
+
+    async def client(self) -> Client:
+        if isinstance(self._temporal, str):
+            self._temporal = await Client.connect(self._temporal)
+        return self._temporal
+
+    async def load(self) -> int:
+        return await self._engine.journal.off_loop(self._engine.journal.count_running)
+
+    async def wake(self, run_id: str) -> None:
+        """Never fails: the step is in the journal already, where the sweep will find it."""
+        try:
+            await self._signal(run_id)
+        except Exception as error:
+            log.log_dispatch("Temporal was not reached, and will be tried again", run_id, error)
+
+    async def _signal(self, run_id: str) -> None:
+        async with asyncio.timeout(_CALL_SECONDS):
+            client, name = await self.client(), f"{self._queue}/{run_id}"
+            await client.start_workflow(_RunWorkflow.run, run_id, id=name, task_queue=self._queue, start_signal="wake")
+
+    async def keep_sweeping(self) -> None:
+        # A run with an owner has a workflow, and Temporal will see to it if that owner dies.
+        await sweep(self._engine, self._signal, unowned_only=True)
+
+    async def drain(self, seconds: float) -> None:
+        """The runs are the workers'."""
+
+
+async def work(
+    agent: BaseAgent[Any],
+    temporal: str | Client,
+    *,
+    deps: DepsFactory | None = None,
+    queue: str = DEFAULT_QUEUE,
+    max_runs: int = 100,
+    drain_seconds: float = 30,
+) -> None:
+    """Work on the runs that Temporal hands out, until cancelled.
+
+    Args:
+        temporal: `HOST:PORT`, or a `temporalio` client.
+        deps: A sync or async function from a run's caller to its `deps`.
+        drain_seconds: How long runs get to end after a cancellation, before they are handed back.
+    """
+    engine = agent._engine
+    await engine.ready()
+    worker, dispatcher = Worker(engine, deps), TemporalDispatcher(engine, temporal, queue)
+
+    @activity.defn(name="toolbound.advance")
+    async def advance(run_id: str) -> None:
+        beating = asyncio.create_task(_keep_beating())
+        try:
+            await worker.advance(run_id)
+        except RunNotFound:
+            pass
+        except Exception as error:
+            if not isinstance(error, RunHeld):
+                log.log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
+            # Temporal keeps what it is told, and an exception's text may hold a secret.
+            raise ApplicationError(type(error).__name__) from None
+        finally:
+            beating.cancel()
+
+    polling = TemporalWorker(
+        await dispatcher.client(),
+        task_queue=queue,
+        workflows=[_RunWorkflow],
+        activities=[advance],
+        max_concurrent_activities=max_runs,
+        graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
+        # A workflow that stuck to this worker would wait for it if it died.
+        max_cached_workflows=0,
+    )
+    async with polling:
+        await dispatcher.keep_sweeping()
+
+
+async def _keep_beating() -> None:
+    while True:
+        activity.heartbeat()
+        await asyncio.sleep(1)
