@@ -7,7 +7,7 @@ import sys
 import typer
 
 from toolbound._core.errors import ToolboundError
-from toolbound.cli import _demo, _history, _run, _runs
+from toolbound.cli import _demo, _history, _run, _runs, _simulate
 from toolbound.cli._terminal import INTERRUPTED, MISUSE, complain
 
 __all__ = ["main"]
@@ -23,6 +23,7 @@ app.command()(_run.run)
 app.command()(_demo.demo)
 app.command()(_history.check)
 app.command()(_history.repair)
+app.command()(_simulate.simulate)
 app.add_typer(_runs.app, name="runs")
 
 

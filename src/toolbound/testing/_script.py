@@ -69,5 +69,9 @@ class HttpError:
     headers: Mapping[str, str] = field(default_factory=dict)
 
 
+class Rejected(Exception):
+    """A step refuses its request. The message becomes a 400 and one of the `rejections`."""
+
+
 Fixed: TypeAlias = str | Json | list[str | Json] | Reply | HttpError
 Step: TypeAlias = Fixed | Callable[[Request], Fixed]

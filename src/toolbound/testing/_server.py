@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import count
@@ -13,7 +14,7 @@ from toolbound._core.text import text_of, whole_characters
 from toolbound._core.values import Json
 from toolbound._model.clients import make_client
 from toolbound.history._check import scan
-from toolbound.testing._script import HttpError, Reply, Request, Step
+from toolbound.testing._script import HttpError, Rejected, Reply, Request, Step
 from toolbound.testing._wire import encode, error_body, events, sse
 
 # The first API version that refuses sampling parameters.
@@ -45,6 +46,7 @@ class FakeClaude:
         self._numbers = count(1)
         self._paused_at: set[str] = set()
         self._clients: list[Any] = []
+        self._log: Callable[[str], None] = lambda line: None
         self._closing = threading.Event()
         self._server = _Server(self, port)
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -105,6 +107,8 @@ class FakeClaude:
             )
             # A step that cannot be sent must not look like a dropped connection, which the client would retry.
             encode({"content": reply._content} | reply._fields)
+        except Rejected as error:
+            return self._reject(str(error))
         except Exception as error:
             return self._reject(f"FakeClaude's script raised {error!r}")
         return reply
@@ -159,6 +163,7 @@ class _Handler(BaseHTTPRequestHandler):
     server: _Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+    summary = ""
 
     def handle(self) -> None:
         self.server.connections.add(self.connection)
@@ -170,12 +175,30 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
+    def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
+        self.server.fake._log(f"{self.requestline.rpartition(' ')[0]} {code} {self.summary}".strip())
+        self.summary = ""
+
+    def _body(self) -> bytes:
+        if self.headers.get("transfer-encoding", "").lower() != "chunked":
+            return self._read(int(self.headers.get("content-length", 0)))
+        # The HTTP clients of several languages send JSON without a length.
+        chunks = []
+        while size := int(self.rfile.readline().partition(b";")[0] or b"0", 16):
+            chunks.append(self._read(size + 2)[:-2])
+        while self.rfile.readline().strip():
+            pass
+        return b"".join(chunks)
+
+    def _read(self, size: int) -> bytes:
+        if len(raw := self.rfile.read(size)) < size:
+            raise ConnectionResetError
+        return raw
+
     def do_POST(self) -> None:
         fake = self.server.fake
         self.request_id = f"req_{next(fake._numbers):04}"
-        size = int(self.headers.get("content-length", 0))
-        if len(raw := self.rfile.read(size)) < size:
-            raise ConnectionResetError
+        raw = self._body()
         if self.path.partition("?")[0] != "/v1/messages":
             return self._error(HttpError(404, "Not found"))
         try:
@@ -187,7 +210,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._error(answer)
         if fake._closing.wait(answer._delay):
             raise ConnectionAbortedError
-        message = fake._message(answer, request, size)
+        message = fake._message(answer, request, len(raw))
+        calls = [str(block.get("name")) for block in message["content"] if block.get("type") == "tool_use"]
+        notes = ["(streamed)"] * bool(request.get("stream")) + ["(cut)"] * bool(answer._cut)
+        self.summary = " ".join([str(message["stop_reason"]), *calls, *notes])
         return self._stream(message, answer._cut) if request.get("stream") else self._whole(message, answer._cut)
 
     def _head(self, status: int, headers: dict[str, str]) -> None:
@@ -197,6 +223,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def _error(self, error: HttpError) -> None:
+        self.summary = error.message
         body = encode(error_body(error, self.request_id))
         wait = {} if error.retry_after is None else {"retry-after": f"{error.retry_after:g}"}
         self._head(error.status, {"content-length": str(len(body)), **wait, **error.headers})

@@ -1,0 +1,54 @@
+"""`toolbound simulate`."""
+
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from toolbound._core.errors import ToolboundError
+from toolbound.cli._terminal import say
+
+if TYPE_CHECKING:
+    from toolbound.testing import FakeClaude
+
+
+def simulate(
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A JSON file of steps, or a recording.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, show_default=False, help="By default a free one.")] = 0,
+) -> None:
+    """Serve a strict, scripted Messages API on loopback, for tests in any language. Prints its URL."""
+    one_at_a_time = threading.Lock()
+
+    def log(line: str) -> None:
+        # Whoever started us may have stopped reading, and their requests still need answers.
+        with one_at_a_time, suppress(OSError):
+            say(line, file=sys.stderr)
+
+    # SIGINT too, since a shell starts a background job with it ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), _serve(script, port) as fake:
+        fake._log = log
+        say(fake.url)
+        while True:
+            time.sleep(1)
+
+
+def _serve(script: str, port: int) -> "FakeClaude":
+    from toolbound.testing import FakeClaude
+    from toolbound.testing._recording import is_recording, parse_recording
+    from toolbound.testing._replay import Player
+    from toolbound.testing._script_file import parse_script, read_json
+
+    value = read_json(script)
+    steps, then = (
+        ([], Player(parse_recording(value, script), script)) if is_recording(value) else parse_script(value, script)
+    )
+    try:
+        return FakeClaude(*steps, then=then, port=port)
+    except OSError as error:
+        raise ToolboundError(f"Port {port} cannot be used: {str(error.strerror).lower()}. Try another.") from None

@@ -1,0 +1,103 @@
+"""Passes requests on to the real API, and keeps what was said."""
+
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.text import digest
+from toolbound._core.values import Json
+from toolbound._model.assembly import Assembly, BrokenReply
+from toolbound._model.clients import is_async, make_client
+from toolbound.testing._recording import essence, without_secrets, write
+from toolbound.testing._script import HttpError, Rejected, Reply, Request
+from toolbound.testing._script_file import parse_reply
+from toolbound.testing._server import FakeClaude
+
+# A placeholder such as "x", which local servers take, would be found in every sentence.
+_SHORTEST_KEY = 8
+
+
+def record(path: str | PathLike[str], *, client: Any = None) -> FakeClaude:
+    """A `FakeClaude` that asks the real API, and on closing writes the conversation to `path` for `replay`.
+
+    The file is left as it was if a request was rejected or never got its reply.
+
+    Args:
+        client: The `anthropic.Anthropic` to ask. By default one is made from the environment, at once.
+    """
+    return Recorder(Path(path), client)
+
+
+class Recorder(FakeClaude):
+    def __init__(self, path: Path, client: Any, port: int = 0) -> None:
+        if client is not None and is_async(client):
+            raise DefinitionError("`record` needs a sync client, whichever class of agent it serves.")
+        # A path that cannot work should show before the conversation is paid for.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._path = path.absolute()
+        self._upstream = client or make_client(asynchronous=False)
+        self._exchanges: list[Json] = []
+        self._unanswered: dict[str, str] = {}
+        super().__init__(then=self._forward, port=port)
+        if client is None:
+            self._clients.append(self._upstream)
+
+    def close(self) -> None:
+        super().close()
+        self.rejections += [f"{self._path.name} was not recorded: {cause}" for cause in self._unanswered.values()]
+        self._unanswered.clear()
+        if self._exchanges and not self.rejections:
+            write(self._path, self._cleaned(self._exchanges))
+
+    def _cleaned(self, value: Any) -> Any:
+        keys = (self._upstream.api_key, self._upstream.auth_token)
+        return without_secrets(value, [key for key in keys if key and len(key) >= _SHORTEST_KEY])
+
+    def _forward(self, request: Request) -> Reply | HttpError:
+        asked = essence(request)
+        try:
+            message = self._ask(request)
+        except Exception as error:
+            return self._failed(asked, error)
+        self._keep(asked, reply=message)
+        # The agent gets the real signatures, since the real API will want them back.
+        return parse_reply(message)
+
+    def _keep(self, asked: Json, **answer: Json) -> None:
+        self._unanswered.pop(digest(asked), None)
+        self._exchanges.append({"request": asked, **answer})
+
+    def _ask(self, request: Request) -> Json:
+        import httpx2
+
+        options: Json = {"max_retries": 0}
+        if betas := request.headers.get("anthropic-beta"):
+            options |= {"headers": {"anthropic-beta": betas}, "qualifiers": {"beta": "true"}}
+        response = self._upstream.post("/v1/messages", body=dict(request), cast_to=httpx2.Response, options=options)
+        if not response.headers.get("content-type", "").startswith("text/event-stream"):
+            message = response.json()
+            if not isinstance(message, dict) or not isinstance(message.get("content"), list):
+                raise BrokenReply("The response is not a message.")
+            return message
+        assembly = Assembly(None)
+        for line in response.content.splitlines():
+            if line.startswith(b"data:"):
+                assembly.add(json.loads(line[5:]))
+        return assembly.message()
+
+    def _failed(self, asked: Json, error: Exception) -> HttpError:
+        from toolbound._model.failures import setback
+
+        found = setback(error, None)
+        status, message = found.failure.status, self._cleaned(found.failure.message)
+        if found.retry:
+            # The agent tries again, and a replay should not have to wait as it did.
+            self._unanswered[digest(asked)] = message
+            return HttpError(status or 502, message, retry_after=found.wait)
+        # These are about the request, and the loop learns from some. The others are about the account.
+        if status in (400, 404, 413, 422):
+            self._keep(asked, error={"status": status, "message": message})
+            return HttpError(status, message)
+        raise Rejected(f"{self._path.name} was not recorded: {found.failure.type}: {message}")
