@@ -103,6 +103,6 @@ def _point_at(fake: FakeClaude, patch: pytest.MonkeyPatch) -> None:
         patch.delenv(name, raising=False)
     patch.setenv("ANTHROPIC_BASE_URL", fake.url)
     patch.setenv("ANTHROPIC_API_KEY", "fake-key")
-    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
+    exempt = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     for name in ("no_proxy", "NO_PROXY"):
         patch.setenv(name, "*" if exempt == "*" else ",".join(filter(None, (exempt, "127.0.0.1"))))

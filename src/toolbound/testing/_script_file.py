@@ -11,7 +11,7 @@ from toolbound._core.text import shorten
 from toolbound._core.values import Json
 from toolbound.testing._script import HttpError, Reply
 
-_NUMBER = (int, float)
+_NUMBER = (float, int)
 _OPTIONAL_TEXT = (str, type(None))
 _OPTIONAL_OBJECT = (dict, type(None))
 _Kinds = dict[str, tuple[type, ...]]
@@ -85,7 +85,7 @@ def _check_fields(step: Json, kinds: _Kinds) -> None:
         if name not in kinds:
             raise ValueError(f"{_shown(name)} is not one of the fields {', '.join(kinds)}")
         if type(value) not in kinds[name]:
-            wanted = {str: "text", dict: "an object", int: "a number"}[kinds[name][0]]
+            wanted = {str: "text", dict: "an object", int: "a whole number", float: "a number"}[kinds[name][0]]
             raise ValueError(f'"{name}" must be {wanted}, not {_shown(value)}')
         if kinds[name] is _NUMBER and not 0 <= value <= _DAY:
             raise ValueError(f'"{name}" must be from 0 to {_DAY} seconds, not {_shown(value)}')
