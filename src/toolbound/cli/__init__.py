@@ -7,7 +7,7 @@ import sys
 import typer
 
 from toolbound._core.errors import ToolboundError
-from toolbound.cli import _demo, _history, _run, _runs, _serve
+from toolbound.cli import _demo, _history, _run, _runs, _serve, _simulate
 from toolbound.cli._terminal import INTERRUPTED, MISUSE, complain
 
 __all__ = ["main"]
@@ -25,6 +25,7 @@ app.command()(_history.check)
 app.command()(_history.repair)
 app.command()(_serve.serve)
 app.command()(_serve.worker)
+app.command()(_simulate.simulate)
 app.add_typer(_runs.app, name="runs")
 
 
