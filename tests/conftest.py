@@ -10,6 +10,8 @@ for name in list(os.environ):
     if name.upper().startswith(("ANTHROPIC_", "AWS_")) or name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         del os.environ[name]
 os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:9"
+os.environ.pop("TOOLBOUND_JOURNAL", None)
+os.environ["TOOLBOUND_LEASE_SECONDS"] = "4"
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = _home.name
 
@@ -39,8 +41,31 @@ def both(request):
         yield harness
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cluster", action="store_true", help="Run tests/cluster, and the journal's tests on PostgreSQL.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "cluster" and not config.getoption("cluster")) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("cluster"):
+        items[:] = [item for item in items if "journal" in item.fixturenames or item.path.parent.name == "cluster"]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from servers import Postgres
+
+    with Postgres() as server:
+        yield server
+
+
 @pytest.fixture
-def journal(tmp_path):
+def journal(request, tmp_path):
+    if request.config.getoption("cluster"):
+        return request.getfixturevalue("postgres").new_journal()
     return str(tmp_path / "runs.db")
 
 

@@ -1,0 +1,36 @@
+"""What is particular to PostgreSQL. The journal's own tests run on it too."""
+
+import psycopg
+import pytest
+from support import outcomes
+
+from toolbound import Agent, DefinitionError, JournalError
+from toolbound._journal.base import Journal, Unreachable
+from toolbound.testing import call
+
+
+def test_a_commit_whose_answer_was_lost_is_not_made_twice(one, journal, monkeypatch):
+    append = Journal._append
+
+    def losing(*args):
+        append(*args)
+        raise Unreachable
+
+    monkeypatch.setattr(Journal, "_append", losing)
+    run = one.play(call("order"), "Done.", journal=journal)
+    assert (outcomes(run), one.agent(journal=journal).get(run.id).messages) == ([("ok", None)], run.messages)
+
+
+def test_a_newer_format_is_refused(one, journal):
+    one.play("Done.", journal=journal)
+    with psycopg.connect(journal) as connection:
+        connection.execute("UPDATE toolbound_format SET version = 2")
+    with pytest.raises(JournalError, match="newer journal format 2"):
+        one.agent(journal=journal).get("r")
+
+
+@pytest.mark.parametrize("url", ["postgresql://u:hunter22@127.0.0.1:9/db", "postgresql://u:hunter22@127.0.0.1:9/db?x"])
+def test_an_error_does_not_repeat_the_password(url):
+    with pytest.raises((JournalError, DefinitionError)) as caught:
+        Agent("m", journal=url).get("r")
+    assert "hunter22" not in str(caught.value)

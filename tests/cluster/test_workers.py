@@ -1,0 +1,97 @@
+"""Two workers and a service, on real PostgreSQL and Temporal, while things fail."""
+
+import os
+import signal
+
+import pytest
+from servers import Temporal
+from serving import Deployment, payer, until
+
+from toolbound._journal import open_journal
+from toolbound.testing import FakeClaude
+
+
+@pytest.fixture(scope="module")
+def temporal():
+    with Temporal() as server:
+        yield server
+
+
+@pytest.fixture
+def cluster(tmp_path, journal, temporal):
+    with FakeClaude(then=payer) as fake, Deployment(tmp_path, fake.url, journal) as deployment:
+        flags = ["--temporal", temporal.address, "--queue", tmp_path.name]
+        workers = [deployment.launch("worker", *flags, "--drain-seconds", 0) for _ in range(2)]
+        deployment.api, deployment.fake = deployment.serve(*flags)[1], fake
+        for worker in workers:
+            deployment.ready(worker)
+        yield deployment
+        assert fake.rejections == []
+
+
+def in_mid_write(cluster):
+    cluster.hold()
+    run_id = cluster.api.start("5")
+    ((_, pid),) = until(cluster.writes)
+    return run_id, pid
+
+
+def test_a_worker_is_killed_in_a_write_and_the_other_finishes_the_run(cluster):
+    run_id, pid = in_mid_write(cluster)
+    os.kill(pid, signal.SIGKILL)
+    run = cluster.api.rest(run_id)
+    assert (run["status"], run["calls"][0]["outcome"], len(cluster.writes())) == ("answered", "unknown", 1)
+
+
+def test_a_frozen_worker_wakes_after_the_takeover_and_can_append_nothing(cluster, journal):
+    run_id, pid = in_mid_write(cluster)
+    os.kill(pid, signal.SIGSTOP)
+    assert cluster.api.rest(run_id)["calls"][0]["outcome"] == "unknown"
+    reader = open_journal(journal)
+    records = reader.read(run_id)
+    cluster.hold(False)
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: "taken over by another process" in (cluster.folder / "log").read_text())
+    assert (reader.read(run_id), len(cluster.writes()), len(cluster.fake.requests)) == (records, 1, 2)
+    reader.close()
+
+
+def test_postgresql_crashes_in_a_write_and_its_result_is_still_kept(cluster, postgres):
+    run_id, _ = in_mid_write(cluster)
+    postgres.stop()
+    try:
+        cluster.hold(False)
+        assert cluster.api.get("/health").status_code == 503
+    finally:
+        postgres.start()
+    until(lambda: cluster.api.get("/health").status_code == 200)
+    run = cluster.api.rest(run_id)
+    assert (run["status"], len(cluster.writes()), run["calls"][0]["outcome"]) == ("answered", 1, "ok")
+
+
+def test_temporal_is_down_when_an_approval_and_a_run_arrive(cluster, temporal):
+    waiting = cluster.api.rest(cluster.api.start("500"))
+    # A waiting run occupies no worker: its workflow is over.
+    query = f"WorkflowId = '{cluster.folder.name}/{waiting['id']}'"
+    until(lambda: "Completed" in temporal.ask("workflow", "list", "--query", query).stdout)
+    temporal.stop()
+    try:
+        assert cluster.api.decide(waiting["id"], waiting["pending"][0]["id"]).status_code == 200
+        ids = [waiting["id"], cluster.api.start("5")]
+        assert cluster.writes() == []
+    finally:
+        temporal.start()
+    assert [cluster.api.rest(run_id)["text"] for run_id in ids] == ["paid", "paid"]
+    assert sorted(run_id for run_id, _ in cluster.writes()) == sorted(ids)
+
+
+def test_a_worker_that_is_told_to_stop_finishes_its_write_and_hands_the_run_on(cluster):
+    run_id, pid = in_mid_write(cluster)
+    (worker,) = [process for process in cluster.processes if process.pid == pid]
+    worker.send_signal(signal.SIGTERM)
+    with pytest.raises(Exception, match="timed out"):
+        worker.wait(2)
+    cluster.hold(False)
+    events = list(cluster.api.events(run_id))
+    assert (worker.wait(), len(cluster.writes())) == (0, 1)
+    assert [data["text"] for kind, data, _ in events if kind in ("text", "run")] == ["paid", "paid"]
