@@ -1,0 +1,6 @@
+"""The tools of an MCP server, as ordinary guarded tools. Needs the extra: `toolbound[mcp]`."""
+
+from toolbound.mcp._server import MCPServer
+from toolbound.mcp._targets import ServerUnavailable
+
+__all__ = ["MCPServer", "ServerUnavailable"]

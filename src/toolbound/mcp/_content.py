@@ -1,0 +1,71 @@
+"""Turns an MCP result into what a tool returns."""
+
+import base64
+from typing import TYPE_CHECKING, Any
+
+from toolbound._core.blocks import text_block
+from toolbound._core.errors import ToolError
+from toolbound._core.text import parse_json, to_json
+from toolbound._core.values import Json
+from toolbound._tools.results import jsonable
+from toolbound.history._images import image_type
+
+if TYPE_CHECKING:
+    from mcp.types import CallToolResult
+
+
+def convert(result: "CallToolResult") -> str | list[Json]:
+    parts = [part.model_dump(mode="json", by_alias=True, exclude_unset=True) for part in result.content]
+    blocks = [_block(part) for part in parts]
+    if result.structured_content is not None and not _repeats(result.structured_content, parts):
+        blocks.append(text_block(to_json(jsonable(result.structured_content))))
+    blocks = [block for block in blocks if block["type"] != "text" or block["text"].strip()]
+    texts = [block["text"] for block in blocks if block["type"] == "text"]
+    if result.is_error:
+        raise ToolError("\n".join(texts) or "The tool failed, and its server gave no reason.")
+    # As a plain string, JSON that is too long is cut so that it stays JSON.
+    return "\n".join(texts) if len(texts) == len(blocks) else blocks
+
+
+def _block(part: Json) -> Json:
+    match part:
+        case {"text": str(text)}:
+            return text_block(text)
+        case {"resource": {"text": str(text), "uri": uri}}:
+            return text_block(f"[Resource {uri}]\n{text}")
+        case {"resource": {"blob": str(data), "uri": uri} as resource}:
+            return _binary(data, f"resource {uri} ({resource.get('mimeType') or 'binary'})")
+        case {"data": str(data)}:
+            return _binary(data, f"{part.get('type', 'data')} ({part.get('mimeType')})")
+        case {"uri": uri}:
+            about = ", ".join(str(part[key]) for key in ("name", "mimeType", "description") if part.get(key))
+            return text_block(f"[Link to {uri}: {about}]")
+    return text_block(f"[Content of type {part.get('type')} cannot be shown.]")
+
+
+def _binary(encoded: str, what: str) -> Json:
+    """Goes by the bytes, since the API refuses a whole request over a wrong label."""
+    try:
+        data = base64.b64decode(encoded)
+    except ValueError:
+        data = b""
+    if media_type := image_type(data) or (data.startswith(b"%PDF-") and "application/pdf"):
+        source = {"type": "base64", "media_type": media_type, "data": base64.b64encode(data).decode()}
+        return {"type": "document" if media_type == "application/pdf" else "image", "source": source}
+    return text_block(f"[The {what} cannot be shown.]")
+
+
+def _repeats(structured: Any, parts: list[Json]) -> bool:
+    """Most servers send their result in both forms, and wrap one that is no object in a single field."""
+    texts = [part["text"] for part in parts if "text" in part]
+    values = [_parsed(text) for text in texts]
+    forms = [*texts, *values, *([texts, values, parts] if parts else [])]
+    inner = list(structured.values()) if isinstance(structured, dict) else []
+    return structured in forms or (len(inner) == 1 and inner[0] in forms)
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError:
+        return text

@@ -1,0 +1,181 @@
+"""A server as its user sees it: settings, a lifetime, and tools."""
+
+import atexit
+import os
+import threading
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
+
+from toolbound._core.errors import DefinitionError
+from toolbound._core.text import shorten
+from toolbound._core.values import Json, names, require_number
+from toolbound._threads import Threads
+from toolbound._tools.tool import Tool, ToolOptions
+from toolbound.mcp._connection import CLOSED, Connection, NotSent
+from toolbound.mcp._schemas import legal_names
+from toolbound.mcp._targets import Command, Endpoint
+from toolbound.mcp._tool import ServerTool, hinted_effect
+
+if TYPE_CHECKING:
+    from mcp.types import CallToolResult
+    from mcp.types import Tool as Listed
+
+
+class MCPServer:
+    """An MCP server: a `command` to start, or the `url` of a streamable HTTP endpoint.
+
+    Enter it with `with` or `async with`, or call `open`. Its `tools` then work in any agent, thread or loop.
+
+    Args:
+        env: Variables for the command, which inherits only a few of ours, such as `PATH` and `HOME`.
+        allow: The server's names of the tools to take. By default, all.
+        options: `@tool` options by the server's name of the tool. Those under `"*"` apply to all.
+        prefix: Goes before each name that the model sees.
+        trust_hints: Take each tool's effect from the server's hints. Otherwise it is a write.
+        start_timeout: Seconds in which the server must start and list its tools.
+    """
+
+    def __init__(
+        self,
+        command: str | os.PathLike[str] | None = None,
+        args: Sequence[str | os.PathLike[str]] = (),
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | os.PathLike[str] | None = None,
+        url: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        allow: Iterable[str] | None = None,
+        options: Mapping[str, ToolOptions] | None = None,
+        prefix: str = "",
+        trust_hints: bool = False,
+        start_timeout: float = 30,
+    ) -> None:
+        if find_spec("mcp") is None:
+            raise DefinitionError("MCP needs an extra: pip install 'toolbound[mcp]'")
+        self._target: Command | Endpoint
+        if url and not command:
+            if args or env or cwd:
+                raise DefinitionError("`args`, `env` and `cwd` go with `command`, not with `url`.")
+            if not _is_http(url):
+                raise DefinitionError("`url` must start with http:// or https:// and name a host.")
+            self._target = Endpoint(url, _sendable(headers or {}))
+        elif command and not url:
+            if headers or "://" in os.fspath(command):
+                raise DefinitionError("For an HTTP server, give `url` and no `command`.")
+            if isinstance(args, str):
+                raise DefinitionError("`args` must be a list, with one item for each argument.")
+            folder = os.fspath(cwd) if cwd else None
+            self._target = Command(os.fspath(command), [os.fspath(arg) for arg in args], dict(env or {}), folder)
+        else:
+            raise DefinitionError("An MCP server needs either `command` or `url`.")
+        require_number("start_timeout", start_timeout, whole=False)
+        self._options = dict(options or {})
+        if not all(isinstance(own, Mapping) for own in self._options.values()):
+            raise DefinitionError('`options` go by tool, as in {"search": {"effect": "read"}}.')
+        self._allow = None if allow is None else names(allow)
+        self._prefix, self._trust_hints, self._start_timeout = prefix, trust_hints, start_timeout
+        self._tools: list[Tool] = []
+        self._is_open = False
+        self._lock = threading.Lock()
+        # A fork keeps no threads, and must not speak through its parent's pipes.
+        self._by_process: dict[int, Connection] = {}
+
+    @property
+    def tools(self) -> list[Tool]:
+        """The tools as they were listed when the server was opened."""
+        if not self._is_open:
+            raise DefinitionError("The MCP server is not open. Use it in `with` or `async with`, or call `open`.")
+        return list(self._tools)
+
+    def open(self) -> Self:
+        """Connect and list the tools. Raises `ServerUnavailable` if the server does not answer."""
+        return self._open(self._begin())
+
+    def close(self) -> None:
+        """End the session and the server's processes. This also happens when the interpreter exits."""
+        with self._lock:
+            self._is_open = False
+            connection = self._by_process.get(os.getpid())
+        if connection:
+            connection.close()
+        self._by_process.pop(os.getpid(), None)
+        atexit.unregister(self.close)
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        connection = self._begin()
+        try:
+            return await Threads().run(self._open, connection)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        await Threads().run(self.close)
+
+    def __repr__(self) -> str:
+        return f"<MCPServer {self._target.label}>"
+
+    def _begin(self) -> Connection:
+        if self._is_open:
+            raise DefinitionError("The MCP server is open already.")
+        self._is_open = True
+        atexit.register(self.close)
+        return self._connection()
+
+    def _open(self, connection: Connection, taken: Collection[str] = ()) -> Self:
+        try:
+            self._tools = self._adapt(connection.list_tools(), taken)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _connection(self) -> Connection:
+        with self._lock:
+            if not self._is_open:
+                raise NotSent(CLOSED)
+            if (pid := os.getpid()) not in self._by_process:
+                self._by_process[pid] = Connection(self._target, self._start_timeout)
+            return self._by_process[pid]
+
+    async def _send(self, name: str, arguments: Json) -> "CallToolResult":
+        return await self._connection().call(name, arguments)
+
+    def _adapt(self, listing: list["Listed"], taken: Collection[str]) -> list[Tool]:
+        offered = [listed.name for listed in listing]
+        for setting, named in (("allow", self._allow or frozenset()), ("options", self._options.keys() - {"*"})):
+            if missing := set(named).difference(offered):
+                has = shorten(", ".join(offered), 1000) or "none"
+                raise DefinitionError(f"`{setting}` names `{min(missing)}`, which the MCP server lacks. It has: {has}.")
+        chosen = [listed for listed in listing if self._allow is None or listed.name in self._allow]
+        legal = legal_names([self._prefix + listed.name for listed in chosen], most=128, taken=taken)
+        tools: list[Tool] = []
+        for listed in chosen:
+            options: dict[str, Any] = {"effect": hinted_effect(listed) if self._trust_hints else "write"}
+            options |= {**self._options.get("*", {}), **self._options.get(listed.name, {})}
+            tools.append(ServerTool(listed, legal[self._prefix + listed.name], self._send, options))
+        return tools
+
+
+def _is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and bool(parts.hostname)
+
+
+def _sendable(headers: Mapping[str, str]) -> dict[str, str]:
+    """The HTTP library's own error would quote the value, which is usually a key."""
+    for name, value in headers.items():
+        if not (isinstance(value, str) and value.isascii() and value.strip().isprintable()):
+            raise DefinitionError(f"The header `{name}` must be one line of ASCII text.")
+    return {name: value.strip() for name, value in headers.items()}

@@ -1,0 +1,93 @@
+"""One session with a server, held by one task from its handshake to its end, as `mcp` requires."""
+
+import asyncio
+from typing import TYPE_CHECKING
+
+import anyio
+
+from toolbound._core.text import shorten
+from toolbound._tools.redaction import scrub
+from toolbound.mcp._targets import Command, Endpoint, ServerUnavailable, Signs
+
+if TYPE_CHECKING:
+    from mcp import Client
+    from mcp.types import Tool as Listed
+
+_MOST_PAGES = 100
+_PROBE_SECONDS = 3.0
+
+
+class Session:
+    """`in_doubt` is set when a call got no answer, and says to make sure of the server before the next."""
+
+    client: "Client"
+    listing: list["Listed"]
+
+    def __init__(self, target: Command | Endpoint, start_timeout: float) -> None:
+        self._target, self._start_timeout = target, start_timeout
+        self.in_doubt = False
+        self._signs = Signs()
+        self._cause = f"no answer within {start_timeout:g} seconds"
+        self._ready = False
+        self._settled = asyncio.Event()
+        # The task's own `cancel` would cut through the shield under which `mcp` stops the process.
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + start_timeout)
+        self._task = asyncio.create_task(self._hold())
+
+    async def _hold(self) -> None:
+        from mcp import Client
+
+        try:
+            with self._scope:
+                # A result that breaks the server's own output schema is still the answer to a write that happened.
+                async with Client(self._target.open(self._signs), cache=None, validate_tool_results=False) as client:
+                    self.client, self.listing = client, await _list_tools(client)
+                    self._scope.deadline, self._ready = float("inf"), True
+                    self._settled.set()
+                    await anyio.sleep_forever()
+        except Exception as error:
+            self._cause = _cause(error)
+        finally:
+            self._settled.set()
+
+    async def started(self) -> None:
+        await self._settled.wait()
+        if not self._ready:
+            words = f" ({self._signs.last_words})" if self._signs.last_words else ""
+            cause = shorten(scrub(" ".join(f"{self._cause.rstrip('.')}{words}".split())), 400)
+            raise ServerUnavailable(f"The MCP server `{self._target.label}` is not available: {cause}.")
+
+    @property
+    def is_open(self) -> bool:
+        return self._ready and not (self._scope.cancel_called or self._task.done() or self._signs.has_exited())
+
+    async def answers(self) -> bool:
+        """Tells one slow tool from a server that hangs. Not every version of the protocol has `ping`."""
+        try:
+            with anyio.fail_after(_PROBE_SECONDS):
+                await self.client.list_tools()
+        except Exception:
+            return False
+        self.in_doubt = False
+        return True
+
+    async def close(self) -> None:
+        self._scope.cancel()
+        await asyncio.wait([self._task])
+
+
+async def _list_tools(client: "Client") -> list["Listed"]:
+    found: dict[str, Listed] = {}
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await client.list_tools(cursor=cursor)
+        found |= {listed.name: listed for listed in page.tools}
+        if not (cursor := page.next_cursor):
+            return list(found.values())
+    raise ServerUnavailable(f"its list of tools does not end after {_MOST_PAGES} pages")
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) or type(error).__name__

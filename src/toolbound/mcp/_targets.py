@@ -1,0 +1,110 @@
+"""Where a server is, and how its transport is opened and closed."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from toolbound._core.errors import ToolboundError
+
+if TYPE_CHECKING:
+    from mcp.client._transport import TransportStreams
+
+log = logging.getLogger("toolbound.mcp")
+
+
+class ServerUnavailable(ToolboundError):
+    """An MCP server could not be started or reached, or did not list its tools."""
+
+
+@dataclass
+class Signs:
+    """What a transport knows of its server's health, beyond the protocol."""
+
+    has_exited: Callable[[], bool] = lambda: False
+    last_words: str = ""
+
+
+@dataclass(frozen=True)
+class Command:
+    command: str
+    args: list[str] = field(repr=False)
+    env: dict[str, str] = field(repr=False)
+    cwd: str | None
+
+    @property
+    def label(self) -> str:
+        return self.command
+
+    @asynccontextmanager
+    async def open(self, signs: Signs) -> AsyncIterator["TransportStreams"]:
+        from mcp.client.stdio import StdioServerParameters, stdio_client
+
+        parameters = StdioServerParameters(command=self.command, args=self.args, env=self.env, cwd=self.cwd)
+        source, sink = os.pipe()
+        reader = threading.Thread(target=self._relay, args=(source, signs), name="toolbound-mcp-stderr", daemon=True)
+        reader.start()
+        process = None
+        try:
+            with os.fdopen(sink, "w") as errors:
+                transport = stdio_client(parameters, errors)
+                async with transport as streams:
+                    if process := _process_of(transport):
+                        signs.has_exited = lambda: process.returncode is not None
+                    yield streams
+        finally:
+            # `mcp` stops the group only if its leader lingers, so a server that exits would orphan its children.
+            if process and sys.platform != "win32":
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+            reader.join(timeout=0.5)
+
+    def _relay(self, source: int, signs: Signs) -> None:
+        with os.fdopen(source, encoding="utf-8", errors="replace") as lines:
+            while line := lines.readline(10_000):
+                if line := line.strip():
+                    log.debug("%s: %s", self.label, line)
+                    # Node and npm follow the error with a stack, a version or the path of a log.
+                    if "Error" in line or "Error" not in signs.last_words:
+                        signs.last_words = line
+
+
+def _process_of(transport: AbstractAsyncContextManager[Any]) -> Any:
+    """`mcp` has no public way to its process. Should this one close, its own shutdown still stops the server."""
+    frame = getattr(getattr(transport, "gen", None), "ag_frame", None)
+    return frame.f_locals.get("process") if frame else None
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str = field(repr=False)
+    headers: dict[str, str] = field(repr=False)
+
+    @property
+    def label(self) -> str:
+        """The host alone, since any other part of a URL may hold a key."""
+        return urlsplit(self.url).netloc.rpartition("@")[2]
+
+    @asynccontextmanager
+    async def open(self, signs: Signs) -> AsyncIterator["TransportStreams"]:
+        import httpx2
+        from mcp.client.streamable_http import streamable_http_client
+
+        async def note(response: httpx2.Response) -> None:
+            # `mcp` reports a 401 and a 500 in the same words.
+            if response.request.method == "POST":
+                signs.last_words = f"HTTP {response.status_code}" if response.is_error else ""
+
+        # Reading has no timeout here, because each tool has its own.
+        timeout = httpx2.Timeout(None, connect=10)
+        async with (
+            httpx2.AsyncClient(headers=self.headers, timeout=timeout, event_hooks={"response": [note]}) as http,
+            streamable_http_client(self.url, http_client=http, keep_open_on_network_error=True) as streams,
+        ):
+            yield streams

@@ -1,0 +1,61 @@
+"""Makes a `Tool` of one that a server lists."""
+
+import copy
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from toolbound._core.errors import TransientError
+from toolbound._core.values import Effect, Json, names
+from toolbound._tools.tool import Arguments, Tool
+from toolbound._tools.validation import Validator
+from toolbound.mcp._connection import NotSent
+from toolbound.mcp._content import convert
+from toolbound.mcp._schemas import enforceable, for_api
+
+if TYPE_CHECKING:
+    from mcp.types import CallToolResult
+    from mcp.types import Tool as Listed
+
+Send = Callable[[str, Json], Awaitable["CallToolResult"]]
+
+
+class ServerTool(Tool[..., Any]):
+    """Shows the model an adapted schema, and holds calls to the server's own before any guard sees them."""
+
+    def __init__(self, listed: "Listed", name: str, send: Send, options: Mapping[str, Any]) -> None:
+        schema = enforceable(listed.input_schema)
+        shown, self._originals = for_api(schema)
+
+        async def call(input: Json) -> str | list[Json]:
+            try:
+                return convert(await send(listed.name, self._restore(input)))
+            except NotSent as error:
+                # Worth another attempt, but that error would put a write in doubt.
+                if self._facts.effect == "read":
+                    raise TransientError(str(error)) from None
+                raise
+
+        sensitive = names(options.get("sensitive"))
+        sensitive |= {key for key, original in self._originals.items() if original in sensitive}
+        description = (listed.description or "").strip() or (listed.title or "").strip() or f"The tool {listed.name}."
+        definition = {"name": name, "description": description, "input_schema": shown}
+        super().__init__(call, definition, {**options, "sensitive": sensitive})
+        self._original = None if shown == schema else Validator(schema, typed=False)
+
+    def _restore(self, data: Json) -> Json:
+        return {self._originals.get(key, key): value for key, value in data.items()}
+
+    def _validate(self, data: Json) -> Arguments:
+        arguments = super()._validate(data)
+        if self._original is None:
+            return arguments
+        restored = self._original.validate(self._restore(arguments.sent))
+        for_guards = self._restore(arguments.for_guards) | copy.deepcopy(restored)
+        return Arguments(arguments.sent, for_guards, {"input": restored})
+
+
+def hinted_effect(listed: "Listed") -> Effect:
+    hints = listed.annotations
+    if hints and hints.read_only_hint:
+        return "read"
+    return "idempotent" if hints and hints.idempotent_hint else "write"

@@ -1,0 +1,301 @@
+"""MCP tools, against real server processes."""
+
+import asyncio
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import IMAGE, PNG, ROOT, outcomes, text
+
+import toolbound.mcp
+from toolbound import DefinitionError
+from toolbound.mcp import MCPServer, ServerUnavailable
+from toolbound.mcp._config import tools_from_config
+from toolbound.testing import FakeClaude, call
+
+SERVERS = ROOT / "tests" / "mcp_servers"
+RAW = str(SERVERS / "raw.py")
+ENTRY = {"command": sys.executable, "args": [RAW]}
+OK = ("ok", None)
+INVALID = ("invalid", "invalid_input")
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_left_behind(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("mcp.client.stdio.PROCESS_TERMINATION_TIMEOUT", 0.2)
+    yield
+    assert all(ends(pid) for pid in lines("pids"))
+
+
+def lines(file):
+    return Path(file).read_text().split() if Path(file).exists() else []
+
+
+def ends(pid):
+    for _ in range(200):
+        state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
+        if state[:1] in ("", "Z"):
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def raw(mode="", tools=None, **options):
+    return MCPServer(sys.executable, [RAW, mode], env={"TOOLS": json.dumps(tools)}, **options)
+
+
+def effects(tools):
+    return {tool.name: tool._facts.effect for tool in tools}
+
+
+def python(*args, **env):
+    return subprocess.run([sys.executable, *args], capture_output=True, text=True, env=environment(**env))
+
+
+def environment(**more):
+    return os.environ | {"PYTHONPATH": str(ROOT / "src")} | more
+
+
+@contextmanager
+def http_server(port=0):
+    with socket.create_server(("127.0.0.1", port)) as listener:
+        port, fd = listener.getsockname()[1], listener.fileno()
+        process = subprocess.Popen([sys.executable, SERVERS / "official.py", str(fd)], pass_fds=[fd])
+    try:
+        yield port
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_the_public_names():
+    assert toolbound.mcp.__all__ == ["MCPServer", "ServerUnavailable"]
+
+
+def test_every_page_is_listed_and_every_tool_is_a_write(both):
+    with raw() as server:
+        assert effects(server.tools) == dict.fromkeys(["echo", "reply", "die", "hang", "ignore"], "write")
+        run = both.play(call("echo", word="你好"), "Done.", tools=server.tools)
+    assert json.loads(run.calls[0].result) == ["echo", {"word": "你好"}]
+
+
+def test_options_win_over_trusted_hints():
+    with raw(allow=["echo", "reply", "die"], trust_hints=True, prefix="a_") as server:
+        assert effects(server.tools) == {"a_echo": "read", "a_reply": "idempotent", "a_die": "write"}
+    with raw(allow="echo", trust_hints=True, options={"echo": {"effect": "write"}}) as server:
+        assert effects(server.tools) == {"echo": "write"}
+
+
+@pytest.mark.parametrize("setting", [{"allow": ["ecko"]}, {"options": {"ecko": {}}}])
+def test_a_name_that_the_server_lacks_is_refused(setting):
+    with pytest.raises(DefinitionError, match=r"`ecko`.*It has: echo, reply"):
+        raw(**setting).open()
+
+
+def test_tools_work_from_any_loop_and_thread(both):
+    server = raw()
+    echo = both.wait(server.__aenter__()).tools[0]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda n: json.loads(asyncio.run(echo({"n": n}))), range(8)))
+    assert results == [["echo", {"n": n}] for n in range(8)]
+    both.wait(server.__aexit__())
+    assert outcomes(both.play(call("echo"), "Done.", tools=[echo])) == [("failed", "tool_error")]
+
+
+def test_names_and_keys_are_adapted_and_sent_as_they_were(one):
+    schema = {"type": "object", "properties": {"a b": {"type": "integer"}, "$top": {}}, "required": ["a b"]}
+    names = ["files.read", "files_read", "查询", "x" * 200]
+    seen = []
+    options = {"files.read": {"authorize": lambda ctx, args: not seen.append(args)}}
+    with raw(tools=[{"name": name, "inputSchema": schema} for name in names], options=options) as server:
+        calls = [call(tool.name, a_b=1, _top=2) for tool in server.tools]
+        run = one.play([*calls, call("files_read", a_b="1")], "Done.", tools=server.tools)
+    assert outcomes(run) == [OK] * 4 + [INVALID]
+    assert [json.loads(c.result) for c in run.calls[:4]] == [[name, {"a b": 1, "$top": 2}] for name in names]
+    assert seen == [{"a b": 1, "$top": 2}]
+
+
+def field(**schema):
+    return {"properties": {"a": schema}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"oneOf": [{"required": ["a"]}, {"required": ["b"]}]}, {"a": 1}, {"a": 1, "b": 2}),
+        ({"anyOf": [field(const=1), field(const=2)]}, {"a": 2}, {"a": 3}),
+        ({"$ref": "#/$defs/x", "$defs": {"x": field(type="string")}}, {"a": "x"}, {"a": 1}),
+        ({"properties": {"a b": {"type": "null"}, "c": {"$ref": "#"}}}, {"c": {"a b": None}}, {"c": {"a b": 1}}),
+        (field(type="string", pattern=r"^\p{L}+$"), {"a": "é"}, {"a": 1}),
+        (field(items=[{"type": "string"}], additionalItems=False), {"a": ["x"]}, {"a": ["x", "y"]}),
+        (field(minimum=0, exclusiveMinimum=True), {"a": 1}, {"a": 0}),
+        (field(type="text", required=True), {"a": 1}, {}),
+        (field(**{"$ref": "other.json", "maximum": 1}), {"a": 1}, {"a": 2}),
+    ],
+)
+def test_a_schema_is_adapted_and_the_original_enforced(one, schema, good, bad):
+    with raw(tools=[{"name": "t", "inputSchema": {"type": "object", **schema}}]) as server:
+        run = one.play([call("t", **good), call("t", **bad)], "Done.", tools=server.tools)
+    assert (outcomes(run), lines("calls")) == ([OK, INVALID], ["t"])
+
+
+def test_one_sloppy_schema_does_not_cost_the_listing(one):
+    tools = [{"name": "a", "inputSchema": {}}, {"name": "b", "inputSchema": {"type": "object", "required": None}}]
+    with raw(tools=tools) as server:
+        assert outcomes(one.play([call("a"), call("b")], "Done.", tools=server.tools)) == [OK, OK]
+
+
+def test_results_are_converted(one):
+    image = {"type": "image", "data": PNG, "mimeType": "image/jpeg"}
+    others = [
+        {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"},
+        {"type": "resource", "resource": {"uri": "note://1", "text": "Hi"}},
+        {"type": "resource_link", "uri": "note://2", "name": "Two"},
+    ]
+    told = "[The audio (audio/wav) cannot be shown.]\n[Resource note://1]\nHi\n[Link to note://2: Two]"
+    cases = [
+        ({"content": [text("See"), image]}, "ok", [text("See"), IMAGE]),
+        ({"content": others}, "ok", told),
+        ({"content": [], "structuredContent": {"n": 1}}, "ok", '{"n":1}'),
+        ({"content": [text("7")], "structuredContent": {"result": 7}}, "ok", "7"),
+        ({"content": [text("Found")], "structuredContent": {"n": 1}}, "ok", 'Found\n{"n":1}'),
+        ({"content": []}, "ok", "(no output)"),
+        ({"content": [text("No such file")], "isError": True}, "failed", "No such file"),
+    ]
+    with raw() as server:
+        run = one.play([call("reply", result=case[0]) for case in cases], "Done.", tools=server.tools)
+    assert [(c.outcome, c.result) for c in run.calls] == [case[1:] for case in cases]
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(-32602, "failed"), (-32603, "unknown")])
+def test_only_a_refusal_says_that_a_write_did_not_happen(one, code, outcome):
+    with raw() as server:
+        run = one.play(call("reply", error={"code": code, "message": "No."}), "Done.", tools=server.tools)
+    assert run.calls[0].outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("name", "reason", "starts"), [("die", "transient", 2), ("hang", "timeout", 2), ("ignore", "timeout", 1)]
+)
+def test_an_unanswered_write_is_unknown_and_the_next_call_works(both, monkeypatch, name, reason, starts):
+    if name == "hang":
+        monkeypatch.setattr("toolbound.mcp._session._PROBE_SECONDS", 0.1)
+    with raw(options={"hang": {"timeout": 0.5}, "ignore": {"timeout": 0.5}}) as server:
+        run = both.play(call(name), call("echo"), "Done.", tools=server.tools)
+    assert outcomes(run) == [("unknown", reason), OK]
+    assert (lines("calls"), len(lines("pids"))) == ([name, "echo"], starts)
+
+
+def test_a_server_that_died_while_idle_is_restarted_before_a_write(one):
+    with raw() as server:
+        os.kill(int(lines("pids")[0]), signal.SIGKILL)
+        while server._connection()._session.is_open:
+            time.sleep(0.01)
+        assert outcomes(one.play(call("echo"), "Done.", tools=server.tools)) == [OK]
+
+
+def test_a_write_that_could_not_be_sent_is_not_in_doubt(one):
+    with raw("parent") as server:
+        Path("broken").touch()
+        run = one.play(call("die"), call("echo"), "Done.", tools=server.tools)
+    assert outcomes(run) == [("unknown", "transient"), ("failed", "tool_error")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "seconds", "cause"),
+    [("broken", 30, "database is missing"), ("mute", 0.5, "no answer within 0.5"), ("endless", 30, "100 pages")],
+)
+def test_a_failed_start_names_its_cause(mode, seconds, cause):
+    with pytest.raises(ServerUnavailable, match=cause):
+        raw(mode, start_timeout=seconds).open()
+
+
+def test_a_cancelled_start_stops_the_server():
+    async def give_up():
+        opening = asyncio.create_task(raw("mute").__aenter__())
+        while not lines("pids"):
+            await asyncio.sleep(0.01)
+        opening.cancel()
+        await opening
+
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(give_up())
+
+
+def test_http_sends_headers_and_outlives_a_restart(both):
+    with http_server() as port:
+        server = MCPServer(url=f"http://127.0.0.1:{port}/mcp", headers={"X-Team": "blue"}).open()
+        run = both.play(call("whoami"), call("die"), "Done.", tools=server.tools)
+    assert (outcomes(run), run.calls[0].result) == ([OK, ("unknown", "transient")], "blue")
+    assert outcomes(both.play(call("whoami"), "Done.", tools=server.tools)) == [("failed", "tool_error")]
+    with http_server(port):
+        assert outcomes(both.play(call("whoami"), "Done.", tools=server.tools)) == [OK]
+        server.close()
+        with pytest.raises(ServerUnavailable, match="HTTP 404"):
+            MCPServer(url=f"http://127.0.0.1:{port}/other").open()
+
+
+def test_a_script_need_not_close():
+    script = f"import sys, toolbound.mcp as m; m.MCPServer(sys.executable, [{RAW!r}, 'parent']).open()"
+    done = python("-c", script)
+    assert (done.returncode, done.stderr, len(lines("pids"))) == (0, "", 2)
+
+
+def test_mcp_is_optional(monkeypatch):
+    assert python("-c", "import sys, toolbound.mcp; print('mcp' in sys.modules)").stdout == "False\n"
+    monkeypatch.setitem(sys.modules, "mcp", None)
+    with pytest.raises(DefinitionError, match=r"pip install 'toolbound\[mcp\]'"):
+        raw()
+
+
+def test_the_example_runs():
+    with FakeClaude(call("read_note", title="deploys"), lambda request: request.results[0]["content"]) as fake:
+        done = python(ROOT / "examples" / "mcp_tools.py", ANTHROPIC_BASE_URL=fake.url, ANTHROPIC_API_KEY="dummy-key")
+    assert (done.stdout, fake.rejections) == ("read_note: ok\nDeploys happen on Tuesdays.\n", [])
+
+
+def test_a_config_file_keeps_names_apart(monkeypatch):
+    monkeypatch.setenv("SERVER", RAW)
+    entry = ENTRY | {"args": ["${SERVER}"], "allow": ["echo"], "autoApprove": []}
+    servers = {
+        "a.b": entry | {"trust_hints": True},
+        "a b": entry | {"options": {"echo": {"effect": "idempotent"}}},
+        "c": entry | {"prefix": ""},
+        "off": {"disabled": True},
+    }
+    Path("mcp.json").write_text(json.dumps({"mcpServers": servers}), "utf-16")
+    with tools_from_config("mcp.json") as tools:
+        assert list(effects(tools).values()) == ["read", "idempotent", "write"]
+        assert (tools[0].name, tools[2].name) == ("a_b_echo", "echo")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("{", "not valid JSON"),
+        ("[]", "no `mcpServers`"),
+        ('{"mcpServers": {"a": {}, "a": {}}}', "`a` appears twice"),
+        ({}, "server `b`: .*either `command` or `url`"),
+        ({"command": "./missing"}, "server `b`: .*No such file"),
+        (ENTRY | {"args": "x"}, "`args`: .*list"),
+        (ENTRY | {"alow": []}, "Did you mean `allow`"),
+        (ENTRY | {"trust_hints": "false"}, "`trust_hints`: .*boolean"),
+        (ENTRY | {"options": {"echo": {"efect": "read"}}}, "no option `efect`"),
+        (ENTRY | {"env": {"A": "${NOT_SET_ANYWHERE}"}}, "NOT_SET_ANYWHERE is not set"),
+        (ENTRY | {"type": "sse"}, "`sse` is not supported"),
+    ],
+)
+def test_a_bad_config_file_gets_one_line(content, cause):
+    whole = content if isinstance(content, str) else json.dumps({"mcpServers": {"a": ENTRY, "b": content}})
+    Path("mcp.json").write_text(whole)
+    with pytest.raises(DefinitionError, match=rf"\Amcp.json: .*{cause}.*\Z"), tools_from_config("mcp.json"):
+        pass
