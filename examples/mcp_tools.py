@@ -5,9 +5,6 @@ So that nothing else has to be installed, this file is also the server, when it 
 
 import sys
 
-from toolbound import Agent
-from toolbound.mcp import MCPServer
-
 
 def serve() -> None:
     from mcp.server import mcpserver
@@ -34,6 +31,9 @@ def serve() -> None:
 
 
 def main() -> None:
+    from toolbound import Agent
+    from toolbound.mcp import MCPServer
+
     reads = ["list_notes", "read_note"]
     notes = MCPServer(sys.executable, [__file__, "--serve"], allow=reads, options={"*": {"effect": "read"}})
     with notes, Agent("claude-opus-5-5", notes.tools) as agent:

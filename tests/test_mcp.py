@@ -149,7 +149,10 @@ def test_a_schema_is_adapted_and_the_original_enforced(one, schema, good, bad):
 
 
 def test_one_sloppy_schema_does_not_cost_the_listing(one):
-    tools = [{"name": "a", "inputSchema": {}}, {"name": "b", "inputSchema": {"type": "object", "required": None}}]
+    tools = [
+        {"name": "a", "inputSchema": {}},
+        {"name": "b", "inputSchema": {"required": True, "properties": {"x": "string"}}},
+    ]
     with raw(tools=tools) as server:
         assert outcomes(one.play([call("a"), call("b")], "Done.", tools=server.tools)) == [OK, OK]
 

@@ -115,7 +115,8 @@ def _server(entry: Json, prefix: str) -> MCPServer:
         raise DefinitionError(f"`{'.'.join(map(str, problem['loc']))}`: {cause}.") from None
     for key in settings.keys() & {"command", "args", "env", "cwd", "url", "headers"}:
         settings[key] = _expand(settings[key])
-    return MCPServer(**{"prefix": prefix} | {key: value for key, value in settings.items() if value is not None})
+    settings.setdefault("prefix", prefix)
+    return MCPServer(**{key: value for key, value in settings.items() if value is not None})
 
 
 def _expand(value: Any) -> Any:

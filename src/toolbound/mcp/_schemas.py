@@ -60,7 +60,7 @@ def for_api(schema: Json) -> tuple[Json, dict[str, str]]:
     keys = legal_names(_fields(schema, schema)[0], most=64, also=".")
     originals = {legal: key for key, legal in keys.items() if legal != key}
     if not is_compound and not originals:
-        return shown | {"type": "object"}, {}
+        return shown, {}
 
     # The root is about to change, so what points into it gets a copy to point at.
     inward = [n for n in _nodes(shown) if re.match(r"#($|/(?!\$defs/|definitions/))", n.get("$ref", ""))]

@@ -1,12 +1,14 @@
 """One session with a server, held by one task from its handshake to its end, as `mcp` requires."""
 
 import asyncio
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import anyio
 
 from toolbound._core.text import shorten
+from toolbound._core.values import Json
 from toolbound._tools.redaction import scrub
+from toolbound.mcp._schemas import enforceable
 from toolbound.mcp._targets import Command, Endpoint, ServerUnavailable, Signs
 
 if TYPE_CHECKING:
@@ -40,7 +42,9 @@ class Session:
         try:
             with self._scope:
                 # A result that breaks the server's own output schema is still the answer to a write that happened.
-                async with Client(self._target.open(self._signs), cache=None, validate_tool_results=False) as client:
+                async with Client(
+                    self._target.open(self._signs), cache=None, validate_tool_results=False, middleware=[_mend_listing]
+                ) as client:
                     self.client, self.listing = client, await _list_tools(client)
                     self._scope.deadline, self._ready = float("inf"), True
                     self._settled.set()
@@ -74,6 +78,17 @@ class Session:
     async def close(self) -> None:
         self._scope.cancel()
         await asyncio.wait([self._task])
+
+
+async def _mend_listing(message: Any, call_next: Any) -> Json:
+    """`mcp` would refuse a whole listing over one sloppy schema, so schemas are mended before it sees them."""
+    result: Json = await call_next(message)
+    if message.method == "tools/list":
+        for listed in result.get("tools") or ():
+            schema = listed.get("inputSchema")
+            listed["inputSchema"] = enforceable(schema if isinstance(schema, dict) else {}) | {"type": "object"}
+            listed.pop("outputSchema", None)
+    return result
 
 
 async def _list_tools(client: "Client") -> list["Listed"]:

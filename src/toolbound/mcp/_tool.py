@@ -10,7 +10,7 @@ from toolbound._tools.tool import Arguments, Tool
 from toolbound._tools.validation import Validator
 from toolbound.mcp._connection import NotSent
 from toolbound.mcp._content import convert
-from toolbound.mcp._schemas import enforceable, for_api
+from toolbound.mcp._schemas import for_api
 
 if TYPE_CHECKING:
     from mcp.types import CallToolResult
@@ -23,7 +23,7 @@ class ServerTool(Tool[..., Any]):
     """Shows the model an adapted schema, and holds calls to the server's own before any guard sees them."""
 
     def __init__(self, listed: "Listed", name: str, send: Send, options: Mapping[str, Any]) -> None:
-        schema = enforceable(listed.input_schema)
+        schema = listed.input_schema
         shown, self._originals = for_api(schema)
 
         async def call(input: Json) -> str | list[Json]:
