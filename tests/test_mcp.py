@@ -66,10 +66,10 @@ def environment(**more):
 
 
 @contextmanager
-def http_server(port=0):
+def http_server(port=0, script="official.py"):
     with socket.create_server(("127.0.0.1", port)) as listener:
         port, fd = listener.getsockname()[1], listener.fileno()
-        process = subprocess.Popen([sys.executable, SERVERS / "official.py", str(fd)], pass_fds=[fd])
+        process = subprocess.Popen([sys.executable, SERVERS / script, str(fd)], pass_fds=[fd])
     try:
         yield port
     finally:
@@ -245,6 +245,12 @@ def test_http_sends_headers_and_outlives_a_restart(both):
         server.close()
         with pytest.raises(ServerUnavailable, match="HTTP 404"):
             MCPServer(url=f"http://127.0.0.1:{port}/other").open()
+
+
+def test_a_lost_session_is_renewed_but_a_lost_stream_leaves_a_write_unknown(one):
+    with http_server(script="stateful.py") as port, MCPServer(url=f"http://127.0.0.1:{port}") as server:
+        run = one.play(call("forget"), call("forget", again=True), call("die"), "Done.", tools=server.tools)
+    assert outcomes(run) == [OK, OK, ("unknown", "transient")]
 
 
 def test_a_script_need_not_close():

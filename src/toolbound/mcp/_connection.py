@@ -113,7 +113,10 @@ async def _send(session: Session, name: str, arguments: Json) -> "CallToolResult
         session.in_doubt = True
         raise
     except MCPError as error:
-        if isinstance(error, SessionNotFoundError) or isinstance(error.__cause__, ConnectError | ConnectTimeout):
+        # Failing to resume the answer's stream has the same cause, and there the call did arrive.
+        was_sending = error.message.startswith("HTTP request failed")
+        unreached = was_sending and isinstance(error.__cause__, ConnectError | ConnectTimeout)
+        if unreached or isinstance(error, SessionNotFoundError):
             session.in_doubt = True
             raise NotSent("The tool's server could not be reached, so the call was not sent.") from None
         if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
