@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import MODEL, cli
+from support import MODEL, ROOT, cli
 
 from toolbound.testing import FakeClaude, HttpError, Reply, call
 
@@ -203,3 +203,12 @@ def test_a_tools_file_may_have_the_name_of_a_library(run, fake, tmp_path):
     (tmp_path / "lib" / "anthropic.py").write_text(TOOLS, "utf-8")
     fake.add("Fine.")
     assert run("--tools", "lib/anthropic.py", "Go.").stdout == "Fine.\n"
+
+
+def test_mcp_tools_stand_beside_the_files(run, fake, tmp_path):
+    server = {"command": sys.executable, "args": [str(ROOT / "tests" / "mcp_servers" / "raw.py")], "allow": ["echo"]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"raw": server}}))
+    fake.add(call("echo", word="北京"), "Done.")
+    done = run("--tools", "tools.py", "--mcp", "mcp.json", "--json", "Go.")
+    (echoed,) = json.loads(done.stdout)["calls"]
+    assert (echoed["outcome"], len(fake.requests[0]["tools"])) == ("ok", 4)

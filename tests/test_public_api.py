@@ -10,7 +10,14 @@ from support import ROOT
 
 from toolbound.cli import app
 
-MODULES = ["toolbound", "toolbound.history", "toolbound.testing"]
+MODULES = [
+    "toolbound",
+    "toolbound.history",
+    "toolbound.mcp",
+    "toolbound.service",
+    "toolbound.temporal",
+    "toolbound.testing",
+]
 # Users get these from us, and do not construct them.
 HANDED_OUT = ("Run", "Stream", "AsyncStream", "Tool", "Request")
 

@@ -8,6 +8,7 @@ import os
 import re
 import time
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -44,6 +45,13 @@ _RENEW = (
 def _in_dialect(query: str) -> bytes:
     """The database may be the application's own, so our tables carry our name."""
     return re.sub(r"\b(?=(runs|entries|owners)(\b|_))", "toolbound_", query).replace("?", "%s").encode()
+
+
+def _close(pool: ConnectionPool, pid: int) -> None:
+    # The garbage collector may call this in one of the pool's own threads, which cannot wait for itself.
+    with suppress(RuntimeError):
+        if pid == os.getpid():
+            pool.close(timeout=0)
 
 
 class PostgresJournal(Journal):
@@ -120,6 +128,7 @@ class PostgresJournal(Journal):
                     reconnect_timeout=5,
                     open=True,
                 )
+                weakref.finalize(self, _close, self._pool, os.getpid())
             return self._pool
 
     def _set_up(self, connection: psycopg.Connection[Any]) -> None:

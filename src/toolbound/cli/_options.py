@@ -1,21 +1,25 @@
 """The options that several commands share, and the agent's settings that follow from them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from toolbound._core.errors import DefinitionError
+from toolbound._core.errors import DefinitionError, needing_extra
 from toolbound._model.clients import make_client
 from toolbound._runtime.agents import AsyncAgent
 from toolbound._runtime.settings import Settings
+from toolbound._tools.toolbox import Toolbox
 from toolbound.cli._loading import load_agent, load_tools
 
 ToolsOption = Annotated[
     list[Path] | None, typer.Option(metavar="FILE.py", help="A file of @tool functions. May be repeated.")
 ]
+McpOption = Annotated[Path | None, typer.Option(metavar="FILE", help="MCP servers, in the usual mcpServers JSON.")]
 AgentOption = Annotated[str | None, typer.Option(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")]
 ModelOption = Annotated[str | None, typer.Option(help="The model. By default ANTHROPIC_MODEL.")]
 BaseUrlOption = Annotated[
@@ -28,15 +32,23 @@ VerifyOption = Annotated[bool, typer.Option("--verify", help="Check the run, and
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def load_settings(tools: list[Path] | None, agent: str | None, model: str | None, base_url: str | None) -> Settings:
-    if tools and agent:
-        raise DefinitionError("Give --tools or --agent, not both.")
-    if agent:
-        settings = load_agent(agent)._engine.settings
-    else:
-        found = [tool for path in tools or () for tool in load_tools(path)]
-        settings = AsyncAgent(chosen_model(model), found)._engine.settings
-    return replace(settings, model=model or settings.model, client=chosen_client(settings, base_url))
+@contextmanager
+def loaded_settings(
+    tools: list[Path] | None, agent: str | None, mcp: Path | None, model: str | None, base_url: str | None
+) -> Iterator[Settings]:
+    """The MCP servers live as long as the block."""
+    if agent and (tools or mcp):
+        raise DefinitionError("Give --agent, or --tools and --mcp, not both.")
+    found = [tool for path in tools or () for tool in load_tools(path)]
+    settings = (load_agent(agent) if agent else AsyncAgent(chosen_model(model), found))._engine.settings
+    settings = replace(settings, model=model or settings.model, client=chosen_client(settings, base_url))
+    if mcp is None:
+        yield settings
+        return
+    with needing_extra("mcp"):
+        from toolbound.mcp._config import tools_from_config
+    with tools_from_config(mcp) as served:
+        yield replace(settings, toolbox=Toolbox([*found, *served]))
 
 
 def chosen_model(given: str | None) -> str:

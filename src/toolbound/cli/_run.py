@@ -19,10 +19,11 @@ from toolbound.cli._options import (
     AgentOption,
     BaseUrlOption,
     JsonOption,
+    McpOption,
     ModelOption,
     ToolsOption,
     VerifyOption,
-    load_settings,
+    loaded_settings,
 )
 from toolbound.cli._terminal import WAITING, exit_status, reserved_stdout
 from toolbound.cli._watching import Watcher
@@ -32,6 +33,7 @@ def run(
     question: Annotated[str | None, typer.Argument(help="Without one, start a chat.")] = None,
     tools: ToolsOption = None,
     agent: AgentOption = None,
+    mcp: McpOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
@@ -48,8 +50,11 @@ def run(
 
     The key comes from ANTHROPIC_API_KEY. Exits with 0 if answered, 1 if stopped, 2 on misuse and 3 if waiting.
     """
-    with reserved_stdout() as stdout, asyncio.Runner() as runner:
-        settings = load_settings(tools, agent, model, base_url)
+    with (
+        reserved_stdout() as stdout,
+        loaded_settings(tools, agent, mcp, model, base_url) as settings,
+        asyncio.Runner() as runner,
+    ):
         watcher = Watcher(stdout, sys.stderr, as_json=as_json, verify=verify)
         recorded = open_journal(journal) if journal else settings.journal
         # With a journal a single question waits, so that anyone may decide later. A chat has to go on.

@@ -33,10 +33,11 @@ from toolbound.cli._options import (
     BaseUrlOption,
     DepsOption,
     JsonOption,
+    McpOption,
     ModelOption,
     ToolsOption,
     VerifyOption,
-    load_settings,
+    loaded_settings,
 )
 from toolbound.cli._terminal import STYLES, exit_status, print_json, reserved_stdout, say
 from toolbound.cli._watching import Watcher
@@ -189,6 +190,7 @@ def resume(
     run_id: RunId,
     tools: ToolsOption = None,
     agent: AgentOption = None,
+    mcp: McpOption = None,
     journal: Annotated[
         str | None, typer.Option(envvar="TOOLBOUND_JOURNAL", help="By default the agent's own, or runs.db.")
     ] = None,
@@ -202,12 +204,15 @@ def resume(
 
     Exits as `toolbound run` does.
     """
-    if not (tools or agent):
+    if not (tools or agent or mcp):
         raise DefinitionError("Resuming needs the run's tools. Give --tools FILE.py or --agent MODULE:NAME.")
-    with reserved_stdout() as stdout, asyncio.Runner() as runner:
-        if not agent and not model:
-            model = stored.get(_open(journal or DEFAULT_JOURNAL), run_id)._state.policy.model
-        settings = load_settings(tools, agent, model, base_url)
+    if not agent and not model:
+        model = stored.get(_open(journal or DEFAULT_JOURNAL), run_id)._state.policy.model
+    with (
+        reserved_stdout() as stdout,
+        loaded_settings(tools, agent, mcp, model, base_url) as settings,
+        asyncio.Runner() as runner,
+    ):
         if journal or not settings.journal:
             settings = replace(settings, journal=_open(journal or DEFAULT_JOURNAL))
         watcher = Watcher(stdout, sys.stderr, as_json=as_json, verify=verify)
