@@ -1,10 +1,14 @@
 """What the benchmarks share."""
 
 import gc
+import multiprocessing
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
 
 
 def interleaved(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[str, float]:
@@ -18,6 +22,36 @@ def interleaved(jobs: Mapping[str, Callable[[], object]], repeats: int) -> dict[
             samples[name].append(time.perf_counter() - began)
             del kept
     return {name: statistics.median(values) for name, values in samples.items()}
+
+
+async def in_turns(
+    jobs: Mapping[str, Callable[[], Awaitable[object]]], repeats: int, clock: Callable[[], float] = time.process_time
+) -> dict[str, float]:
+    """As `interleaved`, for async jobs that are warm already, and by default in CPU seconds of all threads."""
+    samples: dict[str, list[float]] = {name: [] for name in jobs}
+    # Otherwise whichever job sets off a full collection pays for walking the modules of all the others.
+    gc.collect()
+    gc.freeze()
+    for _ in range(repeats):
+        for name, job in jobs.items():
+            gc.collect()
+            began = clock()
+            await job()
+            samples[name].append(clock() - began)
+    gc.unfreeze()
+    return {name: statistics.median(values) for name, values in samples.items()}
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Spawned, so that it has none of this process's modules or memory."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def resident_kb(*, peak: bool = False) -> int:
+    """Needs Linux. `getrusage` would not do, since a child inherits its parent's peak."""
+    fields = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(fields["VmHWM" if peak else "VmRSS"].split()[0])
 
 
 def command(*words: object) -> Callable[[], object]:

@@ -1,0 +1,58 @@
+"""The client's CPU for one round, in short runs and in long ones."""
+
+import asyncio
+import gc
+import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from benchmarks import contenders as c
+from benchmarks.measure import in_turns, table
+from benchmarks.plot import bars
+from benchmarks.server import serving
+from benchmarks.work import Plan
+
+NAMES = [c.FLOOR, c.OURS_AIOHTTP, c.OURS, c.OURS_SYNC, c.SDK_AIOHTTP, c.SDK, c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
+REPEATS = {10: 21, 100: 7}
+LONG = Plan(1000)
+# These encode the whole history in every round and would take a minute or more each, so they are cut short.
+REENCODING = [c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
+PATIENCE_SECONDS = 8
+PLOT = Path("build/speed.png")
+
+
+async def short_runs(contenders: dict[str, c.Contender]) -> None:
+    ms = {}
+    for rounds, repeats in REPEATS.items():
+        took = await in_turns({name: partial(one.run, Plan(rounds)) for name, one in contenders.items()}, repeats)
+        ms[f"{rounds} rounds"] = {name: seconds / rounds * 1e3 for name, seconds in took.items()}
+    rows = [[name, *(x for at in ms.values() for x in (at[name], at[name] / at[c.SDK]))] for name in contenders]
+    table(["Loop", *(x for size in ms for x in (f"{size}, ms a round", "Ratio"))], rows)
+    bars(ms, c.SDK, "Client CPU, ms a round (less is better)", PLOT)
+    print(f"The plot is in {PLOT}.\n")
+
+
+async def long_run(contenders: dict[str, c.Contender]) -> None:
+    done, ms = {}, {}
+    for name, one in contenders.items():
+        gc.collect()
+        reads, began = one.records.reads, time.process_time()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_SECONDS if name in REENCODING else None):
+                await one.run(LONG)
+        done[name] = one.records.reads - reads + 1
+        ms[name] = (time.process_time() - began) / done[name] * 1e3
+    rows = [[name, f"{done[name]:,}", ms[name], ms[name] / ms[c.SDK]] for name in contenders]
+    table(["Loop", f"Rounds done, of {LONG.rounds:,}", "ms a round", "Ratio"], rows)
+
+
+async def measure(url: str) -> None:
+    async with c.entered(NAMES, url) as contenders:
+        await short_runs(contenders)
+        await long_run(contenders)
+
+
+def main() -> None:
+    with serving() as url:
+        asyncio.run(measure(url))
