@@ -13,9 +13,10 @@ from benchmarks.work import Plan
 
 RUNS = 1000
 PLAN = Plan(2, delay_ms=200)
-# Each ratio is to the SDK's runner on the same backend.
+# Each ratio is to the SDK's runner on the same backend. The default backend's pool slows down as requests queue,
+# so the two frameworks, which take longest, run only on aiohttp.
 GROUPS = {
-    c.SDK: [c.OURS, c.SDK, c.LANGCHAIN, c.PYDANTIC],
+    c.SDK: [c.OURS, c.SDK],
     c.SDK_AIOHTTP: [c.OURS_AIOHTTP, c.SDK_AIOHTTP, c.LANGCHAIN_AIOHTTP, c.PYDANTIC_AIOHTTP, c.FLOOR],
 }
 

@@ -42,5 +42,9 @@ class Floor:
 
     async def stream(self, prompt: str) -> list[str]:
         async with self._post([_encoded("user", prompt)], b',"stream":true') as response:
-            events = (json.loads(line[6:]) async for line in response.content if line.startswith(b"data: "))
-            return [event["delta"]["text"] async for event in events if event["type"] == "content_block_delta"]
+            texts, rest = [], b""
+            async for data in response.content.iter_any():
+                whole, _, rest = (rest + data).rpartition(b"\n")
+                events = (json.loads(line[6:]) for line in whole.decode().split("\n") if line.startswith("data: "))
+                texts += [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
+            return texts
