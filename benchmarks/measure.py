@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import random
 import statistics
 import subprocess
 import time
@@ -32,8 +33,9 @@ async def in_turns(
     # Otherwise whichever job sets off a full collection pays for walking the modules of all the others.
     gc.collect()
     gc.freeze()
-    for _ in range(repeats):
-        for name, job in jobs.items():
+    for turn in range(repeats):
+        # In a fixed order, a job that follows one with the same code would always find the caches warm.
+        for name, job in random.Random(turn).sample(list(jobs.items()), len(jobs)):
             gc.collect()
             began = clock()
             await job()

@@ -14,11 +14,11 @@ from benchmarks.server import serving
 from benchmarks.work import Plan
 
 NAMES = [c.FLOOR, c.OURS_AIOHTTP, c.OURS, c.OURS_SYNC, c.SDK_AIOHTTP, c.SDK, c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
-REPEATS = {10: 21, 100: 7}
+REPEATS = {10: 41, 100: 13}
 LONG = Plan(1000)
 # These encode the whole history in every round and would take a minute or more each, so they are cut short.
 REENCODING = [c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
-PATIENCE_SECONDS = 8
+PATIENCE_SECONDS = 5
 PLOT = Path("build/speed.png")
 
 
