@@ -16,6 +16,7 @@ from toolbound._threads import Interrupt
 T = TypeVar("T")
 # How long a task that was cut short gets to close its connections and run its `finally` blocks.
 _GRACE_SECONDS = 0.1
+_FOR_EVER = 1e9
 
 
 class Expired(Exception):
@@ -75,12 +76,26 @@ class Clock:
         task = asyncio.create_task(work)
         left = self.left
         limit = min(timeout, left)
-        awaited: list[asyncio.Future[Any]] = [task] if is_write else [task, self._cancelled]
+        # `asyncio.wait` would do, at twice the cost, and this is on the path of every request and every call.
+        loop = task.get_loop()
+        woken: asyncio.Future[None] = loop.create_future()
+
+        def wake(_: object = None) -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        task.add_done_callback(wake)
+        if not is_write:
+            self._cancelled.add_done_callback(wake)
+        timer = loop.call_later(min(limit, _FOR_EVER), wake)
         try:
-            await asyncio.wait(awaited, timeout=None if limit == math.inf else limit, return_when="FIRST_COMPLETED")
+            await woken
         except BaseException:
             task.cancel()
             raise
+        finally:
+            timer.cancel()
+            self._cancelled.remove_done_callback(wake)
         if task.done():
             try:
                 return task.result()
@@ -90,7 +105,7 @@ class Clock:
                 raise Expired("cancelled") from None
         task.add_done_callback(lambda task: task.cancelled() or task.exception())
         if is_write and left < timeout:
-            asyncio.get_running_loop().call_later(min(timeout - left, 86_400), task.cancel)
+            loop.call_later(min(timeout - left, _FOR_EVER), task.cancel)
             raise Expired("deadline")
         cancelled = self._cancelled.done() and not is_write
         task.cancel()

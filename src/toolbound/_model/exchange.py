@@ -28,12 +28,15 @@ class Exchange:
         self._abandoned = False
         self.request_id: str | None = None
         self._streams = request.stream
+        self._url = "/v1/messages"
         self._stream_class: Any = anthropic.AsyncStream if is_async(client) else anthropic.Stream
         headers = {"anthropic-beta": ",".join(betas)} if betas else {}
         options: Json = {"max_retries": 0, "headers": headers}
         self._arguments: Json = {"options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if type(client) in _TAKE_BYTES and not client.middleware:
             self._arguments["content"] = request.as_bytes()
+            # A whole URL spares the SDK from merging two on each request.
+            self._url = self._url if client.base_url.query else f"{client.base_url}v1/messages"
         else:
             self._arguments["body"] = request.as_dict()
         if client.middleware:
@@ -55,9 +58,11 @@ class Exchange:
             self._abandoned = True
 
     async def _run_async(self) -> Json:
-        response = self._received(await self._client.post("/v1/messages", **self._arguments))
+        response = self._received(await self._client.post(self._url, **self._arguments))
+        if not self._streams:
+            return self._parse(response)
         async with self._events(response) as events:
-            if not self._streams or (_is_mislabelled(response) and not _is_sse(await response.aread())):
+            if _is_mislabelled(response) and not _is_sse(await response.aread()):
                 return self._parse(response)
             with self._assembling() as assembly:
                 async for event in events:
@@ -65,9 +70,11 @@ class Exchange:
         return assembly.message()
 
     def _run_sync(self) -> Json:
-        response = self._received(self._client.post("/v1/messages", **self._arguments))
+        response = self._received(self._client.post(self._url, **self._arguments))
+        if not self._streams:
+            return self._parse(response)
         with self._events(response) as events:
-            if not self._streams or (_is_mislabelled(response) and not _is_sse(response.read())):
+            if _is_mislabelled(response) and not _is_sse(response.read()):
                 return self._parse(response)
             with self._assembling() as assembly:
                 # A thread cannot be cancelled, so it has to notice for itself.

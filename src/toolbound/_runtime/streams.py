@@ -1,16 +1,20 @@
 """What `agent.stream` returns."""
 
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Generic, Self
 
 from toolbound._core.errors import ToolboundError
+from toolbound._core.events import TextDelta, ThinkingDelta
 from toolbound._runtime.feed import Feed
 from toolbound._runtime.loop import Loop
 from toolbound._runtime.portal import Closed, Portal
 from toolbound._runtime.run import Event, OutputT, Run
 from toolbound._threads import unwrapping
+
+_GATHER_SECONDS = 0.002
 
 
 class _Reader(Generic[OutputT]):
@@ -79,6 +83,7 @@ class Stream(_Reader[OutputT]):
         super().__init__(start)
         self._portal = portal
         self._thread = portal.thread
+        self._in_text = False
 
     def __enter__(self) -> Self:
         self._thread = self._portal.thread
@@ -94,6 +99,10 @@ class Stream(_Reader[OutputT]):
         return self
 
     def __next__(self) -> Event:
+        if not self._ready and self._feed and self._in_text:
+            # To cross threads for each token would cost more than reading it, so let a few gather.
+            time.sleep(_GATHER_SECONDS)
+            self._ready.extend(self._feed.drain())
         try:
             if not self._ready:
                 self._thread.call(self._fill)
@@ -101,4 +110,5 @@ class Stream(_Reader[OutputT]):
             self._ready.extend(self._feed.drain() if self._feed else ())
         if not self._ready:
             raise StopIteration
+        self._in_text = isinstance(self._ready[0], TextDelta | ThinkingDelta)
         return self._ready.popleft()

@@ -46,7 +46,8 @@ def render(value: Any, limit: int, *, text_only: bool = False) -> Content:
         try:
             text = to_json(value)
         except (TypeError, ValueError):
-            text = to_json(jsonable(value))
+            data = jsonable(value)
+            text = data if isinstance(data, str) else to_json(data)
     if len(text) > limit:
         data = parse_container(text)
         text = cut_text(text, limit) if data is None else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))

@@ -41,7 +41,7 @@ def read_messages(messages: list[Any]) -> Contents:
         role, content = message["role"], message.get("content")
         if type(content) is list and content:
             for block in content:
-                if not _is_ordinary(block):
+                if not is_ordinary(block):
                     content = read_blocks(content, ("messages", i, "content"), role, contents)
                     break
         elif type(content) is str and content and not content.isspace():
@@ -55,7 +55,7 @@ def read_messages(messages: list[Any]) -> Contents:
     return contents
 
 
-def _is_ordinary(block: Any) -> bool:
+def is_ordinary(block: Any) -> bool:
     """Nearly every block is one of these three, and passing them quickly is most of `check`'s speed."""
     if type(block) is not dict:
         return False
@@ -64,7 +64,7 @@ def _is_ordinary(block: Any) -> bool:
         text = block.get("content")
         if type(block.get("tool_use_id")) is not str or size != 3 + (type(block.get("is_error")) is bool):
             return False
-        if type(text) is list and len(text) == 1 and _is_ordinary(text[0]):
+        if type(text) is list and len(text) == 1 and is_ordinary(text[0]):
             return bool(text[0]["type"] == "text")
     elif kind == "text" and size == 2:
         text = block.get("text")

@@ -8,7 +8,7 @@ from toolbound._core.entries import Flaw
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
 from toolbound.history._check import scan
-from toolbound.history._content import parse_input
+from toolbound.history._content import is_ordinary, parse_input
 from toolbound.history._pairing import id_of, is_legal_id
 from toolbound.history._pairing_repair import Ids
 from toolbound.history._repair import mend_errors, repair
@@ -97,6 +97,11 @@ def _has_non_numbers(arguments: Json) -> bool:
 
 def _mend_content(content: list[Json], open_server_calls: Collection[Json]) -> list[Json]:
     """Put the reply into the smallest conversation that it can stand in, and mend that."""
+    # Text and then calls, with nothing odd in them, is nearly every reply.
+    if all(map(is_ordinary, content)) and (
+        content[-1]["type"] == "tool_use" or all(b["type"] == "text" for b in content)
+    ):
+        return content
     reply: Json = {"role": "assistant", "content": content}
     messages: list[Any] = [{"role": "user", "content": "."}]
     if open_server_calls:
