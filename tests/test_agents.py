@@ -267,3 +267,8 @@ def test_nothing_of_a_run_is_kept(every):
     every.ask(agent)
     gc.collect()
     assert [reference() for reference in kept] == [None, None]
+
+
+@pytest.mark.parametrize(("suffix", "reason"), [("", None), ("/", None), ("/gateway", "api_error")])
+def test_the_base_urls_path_is_kept(both, suffix, reason):
+    assert both.play("Done.", client=both.client(both.fake.url + suffix)).reason == reason

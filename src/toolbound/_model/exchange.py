@@ -36,7 +36,7 @@ class Exchange:
         if type(client) in _TAKE_BYTES and not client.middleware:
             self._arguments["content"] = request.as_bytes()
             # A whole URL spares the SDK from merging two on each request.
-            self._url = self._url if client.base_url.query else f"{client.base_url}v1/messages"
+            self._url = self._url if client.base_url.query else str(client.base_url).rstrip("/") + self._url
         else:
             self._arguments["body"] = request.as_dict()
         if client.middleware:
