@@ -19,6 +19,7 @@ import toolbound.mcp
 from toolbound import DefinitionError
 from toolbound.mcp import MCPServer, ServerUnavailable
 from toolbound.mcp._config import tools_from_config
+from toolbound.mcp._schemas import for_api
 from toolbound.testing import FakeClaude, call
 
 SERVERS = ROOT / "tests" / "mcp_servers"
@@ -280,6 +281,7 @@ def test_a_config_file_keeps_names_apart(monkeypatch):
         "a b": entry | {"options": {"echo": {"effect": "idempotent"}}},
         "c": entry | {"prefix": ""},
         "off": {"disabled": True},
+        "also off": {"enabled": False},
     }
     Path("mcp.json").write_text(json.dumps({"mcpServers": servers}), "utf-16")
     with tools_from_config("mcp.json") as tools:
@@ -308,3 +310,10 @@ def test_a_bad_config_file_gets_one_line(content, cause):
     Path("mcp.json").write_text(whole)
     with pytest.raises(DefinitionError, match=rf"\Amcp.json: .*{cause}.*\Z"), tools_from_config("mcp.json"):
         pass
+
+
+def test_a_key_that_had_to_be_renamed_keeps_its_meaning():
+    shown, originals = for_api(
+        {"type": "object", "properties": {"付款人": {"type": "string"}, "收款人": {"type": "string"}}}
+    )
+    assert [originals[key] in part["description"] for key, part in shown["properties"].items()] == [True, True]

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import pydantic
 import pytest
+from support import FOUND, SEARCH, SEARCHING
 
 from toolbound import DefinitionError, NoAnswer, Retrying
 from toolbound.testing import Reply, call
@@ -43,9 +44,9 @@ def test_other_types_work(one, kind, text, value):
 @pytest.mark.parametrize(
     ("bad", "says"),
     [
-        (GOOD.replace("7", "-1"), "left: Input should be greater"),
-        (GOOD.replace("7", "true"), "left: Input should be a valid integer"),
-        ("Seven.", "answer: Invalid JSON"),
+        (GOOD.replace("7", "-1"), "left: -1 is less than the minimum"),
+        (GOOD.replace("7", "true"), "left: expected integer"),
+        ("Seven.", "answer: it is not JSON"),
     ],
 )
 def test_the_model_gets_a_second_try_and_no_third(both, bad, says):
@@ -75,3 +76,17 @@ def test_a_stored_run_gets_the_agents_type(both, journal):
 def test_a_type_that_the_api_cannot_take_is_refused(one, kind):
     with pytest.raises(DefinitionError, match="output"):
         one.agent(output=kind)
+
+
+def test_validators_run_once_and_text_ahead_of_a_search_is_no_part_of_the_answer(one):
+    seen = []
+
+    class Checked(Stock):
+        @pydantic.model_validator(mode="before")
+        @classmethod
+        def look(cls, data):
+            seen.append(data)
+            return data
+
+    run = one.play(["Let me search.", SEARCHING, FOUND, GOOD], tools=[SEARCH], output=Checked)
+    assert (run.output.counted, len(seen)) == (STOCK.counted, 1)

@@ -262,3 +262,24 @@ def test_health_the_schema_and_the_page_need_no_token(serve):
 def test_the_service_needs_a_journal():
     with pytest.raises(DefinitionError, match="needs a journal"):
         create_app(Agent(MODEL), authenticate=CALLERS.get)
+
+
+def test_a_run_that_cannot_be_taken_up_is_stopped_and_stays_resumable(serve, fake, journal):
+    ann, bob, *_ = serve(max_runs=1, deps=lambda caller: {"bob": 1}[caller.id])
+    stuck = ann.rest(ann.start())
+    assert (stuck["reason"], stuck["error"]["type"]) == ("api_error", "worker_error")
+    until(lambda: "toolbound_runs_running 0.0" in ann.get("/metrics").text)
+    assert bob.rest(bob.start())["text"] == "Done."
+    with Agent(MODEL, client=fake.client(), journal=journal) as elsewhere:
+        assert elsewhere.resume(stuck["id"]).text == "Done."
+
+
+def test_a_run_that_had_deps_does_not_go_on_without_them(serve, fake, journal, paid):
+    _, bob, *_ = serve()
+    fake.add(use("p", "pay", amount=5))
+    with Agent(
+        MODEL, serve.agent._engine.settings.toolbox.tools.values(), client=fake.client(), journal=journal
+    ) as script:
+        script.run("Go.", run_id="r", caller=CALLERS["bob"], deps="tenant")
+    bob.decide("r", "p")
+    assert (bob.rest("r")["error"]["type"], paid) == ("worker_error", [])

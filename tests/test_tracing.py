@@ -92,3 +92,11 @@ def test_content_is_recorded_when_asked_and_masked(one, spans):
 def test_the_clients_switch_turns_the_spans_off(one, spans):
     one.play("Done.", client=traced(one, spans, enabled=False))
     assert spans.get_finished_spans() == ()
+
+
+def test_a_sensitive_value_is_masked_in_other_calls_too(one, spans):
+    pay = tool(lambda card: "paid", name="pay", description="Pay.", sensitive="card")
+    script = call("pay", card="62220202"), call("order", note="62220202"), "Done."
+    one.play(*script, tools=[pay, one.shop.order], client=traced(one, spans, content_mode="content"))
+    exported = "".join(span.to_json() for span in spans.get_finished_spans())
+    assert ("62220202" in exported, "tool_call" in exported) == (False, True)

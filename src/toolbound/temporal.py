@@ -4,13 +4,14 @@ A workflow holds nothing but a run's id, and ends when the run ends or begins to
 """
 
 import asyncio
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError
+from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
 from temporalio.worker import Worker as TemporalWorker
 
 from toolbound._core.errors import RunNotFound
@@ -68,18 +69,21 @@ class TemporalDispatcher:
     async def wake(self, run_id: str) -> None:
         """Never fails: the step is in the journal already, where the sweep will find it."""
         try:
-            await self._signal(run_id)
+            await self._start(run_id, "wake")
         except Exception as error:
             log.log_dispatch("Temporal was not reached, and will be tried again", run_id, error)
 
-    async def _signal(self, run_id: str) -> None:
+    async def _start(self, run_id: str, signal: str | None = None) -> None:
         async with asyncio.timeout(_CALL_SECONDS):
             client, name = await self.client(), f"{self._queue}/{run_id}"
-            await client.start_workflow(_RunWorkflow.run, run_id, id=name, task_queue=self._queue, start_signal="wake")
+            with suppress(WorkflowAlreadyStartedError):
+                await client.start_workflow(
+                    _RunWorkflow.run, run_id, id=name, task_queue=self._queue, start_signal=signal
+                )
 
     async def keep_sweeping(self) -> None:
-        # A run with an owner has a workflow, and Temporal will see to it if that owner dies.
-        await sweep(self._engine, self._signal, unowned_only=True)
+        # With no signal, which would swell the history of a workflow that only waits for a worker.
+        await sweep(self._engine, self._start)
 
     async def drain(self, seconds: float) -> None:
         """The runs are the workers'."""
@@ -110,8 +114,8 @@ async def work(
         beating = asyncio.create_task(_keep_beating())
         try:
             await worker.advance(run_id)
-        except RunNotFound:
-            pass
+        except RunNotFound as error:
+            log.log_dispatch("a run is not in this worker's journal, so check --journal and --queue", run_id, error)
         except Exception as error:
             if not isinstance(error, RunHeld):
                 log.log_dispatch("a run could not be advanced, and will be tried again", run_id, error)

@@ -95,3 +95,12 @@ def test_a_worker_that_is_told_to_stop_finishes_its_write_and_hands_the_run_on(c
     events = list(cluster.api.events(run_id))
     assert (worker.wait(), len(cluster.writes())) == (0, 1)
     assert [data["text"] for kind, data, _ in events if kind in ("text", "run")] == ["paid", "paid"]
+
+
+def test_a_run_whose_dead_owner_was_no_worker_is_taken_up(cluster):
+    cluster.hold()
+    alone, api = cluster.serve()
+    run_id = api.start("5")
+    until(cluster.writes)
+    alone.kill()
+    assert (cluster.api.rest(run_id)["calls"][0]["outcome"], len(cluster.writes())) == ("unknown", 1)

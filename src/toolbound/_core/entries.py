@@ -97,6 +97,7 @@ class Replied:
     container: str | None = None
     detail: str | None = None
     mistyped: str | None = None
+    model: str | None = None
     request_id: str | None = None
     attempts: int = 1
     seconds: float = 0.0

@@ -25,9 +25,13 @@ T = TypeVar("T")
 # How soon an owner learns that its run was cancelled from elsewhere.
 PULSE_SECONDS = 0.2
 OUTAGE_SECONDS = 60.0
+_END = 2**31 - 1
 # In a list, the reason of a waiting run that has only to be resumed.
 DECIDED = "decided"
-_DUE = f"status IN ('running', 'waiting') AND (status = 'running' OR reason = '{DECIDED}')"
+_BY_STATUS = {
+    "running": f"status IN ('running', 'waiting') AND (status = 'running' OR reason = '{DECIDED}')",
+    "waiting": "status = 'waiting' AND reason IS NULL",
+}
 
 INDEXES = (
     "CREATE INDEX runs_by_status ON runs (status, n)",
@@ -124,9 +128,9 @@ class Journal(ABC):
 
     # Reading
 
-    def read(self, run_id: str, first: int = 0) -> list[Record]:
+    def read(self, run_id: str, first: int = 0, last: int = _END) -> list[Record]:
         with self._transaction(write=False) as execute:
-            return self._read(execute, run_id, self._row(execute, run_id, "n")[0], first)
+            return self._read(execute, run_id, self._row(execute, run_id, "n")[0], first, last)
 
     def summary(self, run_id: str) -> Summary:
         with self._transaction(write=False) as execute:
@@ -135,23 +139,24 @@ class Journal(ABC):
     def latest(
         self, limit: int, *, status: str | None = None, caller: str | None = None, before: int | None = None
     ) -> list[Summary]:
-        wanted = {"status =": status, "caller =": caller, "n <": before}
+        wanted = {"status =": None if status in _BY_STATUS else status, "caller =": caller, "n <": before}
         given = {test: value for test, value in wanted.items() if value is not None}
-        where = " AND ".join(f"{test} ?" for test in given) or "TRUE"
+        where = " AND ".join([_BY_STATUS.get(status or "", "TRUE"), *(f"{test} ?" for test in given)])
         query = f"SELECT {', '.join(Summary._fields)} FROM runs WHERE {where} ORDER BY n DESC LIMIT ?"
         with self._transaction(write=False) as execute:
             return [Summary(*row) for row in execute(query, [*given.values(), limit]).fetchall()]
 
-    def due(self, before: float, unowned_only: bool) -> list[str]:
-        """The runs that have work to do, oldest first, and have not changed hands since a time."""
-        unowned = " AND owner IS NULL" if unowned_only else ""
-        query = f"SELECT id FROM runs WHERE {_DUE} AND updated < ?{unowned} ORDER BY n"
+    def due(self, before: float) -> list[str]:
+        """The runs that have work to do and no live owner, oldest first, if they have been so since a time."""
+        query = f"SELECT id, owner FROM runs WHERE {_BY_STATUS['running']} AND updated < ? ORDER BY n"
         with self._transaction(write=False) as execute:
-            return [run_id for (run_id,) in execute(query, [before]).fetchall() if run_id not in self._leases]
+            rows = [row for row in execute(query, [before]).fetchall() if row[0] not in self._leases]
+            alive = {owner for owner in {row[1] for row in rows} if owner and self._is_alive(execute, owner)}
+        return [run_id for run_id, owner in rows if owner not in alive]
 
     def count_running(self) -> int:
         with self._transaction(write=False) as execute:
-            return int(execute("SELECT count(*) FROM runs WHERE status = 'running'", []).fetchone()[0])
+            return int(execute(f"SELECT count(*) FROM runs WHERE {_BY_STATUS['running']}", []).fetchone()[0])
 
     def _row(self, execute: Execute, run_id: str, columns: str, lock: str = "") -> Any:
         if not isinstance(run_id, str):
@@ -165,8 +170,10 @@ class Journal(ABC):
             raise RunNotFound(f"There is no run {printable(run_id)} in the journal.")
         return row
 
-    def _read(self, execute: Execute, run_id: str, n: int, first: int = 0) -> list[Record]:
-        rows = execute("SELECT seq, body FROM entries WHERE run = ? AND seq >= ? ORDER BY seq", [n, first])
+    def _read(self, execute: Execute, run_id: str, n: int, first: int = 0, last: int = _END) -> list[Record]:
+        rows = execute(
+            "SELECT seq, body FROM entries WHERE run = ? AND seq BETWEEN ? AND ? ORDER BY seq", [n, first, last]
+        )
         return decode(run_id, rows.fetchall(), first)
 
     # Writing

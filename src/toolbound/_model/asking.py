@@ -93,6 +93,7 @@ def _read(message: Json, state: State) -> Replied:
         usage=Usage._from_api(_fields(message.get("usage"))),
         flaws=flaws,
         container=whole_characters(container) if isinstance(container, str) else None,
+        model=whole_characters(str(message.get("model") or "")) or None,
         detail=whole_characters(detail) or None,
     )
 

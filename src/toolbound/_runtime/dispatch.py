@@ -2,12 +2,15 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from toolbound._core.errors import RunNotFound
+from toolbound._core.entries import Started
+from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.events import Retrying, RoundFinished, TextDelta
 from toolbound._core.values import Caller
 from toolbound._journal.base import RunHeld
@@ -18,6 +21,8 @@ from toolbound._runtime.loop import Loop, Suspended
 from toolbound._runtime.run import Event, Run
 
 SWEEP_SECONDS = 3.0
+_DEPS_SECONDS = 30
+_MOST_FAILURES = 4
 DepsFactory = Callable[[Caller | None], Any]
 
 
@@ -48,16 +53,39 @@ class Worker:
     def __init__(self, engine: Engine, deps: DepsFactory | None, on_rest: Callable[[Run], None] | None = None) -> None:
         self.engine = engine
         self.live: dict[str, Live] = {}
+        self.has_deps = deps is not None
         self._deps = deps
+        self._failures: Counter[str] = Counter()
         self._on_rest = on_rest
 
     async def advance(self, run_id: str) -> None:
         """Take a run as far as it goes. Cancelling this hands the run back, unfinished, for another to take up."""
-        engine, deps, feed = self.engine, None, Feed()
+        try:
+            await self._advance(run_id)
+        except (JournalError, RunHeld, RunNotFound, Suspended):
+            raise
+        except Exception as error:
+            self._failures[run_id] += 1
+            if self._failures[run_id] < _MOST_FAILURES:
+                raise
+            # Or it would be tried for ever, and take a place from runs that can go on.
+            log.log_dispatch("a run could not be advanced, and is stopped", run_id, error)
+            await self.engine.journal.off_loop(stored.set_aside, self.engine.journal, run_id)
+        self._failures.pop(run_id, None)
+
+    async def _deps_for(self, run_id: str) -> object:
+        engine = self.engine
+        started = (await engine.journal.off_loop(partial(engine.journal.read, run_id, last=0)))[0].entry
+        assert isinstance(started, Started)
         if self._deps:
-            run = await engine.journal.off_loop(stored.get, engine.journal, run_id)
-            deps = await engine.threads.call(self._deps, run._state.caller)
-        taking = asyncio.create_task(engine.take_up(run_id, deps, None, feed, only_due=True))
+            return await asyncio.wait_for(engine.threads.call(self._deps, started.caller), _DEPS_SECONDS)
+        if started.has_deps:
+            raise DefinitionError("The run was started with deps, and this process was given none.")
+        return None
+
+    async def _advance(self, run_id: str) -> None:
+        deps, feed = await self._deps_for(run_id), Feed()
+        taking = asyncio.create_task(self.engine.take_up(run_id, deps, None, feed, only_due=True))
         try:
             loop = await asyncio.shield(taking)
             if loop.state.ended.status == "running":
@@ -83,11 +111,11 @@ class Worker:
             live.changed.set()
 
 
-async def sweep(engine: Engine, wake: Callable[[str], Awaitable[None]], *, unowned_only: bool) -> None:
+async def sweep(engine: Engine, wake: Callable[[str], Awaitable[None]]) -> None:
     """Storing a step and waking someone for it are two writes. This finds the runs whose second never happened."""
     while True:
         try:
-            for run_id in await engine.journal.off_loop(engine.journal.due, time.time() - 1, unowned_only):
+            for run_id in await engine.journal.off_loop(engine.journal.due, time.time() - 1):
                 await wake(run_id)
         except Exception as error:
             log.log_dispatch("the search for unfinished runs failed", None, error)
@@ -113,7 +141,7 @@ class LocalDispatcher:
             self._tasks[run_id] = asyncio.create_task(self._work(run_id))
 
     async def keep_sweeping(self) -> None:
-        await sweep(self._worker.engine, self.wake, unowned_only=False)
+        await sweep(self._worker.engine, self.wake)
 
     async def _work(self, run_id: str) -> None:
         try:

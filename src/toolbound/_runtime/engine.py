@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -61,9 +62,9 @@ class Engine:
             return self._launch(State(started), None, self._clients.get(), options.get("deps"), feed)
         return await self._launch_stored(partial(self._claim, started), options.get("deps"), feed)
 
-    async def submit(self, prompt: Prompt, options: RunOptions) -> tuple[State, bool]:
+    async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker to take up. Also says whether it is new, or a request that was made before."""
-        started = await self._open(prompt, options)
+        started = replace(await self._open(prompt, options), has_deps=has_deps)
         if await self.journal.off_loop(partial(self.journal.create, started, keep=False)):
             return State(started), True
         earlier = await self.journal.off_loop(stored.get, self.journal, started.run_id)

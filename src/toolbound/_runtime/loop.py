@@ -12,7 +12,6 @@ from toolbound._core.entries import Adjusted, CallFinished, Ended, Entry, Replie
 from toolbound._core.events import Progress, Retrying, RoundFinished, ToolFinished
 from toolbound._core.state import State
 from toolbound._core.steps import Ask, Execute, next_step
-from toolbound._core.text import text_of
 from toolbound._journal.base import Lease
 from toolbound._journal.records import Record
 from toolbound._model.request import Request
@@ -52,6 +51,7 @@ class Loop:
         self._clock = clock = Clock(state.started.limits.seconds, lease.worked if lease else 0)
         self._recording = asyncio.Lock()
         self._suspending = False
+        self._parsed: dict[str, object] = {}
         self._broken: Exception | None = None
         self._tracing = Tracing(client, state)
         guard = Guard(settings.toolbox, state, deps, clock, engine.threads)
@@ -106,6 +106,9 @@ class Loop:
                     await self._let_reader_catch_up()
                     await self._take(next_step(self.state, self._clock.interruption))
             run = Run(self.state, self._engine.settings.output)
+            if run.status == "answered":
+                # Fills the cached property, so that the type's validators do not run a second time.
+                vars(run).update(self._parsed)
             return run
         finally:
             try:
@@ -136,7 +139,7 @@ class Loop:
             return reply
         try:
             # The type's validators are the application's code, and may block.
-            await self._clock.within(self._engine.threads.call(output.parse, text_of(reply.content)))
+            self._parsed = {"output": await self._clock.within(self._engine.threads.call(output.parse, reply.content))}
         except WrongOutput as wrong:
             return replace(reply, mistyped=str(wrong))
         except Exception as error:

@@ -53,9 +53,12 @@ class Run(Generic[OutputT]):
     def output(self) -> OutputT:
         """The answer as the agent's `output` type, or None if it has none. Raises `NoAnswer` as `text` does."""
         try:
-            return cast(OutputT, self._output.parse(self.text) if self._output else None)
+            return cast(OutputT, self._output.parse(self._answer()) if self._output else None)
         except WrongOutput as wrong:
             raise NoAnswer(f"The stored answer does not fit this agent's output type:\n{wrong}") from None
+
+    def _answer(self) -> list[Json]:
+        return self._state.reply.content if self.text and self._state.reply else []
 
     @property
     def pending(self) -> list[Call]:

@@ -7,6 +7,7 @@ from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.state import State
 from toolbound._core.steps import next_step
 from toolbound._core.text import digest, printable, whole_characters
+from toolbound._core.values import Failure
 from toolbound._journal.base import Journal, RunHeld
 from toolbound._journal.records import fold
 from toolbound._runtime.run import Run
@@ -49,6 +50,22 @@ def cancel(journal: Journal, run_id: str) -> Run:
 def close(journal: Journal, run_id: str) -> Run:
     """Make sure that a run which nobody holds is never resumed."""
     return Run(journal.amend(run_id, lambda state: list(_cancelling(state)))[0])
+
+
+def set_aside(journal: Journal, run_id: str) -> None:
+    """Stop a run that no worker can take up, in the one way that leaves it resumable."""
+
+    def add(state: State) -> list[Entry]:
+        if not state.is_due:
+            return []
+        state.apply(
+            ended := Ended(
+                "stopped", "api_error", Failure("worker_error", "It could not be taken up. The log says why.")
+            )
+        )
+        return [ended]
+
+    journal.amend(run_id, add)
 
 
 def _cancelling(state: State) -> Iterator[Entry]:

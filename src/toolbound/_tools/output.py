@@ -3,10 +3,11 @@
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
+from toolbound._core.text import parse_json, text_of, to_json
 from toolbound._core.values import Json
 from toolbound._tools.signature import problems_of
 from toolbound._tools.strict import strict_schema
-from toolbound._tools.validation import listed
+from toolbound._tools.validation import InvalidInput, Validator, listed
 from toolbound.history._schemas import is_recursive
 
 
@@ -25,17 +26,32 @@ class Output:
             schema = self._adapter.json_schema()
         except (pydantic.PydanticUserError, pydantic.PydanticUndefinedAnnotation, TypeError, KeyError):
             raise DefinitionError(
-                f"output must be a type that JSON can express, such as a model, not {kind!r}."
+                f"output must be a type that JSON can express, such as a model or `A | B`, not {kind!r}."
             ) from None
         if is_recursive(schema):
             raise DefinitionError("output refers to itself, which the API's structured output does not allow.")
-        self.format: Json = {"type": "json_schema", "schema": strict_schema(schema, "output")}
+        try:
+            self.format: Json = {"type": "json_schema", "schema": strict_schema(schema, "output")}
+        except DefinitionError as error:
+            raise DefinitionError(f"The API holds output to its strict mode. {error}") from None
+        self._validator = Validator(schema, typed=True)
 
-    def parse(self, text: str) -> Any:
+    def parse(self, content: list[Json]) -> Any:
         """The API enforces only part of the schema, and the type's own validators not at all."""
         import pydantic
 
+        # What the model says ahead of a server tool is not its answer.
+        start = max((n for n, block in enumerate(content) if "tool_use_id" in block), default=0)
         try:
-            return self._adapter.validate_json(text, strict=True)
+            return self._adapter.validate_json(to_json(self._validator.validate(_parsed(text_of(content[start:])))))
+        except InvalidInput as error:
+            raise WrongOutput(listed(error.problems, "answer")) from None
         except pydantic.ValidationError as error:
             raise WrongOutput(listed(problems_of(error), "answer")) from None
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise InvalidInput([((), f"it is not JSON ({error})")]) from None

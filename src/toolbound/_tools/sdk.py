@@ -16,13 +16,18 @@ def is_sdk_tool(item: object) -> bool:
 def handler_for(item: Any) -> Callable[[Json], Any]:
     async def awaited(input: Json) -> Any:
         with _translating(item.name):
-            return await item.call(input)
+            return _whole(await item.call(input))
 
     def called(input: Json) -> Any:
         with _translating(item.name):
-            return item.call(input)
+            return _whole(item.call(input))
 
     return awaited if inspect.iscoroutinefunction(item.call) else called
+
+
+def _whole(result: object) -> object:
+    """The SDK lets a tool return any iterable of blocks."""
+    return list(result) if isinstance(result, Iterator) else result
 
 
 @contextmanager

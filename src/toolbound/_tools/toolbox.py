@@ -17,9 +17,12 @@ class Toolbox:
     def __init__(self, items: Iterable[Any]) -> None:
         if callable(items) or isinstance(items, Mapping | str):
             raise DefinitionError("tools must be a list, even of one tool.")
+        items = list(items) if isinstance(items, Iterable) else [items] if items else []
+        if any(hasattr(type(item), "tools") and not callable(item) for item in items):
+            raise DefinitionError("tools holds a server. Open it, and pass `server.tools`.")
         self.tools: dict[str, Tool] = {}
         self.definitions: list[Json] = []
-        for item in items or ():
+        for item in items:
             if isinstance(item, Mapping):
                 self.definitions.append(_server_tool(plain(item)))
                 continue

@@ -27,7 +27,8 @@ def listed(problems: Problems, whole: str) -> str:
 
 class InvalidInput(Exception):
     def __init__(self, problems: Problems) -> None:
-        super().__init__(f"Invalid input, so the tool was not run:\n{listed(problems, 'input')}")
+        self.problems = list(islice(problems, _MOST_PROBLEMS))
+        super().__init__(f"Invalid input, so the tool was not run:\n{listed(self.problems, 'input')}")
 
 
 class Validator:

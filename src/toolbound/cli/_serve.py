@@ -76,7 +76,9 @@ def serve(
                 (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
             )
         except OSError as error:
-            raise DefinitionError(f"Cannot listen on {host}:{port}: {error.strerror}. Choose another --port.") from None
+            raise DefinitionError(
+                f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
+            ) from None
         # Connections inherit it. Without it every response waits 40 ms for the client to acknowledge its head.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         say(f"Serving {target} at http://{host}:{listener.getsockname()[1]}")

@@ -89,7 +89,11 @@ def _read(path: Path) -> dict[str, Json]:
             raise DefinitionError(f"The server `{name}` must be an object with `command` or `url`.")
         if not isinstance(entry.get("disabled"), bool | None):
             raise DefinitionError(f"`disabled` of the server `{name}` must be true or false.")
-    return {name: entry for name, entry in entries.items() if not entry.get("disabled")}
+    return {
+        name: entry
+        for name, entry in entries.items()
+        if not entry.get("disabled") and entry.get("enabled") is not False
+    }
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> Json:
@@ -103,7 +107,7 @@ def _server(entry: Json, prefix: str) -> MCPServer:
     if entry.get("type") in ("sse", "ws"):
         raise DefinitionError(f"The transport `{entry['type']}` is not supported. Use stdio or streamable HTTP.")
     # Other clients keep keys of their own here, but a misspelt `allow` must not let every tool in.
-    known = [*_Entry.model_fields, "disabled"]
+    known = [*_Entry.model_fields, "disabled", "enabled"]
     for key in entry:
         if key not in known and (close := get_close_matches(key.strip().lower(), known, 1, 0.8)):
             raise DefinitionError(f"There is no key `{key}`. Did you mean `{close[0]}`?")

@@ -78,6 +78,10 @@ def for_api(schema: Json) -> tuple[Json, dict[str, str]]:
             choices = [[keys.get(key, key) for key in _fields(branch, schema)[1]] for branch in schema[keyword]]
             if all(choices):
                 _note(flat, f"Give one of these sets of fields: {shorten(to_json(choices), 1000)}.")
+    for key, part in properties.items():
+        # Of a Chinese key nothing is left, and the model could not tell the payer from the payee.
+        if keys[key] != key and isinstance(part, dict):
+            _note(part, f"This is the field `{key}`.")
     flat["properties"] = {keys[key]: part for key, part in properties.items()}
     return {"type": "object", **flat, "required": [keys.get(key, key) for key in required]}, originals
 

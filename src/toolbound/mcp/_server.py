@@ -66,6 +66,8 @@ class MCPServer:
                 raise DefinitionError("For an HTTP server, give `url` and no `command`.")
             if isinstance(args, str):
                 raise DefinitionError("`args` must be a list, with one item for each argument.")
+            if not all(isinstance(value, str | os.PathLike) for value in (*args, *(env or {}).values())):
+                raise DefinitionError("Each of `args`, and each value of `env`, must be text.")
             folder = os.fspath(cwd) if cwd else None
             self._target = Command(os.fspath(command), [os.fspath(arg) for arg in args], dict(env or {}), folder)
         else:

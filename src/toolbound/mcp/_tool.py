@@ -38,6 +38,8 @@ class ServerTool(Tool[..., Any]):
         sensitive = names(options.get("sensitive"))
         sensitive |= {key for key, original in self._originals.items() if original in sensitive}
         description = (listed.description or "").strip() or (listed.title or "").strip() or f"The tool {listed.name}."
+        if listed.name not in name and listed.name not in description:
+            description += f" (The server calls it `{listed.name}`.)"
         definition = {"name": name, "description": description, "input_schema": shown}
         super().__init__(call, definition, {**options, "sensitive": sensitive})
         self._original = None if shown == schema else Validator(schema, typed=False)

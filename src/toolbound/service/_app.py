@@ -98,6 +98,8 @@ def create_app(
 
 async def _explain(request: Request, error: Exception) -> Response:
     match error:
+        case RequestValidationError() if isinstance(error.body, bytes):
+            return problem(422, "Send the body as JSON, with `Content-Type: application/json`.")
         case RequestValidationError():
             return problem(422, printable(listed(((e["loc"], e["msg"]) for e in error.errors()), "request"), keep="\n"))
         case RunNotFound():

@@ -1,6 +1,8 @@
 """The routes of the API. Their docstrings are its OpenAPI descriptions."""
 
+from collections import Counter
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Request, Response
@@ -9,12 +11,20 @@ from fastapi.security import HTTPBearer
 
 from toolbound._audit.page import fragment
 from toolbound._audit.timeline import timeline
-from toolbound._core.values import Caller, Status
+from toolbound._core.errors import JournalError, RunNotFound
+from toolbound._core.text import printable_json
+from toolbound._core.values import Caller, Json, Status
 from toolbound.service._events import EventStream
 from toolbound.service._models import Decision, NewRun, Problem, RunPage, RunView
 from toolbound.service._runs import Runs
 
 MOST_STREAMS = 2000
+MOST_STREAMS_EACH = 1000
+
+
+def _json(view: Json, status: int = 200) -> Response:
+    """By way of pydantic, a tool input that the model nested very deeply could not be written."""
+    return Response(printable_json(view), status, media_type="application/json")
 
 
 async def _caller(request: Request) -> Caller:
@@ -31,20 +41,18 @@ def routes(runs: Runs) -> APIRouter:
     }
     # The dependency only puts the scheme into the OpenAPI document. `Door` has checked the token already.
     router = APIRouter(prefix="/v1/runs", dependencies=[Depends(HTTPBearer())], responses=problems)
-    streams: set[EventStream] = set()
-    runs.metrics.streams.set_function(lambda: len(streams))
+    streams: Counter[str] = Counter()
+    runs.metrics.streams.set_function(streams.total)
 
     @router.post("", status_code=202, response_model=RunView, responses={200: {"model": RunView}})
     async def start_run(
         new: NewRun,
         caller: Who,
-        response: Response,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     ) -> Any:
         """Start a run. A repeat under the same `Idempotency-Key` gets the same run, with 200."""
         run, is_new = await runs.start(new, caller, idempotency_key)
-        response.status_code = 202 if is_new else 200
-        return run
+        return _json(run, 202 if is_new else 200)
 
     @router.get("", response_model=RunPage)
     async def list_runs(
@@ -58,7 +66,7 @@ def routes(runs: Runs) -> APIRouter:
 
     @router.get("/{run_id}", response_model=RunView)
     async def get_run(run_id: str, caller: Who) -> Any:
-        return await runs.get(run_id, caller)
+        return _json(await runs.get(run_id, caller))
 
     @router.get(
         "/{run_id}/events", response_class=StreamingResponse, responses={200: {"content": {"text/event-stream": {}}}}
@@ -68,16 +76,20 @@ def routes(runs: Runs) -> APIRouter:
     ) -> StreamingResponse:
         """The run's events, until it ends or waits. The last is `run`, which holds the whole run."""
         await runs.find(run_id, caller)
-        if len(streams) >= MOST_STREAMS:
-            raise HTTPException(429, f"{MOST_STREAMS} streams are open, which is the limit.", {"Retry-After": "1"})
+        if streams.total() >= MOST_STREAMS or streams[caller.id] >= MOST_STREAMS_EACH:
+            raise HTTPException(429, "Too many event streams are open.", {"Retry-After": "1"})
 
         async def chunks() -> AsyncIterator[str]:
-            streams.add(stream := EventStream(runs, run_id, caller, last_event_id))
+            streams[caller.id] += 1
             try:
-                async for chunk in stream:
-                    yield chunk
+                # If the journal is away the stream just ends, and the client resumes it.
+                with suppress(JournalError, RunNotFound):
+                    async for chunk in EventStream(runs, run_id, caller, last_event_id):
+                        yield chunk
             finally:
-                streams.discard(stream)
+                streams[caller.id] -= 1
+                if not streams[caller.id]:
+                    del streams[caller.id]
 
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(chunks(), media_type="text/event-stream", headers=headers)
@@ -90,11 +102,11 @@ def routes(runs: Runs) -> APIRouter:
     @router.post("/{run_id}/approvals", response_model=RunView)
     async def decide_on_call(run_id: str, decision: Decision, caller: Who) -> Any:
         """Approve or deny a waiting call, and resume the run."""
-        return await runs.decide(run_id, decision, caller)
+        return _json(await runs.decide(run_id, decision, caller))
 
     @router.post("/{run_id}/cancel", response_model=RunView)
     async def cancel_run(run_id: str, caller: Who) -> Any:
         """Cancel the run. One that is running starts no more writes, and stops a moment later."""
-        return await runs.cancel(run_id, caller)
+        return _json(await runs.cancel(run_id, caller))
 
     return router

@@ -100,7 +100,7 @@ class Runs:
             raise HTTPException(429, f"You may start {self._rate}.", {"Retry-After": str(int(wait) + 1)})
 
     async def _submit(self, prompt: str, options: RunOptions) -> tuple[State, bool]:
-        state, is_new = await self.worker.engine.submit(prompt, options)
+        state, is_new = await self.worker.engine.submit(prompt, options, has_deps=self.worker.has_deps)
         if is_new:
             self.metrics.started.inc()
             await self.dispatcher.wake(state.started.run_id)

@@ -16,6 +16,7 @@ from toolbound.testing._server import FakeClaude
 
 _FAKE = pytest.StashKey[FakeClaude]()
 _PORT = pytest.StashKey[int]()
+_RECORDERS = pytest.StashKey[dict[Path, str]]()
 _REPORTED = pytest.StashKey[int]()
 
 
@@ -58,6 +59,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:
         yield
     except BaseException as error:
+        if isinstance(fake := item.stash.get(_FAKE, None), Recorder):
+            fake.spoiled = True
         if report := _new_rejections(item):
             error.add_note(report)
         raise
@@ -82,6 +85,9 @@ def _maker(request: pytest.FixtureRequest) -> Callable[..., FakeClaude]:
         raise DefinitionError('Name one file: @pytest.mark.claude_recording("recordings/stock.json").')
     path: Path = request.path.parent / marker.args[0]
     if request.config.getoption("--record-claude"):
+        first = request.config.stash.setdefault(_RECORDERS, {}).setdefault(path.resolve(), request.node.nodeid)
+        if first != request.node.nodeid:
+            raise DefinitionError(f"{path.name} is recorded by {first} already. Give each test a file of its own.")
         return partial(Recorder, path, None)
     if not path.exists():
         raise DefinitionError(f"{path} does not exist. To record it from the real API, run pytest --record-claude.")

@@ -31,6 +31,9 @@ def record(path: str | PathLike[str], *, client: Any = None) -> FakeClaude:
 
 
 class Recorder(FakeClaude):
+    # Half a conversation must not take the place of a good recording.
+    spoiled = False
+
     def __init__(self, path: Path, client: Any, port: int = 0) -> None:
         if client is not None and is_async(client):
             raise DefinitionError("`record` needs a sync client, whichever class of agent it serves.")
@@ -44,11 +47,15 @@ class Recorder(FakeClaude):
         if client is None:
             self._clients.append(self._upstream)
 
+    def __exit__(self, *exception: object) -> None:
+        self.spoiled |= exception[0] is not None
+        self.close()
+
     def close(self) -> None:
         super().close()
         self.rejections += [f"{self._path.name} was not recorded: {cause}" for cause in self._unanswered.values()]
         self._unanswered.clear()
-        if self._exchanges and not self.rejections:
+        if self._exchanges and not self.rejections and not self.spoiled:
             write(self._path, self._cleaned(self._exchanges))
 
     def _cleaned(self, value: Any) -> Any:
