@@ -14,7 +14,7 @@ from benchmarks.server import serving
 from benchmarks.work import Plan
 
 NAMES = [c.FLOOR, c.OURS_AIOHTTP, c.OURS, c.OURS_SYNC, c.SDK_AIOHTTP, c.SDK, c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
-REPEATS = {10: 41, 100: 13}
+REPEATS = {10: 61, 100: 21}
 LONG = Plan(1000)
 # These encode the whole history in every round and would take a minute or more each, so they are cut short.
 REENCODING = [c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]

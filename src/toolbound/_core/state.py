@@ -1,7 +1,6 @@
 """The state of a run: a fold over its entries."""
 
 from collections import Counter
-from copy import deepcopy
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -23,7 +22,7 @@ from toolbound._core.entries import (
     ToolFacts,
     WriteStarted,
 )
-from toolbound._core.text import digest, text_of
+from toolbound._core.text import canonical, copied, text_of
 from toolbound._core.values import Call, Json, Usage
 
 # What a reply amounts to. "cut" holds calls that were cut short, and "missed" lacks a required call.
@@ -76,7 +75,7 @@ class State:
         self.repeatable: set[str] = set()
         self.failed: Call | None = None
         self.out_of_quota: set[str] = set()
-        self._seen: Counter[str] = Counter()
+        self._seen: Counter[tuple[str, ...]] = Counter()
         self.repeated: dict[str, int] = {}
 
         # For an audit, which may come after the agent's tools have changed.
@@ -173,7 +172,7 @@ class State:
         for block in reply.content:
             if block["type"] == "tool_use":
                 self.asked[block["id"]] = block
-                self.calls[block["id"]] = Call(block["id"], block["name"], deepcopy(block["input"]))
+                self.calls[block["id"]] = Call(block["id"], block["name"], copied(block["input"]))
                 self.call_ids.add(block["id"])
                 called.append(block["name"])
             elif block["type"] in SERVER_CALLS:
@@ -263,7 +262,7 @@ class State:
 
     def _count_repeats(self, calls: list[Call]) -> None:
         # Twins within a reply count once: the model had not seen the first result when it asked again.
-        fresh: dict[str, str] = {}
+        fresh: dict[tuple[str, ...], str] = {}
         for call in calls:
             if call.id in self.writes and call.outcome == "ok":
                 self._seen.clear()
@@ -271,7 +270,8 @@ class State:
             elif not self.facts(call).polling:
                 # The message for an exception holds a reference that differs each time.
                 result = None if call.reason == "exception" else call.result
-                fresh[digest(call.name, call.input, call.outcome, result)] = call.name
+                said = result if isinstance(result, str) else canonical(result)
+                fresh[call.name, canonical(call.input), call.outcome, said] = call.name
         self._seen.update(fresh.keys())
         for key, name in fresh.items():
             if self._seen[key] > 1:

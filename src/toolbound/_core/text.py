@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-_canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
+canonical = json.JSONEncoder(sort_keys=True, default=repr).encode
 
 
 def whole_characters(text: str) -> str:
@@ -38,9 +38,16 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def copied(value: Any) -> Any:
+    """A deep copy of a JSON value, several times faster than `copy.deepcopy`."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if type(value) is list else value
+
+
 def digest(*values: object) -> str:
     """A fingerprint of JSON values that ignores the order of keys."""
-    return hashlib.sha256(_canonical(values).encode()).hexdigest()[:32]
+    return hashlib.sha256(canonical(values).encode()).hexdigest()[:32]
 
 
 def parse_json(text: str) -> Any:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -19,6 +20,13 @@ from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
 _TAKE_BYTES = (anthropic.Anthropic, anthropic.AsyncAnthropic)
+_PATH = "/v1/messages"
+
+
+@lru_cache(maxsize=64)
+def _whole_url(base: httpx2.URL) -> httpx2.URL | str:
+    """Given a path, the SDK parses and merges URLs again for each request."""
+    return _PATH if base.query else httpx2.URL(str(base).rstrip("/") + _PATH)
 
 
 class Exchange:
@@ -28,15 +36,14 @@ class Exchange:
         self._abandoned = False
         self.request_id: str | None = None
         self._streams = request.stream
-        self._url = "/v1/messages"
+        self._url: httpx2.URL | str = _PATH
         self._stream_class: Any = anthropic.AsyncStream if is_async(client) else anthropic.Stream
         headers = {"anthropic-beta": ",".join(betas)} if betas else {}
         options: Json = {"max_retries": 0, "headers": headers}
         self._arguments: Json = {"options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if type(client) in _TAKE_BYTES and not client.middleware:
             self._arguments["content"] = request.as_bytes()
-            # A whole URL spares the SDK from merging two on each request.
-            self._url = self._url if client.base_url.query else str(client.base_url).rstrip("/") + self._url
+            self._url = _whole_url(client.base_url)
         else:
             self._arguments["body"] = request.as_dict()
         if client.middleware:

@@ -1,6 +1,5 @@
 """What a run hands back."""
 
-import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, cast
@@ -13,6 +12,7 @@ from toolbound._core import wording
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
+from toolbound._core.text import copied
 from toolbound._core.values import Call, Failure, Json, Reason, Status, Usage
 from toolbound._tools.output import Output, WrongOutput
 from toolbound.history._reply import without_unfinished_server_calls
@@ -68,7 +68,7 @@ class Run(Generic[OutputT]):
     @cached_property
     def messages(self) -> list[Json]:
         """The conversation as plain dicts. Whatever the status, the API takes it once a user turn is added."""
-        return copy.deepcopy(self._history())
+        return [copied(message) for message in self._history()]
 
     def verify(self) -> Report:
         """Hold the run to its promises, and the answer's figures against the tool results."""

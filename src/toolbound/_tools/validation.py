@@ -1,13 +1,12 @@
 """Holds a call's input to its JSON Schema, and says what is wrong in words that the model can act on."""
 
-import copy
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from toolbound._core.errors import DefinitionError
-from toolbound._core.text import parse_json, shorten, to_json
+from toolbound._core.text import copied, parse_json, shorten, to_json
 from toolbound._core.values import Json
 
 if TYPE_CHECKING:
@@ -53,11 +52,11 @@ class Validator:
 
     def validate(self, data: Json) -> Json:
         """A copy of `data` that satisfies the schema."""
-        data = copy.deepcopy(data)
-        while errors := list(self._validator.iter_errors(data)):
-            if not any([_unpack(error, data) for error in _all(errors)]):  # noqa: C419 (no short cut: mend all)
+        mended: Json = copied(data)
+        while errors := list(self._validator.iter_errors(mended)):
+            if not any([_unpack(error, mended) for error in _all(errors)]):  # noqa: C419 (no short cut: mend all)
                 raise InvalidInput(problem for error in errors for problem in _describe(error))
-        return data
+        return mended
 
 
 def _require_iso_date(validator: object, form: str, value: object, schema: Json) -> Iterator["ValidationError"]:
