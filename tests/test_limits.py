@@ -5,7 +5,7 @@ import threading
 import pytest
 from support import outcomes
 
-from toolbound import DefinitionError, Limits, tool
+from toolbound import DefinitionError, Limits, Usage, tool
 from toolbound.testing import Reply, call
 
 
@@ -80,6 +80,14 @@ def test_the_token_budget_counts_cached_tokens(both):
     usage = {"input_tokens": 10, "output_tokens": 10, "cache_read_input_tokens": 40}
     run = both.play(*(Reply(c, usage=usage) for c in different_lookups(9)), limits=Limits(tokens=100))
     assert (run.reason, run.rounds, both.shop.lookups) == ("budget", 2, ["0"])
+
+
+def test_the_token_budget_counts_a_compaction(every):
+    said = {"input_tokens": 220, "output_tokens": 8}
+    compaction = {"type": "compaction", "input_tokens": 100, "output_tokens": 83, "cache_read_input_tokens": 55_000}
+    usage = said | {"iterations": [compaction, said | {"type": "message"}]}
+    run = every.play(*(Reply(c, usage=usage) for c in different_lookups(9)), limits=Limits(tokens=50_000))
+    assert (run.reason, run.rounds, run.usage) == ("budget", 1, Usage(320, 91, 0, 55_000))
 
 
 def test_the_deadline_cuts_a_request_short(every):

@@ -98,7 +98,8 @@ def test_every_reply_is_read_and_sent_back_unchanged(replay, mode, form):
             # The API sends empty text blocks between citations, and refuses to take them back.
             content = [block for block in expected["content"] if block.get("text") != ""]
             assert run._state.reply.stop_reason == expected["stop_reason"], name
-            assert run.usage.output_tokens == expected["usage"]["output_tokens"], name
+            billed = [part for part in expected["usage"].get("iterations") or () if part["type"] != "advisor_message"]
+            assert run.usage.output_tokens == sum(part["output_tokens"] for part in billed or [expected["usage"]]), name
             assert run._state.container == (expected.get("container") or {}).get("id"), name
             if harness.streamed:
                 said = "".join(event.text for event in harness.events if isinstance(event, TextDelta))

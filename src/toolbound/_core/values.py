@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from toolbound._core.errors import DefinitionError
 
@@ -98,9 +98,15 @@ class Usage:
     cache_read_input_tokens: int = 0
 
     @classmethod
-    def _from_api(cls, usage: Mapping[str, object]) -> Self:
+    def _from_api(cls, usage: Mapping[str, object]) -> "Usage":
         counts = (usage.get(field.name) for field in fields(cls))
-        return cls(*(count if isinstance(count, int) else 0 for count in counts))
+        total = cls(*(count if isinstance(count, int) else 0 for count in counts))
+        # The API leaves a compaction's tokens out of the reply's own counts.
+        iterations = usage.get("iterations")
+        for part in iterations if isinstance(iterations, list) else ():
+            if isinstance(part, dict) and part.get("type") == "compaction":
+                total += cls._from_api(part)
+        return total
 
     @property
     def total_tokens(self) -> int:
