@@ -67,6 +67,15 @@ def test_every_form_is_checked_and_written_back_as_it_was(write, read, save):
     assert "订单" in repaired.stdout
 
 
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+@pytest.mark.parametrize("number", ["12345678901234567.89", "0.100000000000000000001", "19.90", "-1E-400", "2.5"])
+def test_a_number_is_written_back_digit_for_digit(number, flags):
+    saved = json.dumps(BROKEN).replace('"rush": true', f'"rush": [{number}]')
+    repaired = toolbound("repair", "-", *flags, input=saved)
+    assert repaired.exit_code == 0
+    assert f'"rush":[{number}]' in "".join(repaired.stdout.split())
+
+
 def test_a_print_with_the_sdks_objects_is_read():
     from anthropic.types import TextBlock, ToolUseBlock
 

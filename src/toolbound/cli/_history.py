@@ -17,6 +17,7 @@ from toolbound.cli._terminal import FAILED, MISUSE, print_json, say
 from toolbound.history._codes import CODES
 from toolbound.history._forms import Unreadable, read_document
 from toolbound.history._models import Restrictions, restrictions
+from toolbound.history._numbers import exact_json
 from toolbound.history._places import Places
 from toolbound.history._values import as_text
 
@@ -83,7 +84,8 @@ def repair(
 
     if as_json:
         lists = {"changes": [asdict(c) for c in repaired.changes], "remaining": [asdict(f) for f in repaired.remaining]}
-        print_json({"file": file, "form": document.form} | lists | (written if target else {"value": repaired.value}))
+        result = written if target else {"value": repaired.value}
+        print(exact_json({"file": file, "form": document.form} | lists | result, 2), flush=True)
     else:
         if not target:
             sys.stdout.buffer.write(text.encode(errors="backslashreplace"))

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from toolbound._core.errors import ToolboundError
-from toolbound._core.text import printable_json
 from toolbound.history._findings import quote
+from toolbound.history._numbers import exact_json, read_number
 from toolbound.history._values import kind_of, plain
 
 MAX_BYTES = 512 * 2**20
@@ -68,7 +68,7 @@ class Document:
         indent = re.match(r"\s*[\[{]+[ \t]*\n+([ \t]*)", self.text)
         layout = indent[1] if indent and not self.by_line else None
         parts = value if self.by_line else [value]
-        return "".join(f"{printable_json(p, layout) if self.syntax == 'json' else repr(p)}\n" for p in parts)
+        return "".join(f"{exact_json(p, layout) if self.syntax == 'json' else repr(p)}\n" for p in parts)
 
 
 def read_document(data: bytes) -> Document:
@@ -132,7 +132,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def json_values(text: str) -> Iterator[tuple[int, Any]]:
     """Each value at the top of a text, with its offset."""
-    decoder, at = json.JSONDecoder(object_pairs_hook=_unique_keys), 0
+    decoder, at = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_float=read_number), 0
     while (at := skip_space(text, at)) < len(text):
         value, end = decoder.raw_decode(text, at)
         yield at, value
