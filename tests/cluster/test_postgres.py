@@ -1,10 +1,13 @@
 """What is particular to PostgreSQL. The journal's own tests run on it too."""
 
+import gc
+
 import psycopg
 import pytest
 from support import outcomes
 
 from toolbound import Agent, DefinitionError, JournalError
+from toolbound._journal import open_journal
 from toolbound._journal.base import Journal, Unreachable
 from toolbound.testing import call
 
@@ -19,6 +22,13 @@ def test_a_commit_whose_answer_was_lost_is_not_made_twice(one, journal, monkeypa
     monkeypatch.setattr(Journal, "_append", losing)
     run = one.play(call("order"), "Done.", journal=journal)
     assert (outcomes(run), one.agent(journal=journal).get(run.id).messages) == ([("ok", None)], run.messages)
+
+
+def test_a_journal_that_was_never_closed_goes_quietly(journal, caplog):
+    for _ in range(30):
+        assert open_journal(journal).latest(1) == []
+        gc.collect()
+    assert "stop thread" not in caplog.text
 
 
 def test_a_newer_format_is_refused(one, journal):

@@ -51,7 +51,7 @@ def _close(pool: ConnectionPool, pid: int) -> None:
     # The garbage collector may call this in one of the pool's own threads, which cannot wait for itself.
     with suppress(RuntimeError):
         if pid == os.getpid():
-            pool.close(timeout=0)
+            pool.close(timeout=2)
 
 
 class PostgresJournal(Journal):
