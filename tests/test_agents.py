@@ -24,8 +24,8 @@ def echo(request):
     return request.results[0]["content"] if request.results else call("lookup", sku=request["messages"][0]["content"])
 
 
-def script(source, fake):
-    env = os.environ | {"ANTHROPIC_BASE_URL": fake.url, "ANTHROPIC_API_KEY": "dummy-key"}
+def script(source, fake, host="127.0.0.1"):
+    env = os.environ | {"ANTHROPIC_BASE_URL": fake.url.replace("127.0.0.1", host), "ANTHROPIC_API_KEY": "dummy-key"}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(source)]
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
@@ -233,6 +233,29 @@ def test_a_hung_tool_does_not_block_the_interpreters_exit(run):
     with FakeClaude(call("hang"), "Done.") as fake:
         done = script(source, fake)
     assert (done.returncode, done.stdout, done.stderr) == (0, "timeout\n", "")
+
+
+def test_an_agent_works_and_closes_after_the_main_thread_has_ended(tmp_path):
+    source = f"""
+        import atexit, threading
+        from toolbound import Agent, tool
+
+        def work():
+            threading.main_thread().join()
+            print(agent.run("A1").text)
+
+        @tool(effect="read", description="Look up.")
+        def lookup(sku: str) -> str:
+            return sku.lower()
+
+        agent = Agent("m", [lookup], journal={str(tmp_path / "runs.db")!r})
+        atexit.register(agent.close)
+        threading.Thread(target=work).start()
+    """
+    with FakeClaude(then=echo) as fake:
+        # A name, since asyncio looks names up in its pool.
+        done = script(source, fake, host="localhost")
+    assert (done.stdout, done.stderr) == ("a1\n", "")
 
 
 def test_a_closed_or_forgotten_agent_leaves_no_threads(one):

@@ -1,8 +1,4 @@
-"""Runs blocking functions off the event loop.
-
-The threads are daemons and their number is not capped, so a function that hangs holds up neither other work
-nor the interpreter's exit. The pools of `concurrent.futures` and anyio are joined at exit.
-"""
+"""Runs blocking functions off the event loop."""
 
 import asyncio
 import contextvars
@@ -10,6 +6,7 @@ import inspect
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
@@ -32,7 +29,35 @@ def unwrapping() -> Iterator[None]:
         raise interrupt.__cause__ or interrupt from None
 
 
+class Pool(ThreadPoolExecutor):
+    """Python's pools refuse work once the main thread has ended, though other threads and `atexit` go on."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **options: Any) -> Future[T]:
+        try:
+            return super().submit(function, *args, **options)
+        except RuntimeError as error:
+            # With its other error, for want of a thread, the pool has already queued the work.
+            if "shutdown" not in str(error):
+                raise
+        done: Future[T] = Future()
+        done.set_running_or_notify_cancel()
+
+        def work() -> None:
+            try:
+                done.set_result(function(*args, **options))
+            except BaseException as error:
+                done.set_exception(error)
+
+        threading.Thread(target=work, name="toolbound-worker", daemon=True).start()
+        return done
+
+
 class Threads:
+    """Daemons whose number is not capped, so a function that hangs holds up neither other work nor the exit.
+
+    The pools of `concurrent.futures` and anyio are joined at exit.
+    """
+
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._idle: list[SimpleQueue[_Job | None]] = []

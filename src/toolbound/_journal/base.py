@@ -9,7 +9,6 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -20,6 +19,7 @@ from toolbound._core.state import State
 from toolbound._core.text import printable
 from toolbound._journal.forks import watch_forks
 from toolbound._journal.records import Record, decode, encode, fold
+from toolbound._threads import Pool
 
 T = TypeVar("T")
 # How soon an owner learns that its run was cancelled from elsewhere.
@@ -90,7 +90,7 @@ class Journal(ABC):
         self._lock = threading.RLock()
         self._leases: dict[str, Lease] = {}
         self._unreleased: set[Lease] = set()
-        self._executor = ThreadPoolExecutor(self._threads, "toolbound-journal")
+        self._executor = Pool(self._threads, "toolbound-journal")
         self._pulse: threading.Thread | None = None
 
     @abstractmethod
@@ -122,7 +122,7 @@ class Journal(ABC):
         return await asyncio.get_running_loop().run_in_executor(self._executor, function, *args)
 
     def close(self) -> None:
-        executor, self._executor = self._executor, ThreadPoolExecutor(self._threads, "toolbound-journal")
+        executor, self._executor = self._executor, Pool(self._threads, "toolbound-journal")
         executor.shutdown()
         self._disconnect()
 

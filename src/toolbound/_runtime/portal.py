@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from toolbound._core.errors import ToolboundError
-from toolbound._threads import unwrapping
+from toolbound._threads import Pool, unwrapping
 
 T = TypeVar("T")
 
@@ -86,6 +86,7 @@ class LoopThread(threading.Thread):
         with self._lock:
             if self._loop is None:
                 self._loop = asyncio.new_event_loop()
+                self._loop.set_default_executor(Pool(thread_name_prefix="toolbound-pool"))
                 self.start()
             if self._open:
                 self._loop.call_soon_threadsafe(callback)
