@@ -12,19 +12,20 @@ from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
+from anthropic import AsyncAnthropic
+
+from benchmarks.contenders import MAX_TOKENS, MODEL
 from benchmarks.measure import command, interleaved, table
+from benchmarks.server import serving
+from benchmarks.work import Plan, Records
 from toolbound import AsyncAgent, Limits, tool
 from toolbound._journal import open_journal
 from toolbound._runtime.loop import Loop
-from toolbound.testing import FakeClaude, call
 
 
-async def save(n: int) -> str:
-    """Return 2 KB."""
-    return "x" * 2000
-
-
-async def timed_run(rounds: int, effect: str, journal: Path | None, store: Callable[..., Awaitable[bool]]) -> float:
+async def timed_run(
+    url: str, rounds: int, effect: str, journal: Path | None, store: Callable[..., Awaitable[bool]]
+) -> float:
     """The seconds that one real run spends in `store`, which takes the place of the loop's own."""
     spent = 0.0
 
@@ -35,21 +36,18 @@ async def timed_run(rounds: int, effect: str, journal: Path | None, store: Calla
         spent += time.perf_counter() - began
         return stored
 
-    with (
-        FakeClaude(*(call("save", n=n) for n in range(rounds - 1)), "Done.") as fake,
-        patch.object(Loop, "_store", timed),
-    ):
-        # Checking a long history is the fake's work, and it would compete for this process.
-        fake._problem = lambda request: fake.requests.clear()
-        options = {"client": fake.async_client(), "journal": journal, "limits": Limits(rounds=rounds)}
-        async with AsyncAgent("m", [tool(save, effect=effect)], **options) as agent:
-            assert (await agent.run("Go.")).rounds == rounds
+    records, plan = Records(), Plan(rounds)
+    with patch.object(Loop, "_store", timed):
+        async with AsyncAnthropic(base_url=url, api_key="dummy-key") as client:
+            options = {"client": client, "journal": journal, "limits": Limits(rounds=rounds), "max_tokens": MAX_TOKENS}
+            async with AsyncAgent(MODEL, [tool(records.tool, effect=effect)], **options) as agent:
+                assert ((await agent.run(str(plan))).text, records.reads) == (plan.answer, plan.reads)
     return spent
 
 
-def three_ways(path: Path, rounds: int, effect: str) -> list[float]:
+def three_ways(url: str, path: Path, rounds: int, effect: str) -> list[float]:
     """The journal; its records as bare durable commits at the same places in a run; and those back to back."""
-    ours = asyncio.run(timed_run(rounds, effect, path, Loop._store))
+    ours = asyncio.run(timed_run(url, rounds, effect, path, Loop._store))
     with closing(sqlite3.connect(path)) as connection:
         bodies = connection.execute("SELECT body FROM entries WHERE seq > 0").fetchall()
     with closing(sqlite3.connect(path.with_suffix(".bare"), isolation_level=None)) as connection:
@@ -59,7 +57,7 @@ def three_ways(path: Path, rounds: int, effect: str) -> list[float]:
         async def commit(loop: Loop, entry: object) -> bool:
             return bool(connection.execute("INSERT INTO log VALUES (?)", next(remaining)))
 
-        in_place = asyncio.run(timed_run(rounds, effect, None, commit))
+        in_place = asyncio.run(timed_run(url, rounds, effect, None, commit))
     with closing(sqlite3.connect(path.with_suffix(".hot"), isolation_level=None)) as connection:
         connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; CREATE TABLE log (body TEXT)")
         began = time.perf_counter()
@@ -68,10 +66,10 @@ def three_ways(path: Path, rounds: int, effect: str) -> list[float]:
         return [seconds / rounds * 1e3 for seconds in (ours, in_place, time.perf_counter() - began)]
 
 
-def cost_per_round(folder: Path) -> None:
+def cost_per_round(url: str, folder: Path) -> None:
     rows = []
     for effect, (rounds, repeats) in product(("read", "write"), ((10, 21), (100, 7), (1000, 3))):
-        samples = [three_ways(folder / f"{effect}-{rounds}-{n}.db", rounds, effect) for n in range(repeats)]
+        samples = [three_ways(url, folder / f"{effect}-{rounds}-{n}.db", rounds, effect) for n in range(repeats)]
         ours, in_place, hot = map(statistics.median, zip(*samples, strict=True))
         rows.append([effect, f"{rounds:,}", ours, in_place, ours / in_place, hot, ours / hot])
     table(["Tool", "Rounds", "Journal, ms a round", "Bare, in the run", "Ratio", "Bare, back to back", "Ratio"], rows)
@@ -97,6 +95,6 @@ LISTS = {"all": "`runs list`", "waiting": "`runs list --status waiting`"}
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        cost_per_round(Path(folder))
+    with tempfile.TemporaryDirectory() as folder, serving() as url:
+        cost_per_round(url, Path(folder))
         listing(Path(folder))
