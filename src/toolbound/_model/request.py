@@ -52,11 +52,13 @@ class Request:
         # Messages are replaced rather than edited, and only at the end.
         while encoded and (len(encoded) > len(messages) or encoded[-1][0] is not messages[len(encoded) - 1]):
             encoded.pop()
-        encoded.extend((message, to_json(message).encode()) for message in messages[len(encoded) :])
+        # Each carries its own comma, so that a long history is copied only once below.
+        for message in messages[len(encoded) :]:
+            encoded.append((message, (b"," if encoded else b"") + to_json(message).encode()))
         self._head = self._head or to_json(self._fixed)[:-1].encode()
         varying = to_json(self.varying)[1:-1].encode()
-        history = b",".join([raw for _, raw in encoded])
-        return b"".join([self._head, b"," if varying else b"", varying, b',"messages":[', history, b"]}"])
+        history = [raw for _, raw in encoded]
+        return b"".join([self._head, b"," if varying else b"", varying, b',"messages":[', *history, b"]}"])
 
     def forget(self) -> None:
         """The history has changed before its end."""
