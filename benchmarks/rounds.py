@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import statistics
 import time
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from benchmarks.work import Plan
 NAMES = [c.FLOOR, c.OURS_AIOHTTP, c.OURS, c.OURS_SYNC, c.SDK_AIOHTTP, c.SDK, c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
 REPEATS = {10: 61, 100: 21}
 LONG = Plan(1000)
+LONG_REPEATS = 5
 # These encode the whole history in every round and would take a minute or more each, so they are cut short.
 REENCODING = [c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
 PATIENCE_SECONDS = 5
@@ -33,24 +35,28 @@ async def short_runs(contenders: dict[str, c.Contender]) -> None:
     print(f"The plot is in {PLOT}.\n")
 
 
-async def long_run(contenders: dict[str, c.Contender]) -> None:
-    done, ms = {}, {}
-    for name, one in contenders.items():
-        gc.collect()
-        reads, began = one.records.reads, time.process_time()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE_SECONDS if name in REENCODING else None):
-                await one.run(LONG)
-        done[name] = one.records.reads - reads + 1
-        ms[name] = (time.process_time() - began) / done[name] * 1e3
-    rows = [[name, f"{done[name]:,}", ms[name], ms[name] / ms[c.SDK]] for name in contenders]
+async def long_run(name: str, one: c.Contender) -> tuple[float, int]:
+    """The ms for a round, and the rounds done."""
+    gc.collect()
+    reads, began = one.records.reads, time.process_time()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(PATIENCE_SECONDS if name in REENCODING else None):
+            await one.run(LONG)
+    done = one.records.reads - reads + 1
+    return (time.process_time() - began) / done * 1e3, done
+
+
+async def long_runs(contenders: dict[str, c.Contender]) -> None:
+    turns = [{name: await long_run(name, one) for name, one in contenders.items()} for _ in range(LONG_REPEATS)]
+    medians = {name: statistics.median_low(turn[name] for turn in turns) for name in contenders}
+    rows = [[name, f"{done:,}", ms, ms / medians[c.SDK][0]] for name, (ms, done) in medians.items()]
     table(["Loop", f"Rounds done, of {LONG.rounds:,}", "ms a round", "Ratio"], rows)
 
 
 async def measure(url: str) -> None:
     async with c.entered(NAMES, url) as contenders:
         await short_runs(contenders)
-        await long_run(contenders)
+        await long_runs(contenders)
 
 
 def main() -> None:

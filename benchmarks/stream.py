@@ -18,7 +18,7 @@ async def measure(url: str) -> None:
         for one in contenders.values():
             await one.stream(Plan(1))
         plans = [Plan(1, words=10_000, per_chunk=size) for size in FRAMINGS.values()]
-        took = [await in_turns({name: partial(contenders[name].stream, p) for name in NAMES}, 5) for p in plans]
+        took = [await in_turns({name: partial(contenders[name].stream, p) for name in NAMES}, 21) for p in plans]
     rows = [
         [
             name.replace("tool_runner", "messages.stream"),
