@@ -159,6 +159,34 @@ def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
     assert (process.returncode, shows in rest, "Traceback" in rest) == (130, True, False)
 
 
+@pytest.mark.parametrize("moment", ["Watcher.ask", "for_approver", "Keyboard.confirm"])
+def test_ctrl_c_just_ahead_of_an_approval_question_is_not_lost(fake, env, tmp_path, moment):
+    interrupting = f"""
+import inspect, signal
+from toolbound.cli import _watching
+
+original = _watching.{moment}
+
+def interrupted(*args):
+    signal.raise_signal(signal.SIGINT)
+    return original(*args)
+
+async def awaited(*args):
+    return await interrupted(*args)
+
+_watching.{moment} = awaited if inspect.iscoroutinefunction(original) else interrupted
+"""
+    (tmp_path / "tools.py").write_text(TOOLS + interrupting, "utf-8")
+    fake.add(call("order", qty=1))
+    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--json", "Go."]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | {"encoding": "utf-8"}
+    # Standard input stays open, so a lost Ctrl-C would leave the question waiting.
+    with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
+        assert process.wait(timeout=60) == 130
+        ended = json.loads(process.stdout.read())
+    assert (ended["reason"], [one["outcome"] for one in ended["calls"]]) == ("cancelled", ["not_run"])
+
+
 def test_the_demo_needs_no_key():
     done = cli("demo", env={"HTTP_PROXY": "http://127.0.0.1:9", "ALL_PROXY": "socks5://127.0.0.1:9"})
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,8 +1,11 @@
 """Standard input: the questions of a chat, and the answers to approval questions."""
 
+import asyncio
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import whole_characters
@@ -25,12 +28,7 @@ class Keyboard:
                 yield readable(line.removeprefix("\ufeff").strip())
 
     def confirm(self, prompt: str) -> bool:
-        # asyncio's handler would only note a Ctrl-C, and leave `input` waiting.
-        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-        try:
-            line = self._read(prompt) or ""
-        finally:
-            signal.signal(signal.SIGINT, handler)
+        line = self._read(prompt) or ""
         # In a piped chat, a line that is no answer is the next question.
         if line.strip().lower() not in (*_YES, *_NO) and not sys.stdin.isatty():
             self._unread = line
@@ -50,6 +48,19 @@ class Keyboard:
             if prompt and (line is None or not sys.stdin.isatty()):
                 print(file=sys.stderr)
         return line
+
+
+@contextmanager
+def interruptible(main: asyncio.Task[Any] | None) -> Iterator[None]:
+    """Make Ctrl-C raise at once. asyncio's handler only cancels `main`, which would leave `input` waiting."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        # It came a moment ago, and the event loop has not acted on it yet.
+        if main and main.cancelling():
+            raise KeyboardInterrupt
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
 
 
 def readable(question: str) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from dataclasses import asdict
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from toolbound._audit.endings import explain
 from toolbound._audit.masking import Veil, for_approver, masked
@@ -16,7 +16,7 @@ from toolbound._runtime.run import Event, Run
 from toolbound._runtime.streams import AsyncStream
 from toolbound._tools.context import Context
 from toolbound._tools.guard import DOUBTS
-from toolbound.cli._keyboard import Keyboard
+from toolbound.cli._keyboard import Keyboard, interruptible
 from toolbound.cli._terminal import Part, console, print_json, say
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class Watcher(logging.Handler):
         self._answers = answers
         self._activity = activity
         self._state: State
+        self._watching: asyncio.Task[Any] | None = None
         self._mid_line = False
         self._started: set[str] = set()
         self._notes: list[Part] = []
@@ -46,6 +47,7 @@ class Watcher(logging.Handler):
         logger.propagate = False
 
     async def watch(self, stream: AsyncStream) -> Run:
+        self._watching = asyncio.current_task()
         try:
             async with stream:
                 self._state = stream._loop.state
@@ -134,10 +136,11 @@ class Watcher(logging.Handler):
 
     async def ask(self, context: Context, call: Call) -> bool:
         """An approver that asks at the terminal. It blocks the event loop, so that Ctrl-C reaches `input`."""
-        shown = for_approver(self._state, call)
-        self._say(("? ", "bold yellow"), (call.name, "bold"), " ", printable_json(shown))
-        self._say(f"  This needs approval: {DOUBTS[str(call.reason)]}.")
-        return self.keyboard.confirm("  Run it? [y/N] ")
+        with interruptible(self._watching):
+            shown = for_approver(self._state, call)
+            self._say(("? ", "bold yellow"), (call.name, "bold"), " ", printable_json(shown))
+            self._say(f"  This needs approval: {DOUBTS[str(call.reason)]}.")
+            return self.keyboard.confirm("  Run it? [y/N] ")
 
     def emit(self, record: logging.LogRecord) -> None:
         """Of the log, keep what the events do not tell. A record comes just ahead of the event that it is about."""
