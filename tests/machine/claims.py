@@ -48,7 +48,7 @@ class Claims:
         conversation = (
             parent.conversation if parent else Conversation(intent.conversation, intent.history, intent.unseen)
         )
-        conversation.story += [f"history: {shown or 'an answer'}" for shown in intent.history]
+        conversation.story += [*intent.origin, *(f"history: {shown or 'an answer'}" for shown in intent.history)]
         run = ledger.runs[intent.run_id] = Run(intent.run_id, conversation, intent)
         if parent:
             run.go_on_from(parent)

@@ -16,14 +16,16 @@ class Clients:
     def __init__(self, world):
         self._world, self._ledger = world, world.ledger
 
-    def ask(self, on, script, *faults, messages=(), transcript=(), unseen=(), **place):
+    def ask(self, on, script, *faults, messages=(), source=None, **place):
         """Start a run, in which the model follows `script`. `place` is `after`, or `conversation` and `if_busy`.
+
+        `source` has what the intent says of where `messages` come from.
 
         The request meets the first fault. If its process dies, the client repeats it, and meets the next.
         """
         number = len(self._world.scripts)
         place = place or {"conversation": f"chat_{number}"}
-        intent = Intent("start", f"run_{number}", history=list(transcript), unseen=list(unseen), **place)
+        intent = Intent("start", f"run_{number}", **(source or {}), **place)
         self._world.scripts[intent.run_id] = script
 
         def call(process):
@@ -38,8 +40,9 @@ class Clients:
         if through_json:
             messages = json.loads(json.dumps(messages))
         transcript = self._ledger.history_of(run_id, messages if through_json else whole)
-        unseen = self._ledger.unseen_in(run_id, transcript)
-        return self.ask(on, script, *faults, messages=messages, transcript=transcript, unseen=unseen)
+        origin = [*self._ledger.runs[run_id].conversation.story, f"A new conversation has the messages of {run_id}"]
+        source = {"history": transcript, "unseen": self._ledger.unseen_in(run_id, transcript), "origin": origin}
+        return self.ask(on, script, *faults, messages=messages, source=source)
 
     def resume(self, on, run_id, *faults):
         return self._persist(on, Intent("resume", run_id), lambda process: process.agent.resume(run_id), faults)

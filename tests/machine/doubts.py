@@ -64,9 +64,11 @@ def untrusted_content(call):
     for shown in conversation.history:
         if shown and shown.tool in UNTRUSTED:
             yield SURE if shown.outcome in ("ok", "failed") and not shown.dropped else MAYBE
+    # No note repeats a doubt that the messages show, and a copy of a trimmed list no longer knows what it has dropped.
+    is_lost = any(shown and shown.tool in UNTRUSTED and shown.dropped for shown in conversation.history)
     for shown, sure in conversation.unseen:
         if shown.tool in UNTRUSTED and shown.outcome in ("ok", "failed"):
-            yield sure
+            yield MAYBE if is_lost else sure
 
 
 def already_waiting(call):

@@ -21,6 +21,7 @@ class Intent:
         kind: "start", "resume", "decide", "respond", "settle", "cancel", "set_aside" or "look".
         run_id: For a start, it also names the prompt, which another run may come to read.
         history: For a start from `history=`, the transcript behind those messages. `unseen` is as in `Conversation`.
+        origin: The story of the conversation that the history comes from.
         says_yes: The call is approved, its external result is no error, or its write has happened.
         edit: The order that is approved instead.
         began: The time of day at which it was asked for.
@@ -34,6 +35,7 @@ class Intent:
     after: str | None = None
     history: list = field(default_factory=list)
     unseen: list = field(default_factory=list)
+    origin: list[str] = field(default_factory=list)
     call_id: str | None = None
     says_yes: bool = False
     edit: int | None = None

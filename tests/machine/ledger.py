@@ -6,12 +6,29 @@ journal says is judged in `claims.py`.
 
 from collections import Counter
 from dataclasses import replace
+from itertools import takewhile
 
 from machine import pairing, reader
 from machine.doubts import MAYBE, SURE
-from machine.facts import EXTERNAL, Call, Conversation, Run
+from machine.facts import EXTERNAL, READS, Call, Conversation, Run
 
 MOST_DEATHS = MOST_STARTS = 3
+
+
+def _untold_in(run):
+    """The writes that the user has not been told of, though the messages may hide them or show an answer after them.
+
+    An answer tells nobody if its run is cut off before it ends.
+    """
+    if run.status == "answered":
+        told, imported = run.knows | {call.id for call in run.all_calls}, []
+    else:
+        history = reversed(run.conversation.history)
+        told, imported = run.told_here, [] if run.follows_answer else takewhile(bool, history)
+    yield from (shown for shown in imported if shown.tool not in READS and shown.outcome in ("ok", "unknown", "out"))
+    for call in run.conversation.calls:
+        if call.starts and call.outcome in ("ok", "unknown", "pending") and call.id not in told:
+            yield call.shown()
 
 
 class Ledger:
@@ -87,12 +104,12 @@ class Ledger:
         unseen = [(shown, MAYBE) for shown, _ in conversation.unseen]
         for call in conversation.calls:
             is_sure = call.run.above and call.run.above.id in reported and not call.approved_past
-            is_late = call.was_passed and (call.starts or call.is_out)
-            if call.run.above or call.is_unknown or call.is_settled or is_late:
+            is_late_read = call.was_passed and call.is_out and not call.is_write
+            if call.run.above or call.is_unknown or call.is_settled or is_late_read:
                 unseen.append((call.shown(open_as="unknown" if call.starts else "not_run"), SURE if is_sure else MAYBE))
             if call.is_settled:
                 unseen.append((replace(call.shown(), outcome="unknown"), MAYBE))
-        return unseen
+        return unseen + [(replace(shown, outcome="ok"), MAYBE) for shown in _untold_in(self.runs[run_id])]
 
     def cancelling(self, run_id):
         if run := self.readers.get(run_id):

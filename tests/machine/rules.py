@@ -38,8 +38,10 @@ class Machine(RuleBasedStateMachine):
     def unknown_writes(self):
         return [call for call in self.ledger.calls.values() if call.is_unknown]
 
-    @initialize(script=scripts)
-    def first_run(self, script):
+    @initialize(script=scripts, has_helper=st.sampled_from([True, True, False]))
+    def first_run(self, script, has_helper):
+        # An agent without sub-agents trusts its messages to show its doubts, which is a path of its own.
+        self.world.has_helper = has_helper
         self.clients.ask(0, script)
 
     @rule(on=on, script=scripts, faults=faults)
@@ -129,6 +131,7 @@ class Machine(RuleBasedStateMachine):
     def play_with_people(self, on, story, data):
         story(self.world, self.clients, on, data.draw)
 
+    @precondition(lambda self: self.world.has_helper)
     @rule(on=on, story=st.sampled_from(helpers.STORIES), data=st.data())
     def play_with_a_helper(self, on, story, data):
         story(self.world, self.clients, on, data.draw)

@@ -65,7 +65,7 @@ TOOLS = [
     _tool("ship", effect="write", external=True),
 ]
 LIMITS = Limits(seconds=FOR_EVER, repeats=100, wait=WAIT)
-TOOLS.append(AsyncAgent(MODEL, TOOLS, limits=LIMITS).as_tool(HELPER, "Acts on an order."))
+HELPER_TOOL = AsyncAgent(MODEL, TOOLS, limits=LIMITS).as_tool(HELPER, "Acts on an order.")
 
 
 def _input(name, order):
@@ -82,6 +82,8 @@ async def _reply(request):
         return httpx2.Response(529, json={"type": "error", "error": {"type": "overloaded_error", "message": "Busy"}})
     run = world.ledger.run_of(intent).at_work
     script, done = world.asked[run.above.id].script if run.above else world.scripts[run.id], len(run.replies)
+    if not world.has_helper:
+        script = [[ask._replace(tool="refund") if ask.tool == HELPER else ask for ask in reply] for reply in script]
     # As with a real model, a reply that is asked for again has new ids.
     asks = {f"toolu_{n}": ask for n, ask in enumerate(script[done] if done < len(script) else (), len(world.asked))}
     world.asked |= asks

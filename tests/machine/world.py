@@ -17,7 +17,7 @@ from unittest import mock
 from machine.claims import Claims
 from machine.ledger import Ledger
 from machine.process import Killed, Process
-from machine.stage import LIMITS, TOOLS, make_client, operation
+from machine.stage import HELPER_TOOL, LIMITS, TOOLS, make_client, operation
 from support import MODEL
 
 from toolbound import AsyncAgent, JournalError, RunConflict
@@ -135,6 +135,7 @@ class _Loop(asyncio.SelectorEventLoop):
 
 class World:
     def __init__(self, counts: Counter):
+        self.has_helper = True
         self.counts, self.ledger, self.loop = counts, Ledger(counts), _Loop()
         self.scripts, self.asked = {}, {}
         self._claims, real_time = Claims(self.ledger), time.time
@@ -164,7 +165,8 @@ class World:
     def _process(self, number):
         if number not in self._processes:
             journal = f"{self._folder.name}/runs.db"
-            agent = AsyncAgent(MODEL, TOOLS, client=self._client, journal=journal, limits=LIMITS, prices=_PRICES)
+            tools = [*TOOLS, HELPER_TOOL] if self.has_helper else TOOLS
+            agent = AsyncAgent(MODEL, tools, client=self._client, journal=journal, limits=LIMITS, prices=_PRICES)
             self._processes[number] = Process(agent, self)
         return self._processes[number]
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 from shopping import Desk
-from support import outcomes
+from support import assistant, outcomes, result, user
 
 from toolbound.testing import HttpError, call
 
@@ -52,3 +52,20 @@ def test_a_settlement_lifts_the_doubt(one, agent, happened):
     run = agent.cancel(chat(one, agent, SHIP).id)
     agent.settle(run.id, run.calls[0].id, happened=happened, by="ann")
     assert reason_after(one, agent, chat(one, agent, "Now I know."), OTHER) == "external"
+
+
+@pytest.mark.parametrize("has_sub_agent", [False, True])
+@pytest.mark.parametrize("way", ["conversation", "history"])
+@pytest.mark.parametrize(("step", "reason"), [(HttpError(404), "repeated_write"), ("Order 7 is shipped.", "external")])
+def test_an_answer_tells_of_a_historys_write_though_the_first_run_waits(one, journal, step, reason, way, has_sub_agent):
+    helpers = [one.agent([]).as_tool("helper", "Helps.")] if has_sub_agent else []
+    agent = one.agent([*Desk().tools, *helpers], journal=journal)
+    shipped = {"type": "tool_use", "id": "toolu_old", "name": "ship", "input": {"order": 7}}
+    one.fake.add(OTHER)
+    history = [user("Ship 7."), assistant(shipped), user(result("toolu_old"))]
+    assert one.ask(agent, conversation="c", history=history).status == "waiting"
+    last = chat(one, agent, step)
+    if way == "history":
+        assert reason_after(one, agent, last, SHIP) == reason
+    else:
+        assert outcomes(chat(one, agent, SHIP)) == [("pending", reason)]

@@ -1,26 +1,48 @@
 """A run that was passed may make a write, and wait again before the model has heard of it."""
 
 import pytest
+from support import outcomes
 
 from toolbound import tool
-from toolbound.testing import call
+from toolbound.testing import HttpError, call
 
 
-@pytest.mark.parametrize("repeated", ["refund", "ship"])
-def test_its_messages_carry_the_writes_that_they_do_not_show(one, journal, repeated):
-    made = []
+@pytest.fixture
+def made():
+    return []
+
+
+@pytest.fixture
+def agent(one, journal, made):
     tools = [
         tool(lambda order: "sent", name="wire", description="Wire.", effect="write", approval=True),
         tool(lambda order: made.append(order), name="refund", description="Refund.", effect="write"),
         tool(lambda order: None, name="ship", description="Ship.", effect="write", external=True),
     ]
-    agent = one.agent(tools, journal=journal)
-    one.fake.add([call(name, order=1) for name in ("wire", "refund", "ship")], "It waits.", call(repeated, order=1))
+    return one.agent(tools, journal=journal)
+
+
+@pytest.fixture
+def moved(one, agent, made):
+    """Its refund is made and its shipment is handed out, while its messages still say that both wait their turn."""
+    one.fake.add([call(name, order=1) for name in ("wire", "refund", "ship")], "It waits.")
     run = agent.run("Go.", conversation="c")
     agent.run("And?", conversation="c")
     agent.approve(run.id, run.pending[0].id, by="ops")
     run = agent.resume(run.id)
     assert (run.status, made) == ("waiting", [1])
-    one.fake.add("Done.")
-    again = agent.run("Again.", history=run.messages)
-    assert ([each.reason for each in again.pending], made) == (["repeated_write"], [1])
+    return run
+
+
+@pytest.mark.parametrize("repeated", ["refund", "ship"])
+def test_its_messages_carry_the_writes_that_they_do_not_show(one, agent, moved, made, repeated):
+    one.fake.add(call(repeated, order=1))
+    assert (outcomes(agent.run("Again.", history=moved.messages)), made) == ([("pending", "repeated_write")], [1])
+
+
+@pytest.mark.parametrize("turns", [1, 2])
+@pytest.mark.parametrize(("step", "reason"), [(HttpError(404), "repeated_write"), ("On its way.", "external")])
+def test_later_turns_carry_them_until_one_is_answered(one, agent, moved, step, reason, turns):
+    one.fake.add(*[step] * turns, call("ship", order=1))
+    *_, last = (agent.run("And now?", conversation="c") for _ in range(turns))
+    assert outcomes(agent.run("Again.", history=last.messages)) == [("pending", reason)]

@@ -5,7 +5,7 @@ marks. A journal keeps them in a table and reads only those that bear on one wri
 conversation share one `Conversation`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Literal, NamedTuple, TypeAlias
@@ -44,6 +44,10 @@ Kind: TypeAlias = Literal["writing", "unknown", "written", "untrusted", "waiting
 
 _BY_FINGERPRINT: tuple[Kind, ...] = ("written", "waiting", "shown", "settled")
 
+# These stand in for a call's id in a mark that a run took over with its doubts. An imported mark comes from messages
+# that the run was given. An unseen one comes from a waiting run that it has passed.
+IMPORTED, _UNSEEN = "", "unseen"
+
 
 class Mark(NamedTuple):
     kind: Kind
@@ -76,7 +80,7 @@ def changes_from(state: State, entry: Entry) -> Iterator[Change]:
     calls = state.calls
     match entry:
         case Started(doubts=doubts):
-            yield from (Change("add", mark) for mark in _marks_for(doubts))
+            yield from (Change("add", mark, IMPORTED) for mark in _marks_for(doubts))
             yield from _changes_from_seeing(entry.footing.shown)
         case Moved():
             yield from _changes_from_seeing(entry.footing.shown)
@@ -175,7 +179,7 @@ class Conversation:
         for run in runs:
             for state, entry in run.replay():
                 for mark in _marks_for(entry.footing.unseen) if isinstance(entry, Started | Moved) else ():
-                    conversation.marks.setdefault(mark, set()).add((run.place.number, ""))
+                    conversation.marks.setdefault(mark, set()).add((run.place.number, _UNSEEN))
                 conversation.apply(state, entry)
             conversation.runs[run.place.number] = conversation.runs[run.place.number]._replace(abandoned=True)
         return conversation
@@ -207,7 +211,7 @@ class Conversation:
         marks = {mark: set(left) for mark in marks_bearing_on(tool, fingerprints) if (left := self.marks.get(mark))}
         return Conversation(dict(self.runs) if marks else {}, marks)
 
-    def doubt(self, run: int, tool: str, fingerprints: Iterable[str]) -> str | None:
+    def doubt(self, run: int, tool: str, fingerprints: Collection[str]) -> str | None:
         """The most serious reason to doubt a write by this run, or None."""
         if self._is_unknown(tool):
             return "earlier_unknown"
@@ -215,18 +219,25 @@ class Conversation:
             return "repeated_write"
         return "untrusted_content" if self.marks.get(Mark("untrusted")) else None
 
-    def repeated_by(self, run: int, fingerprints: Iterable[str]) -> set[WriteId]:
+    def repeated_by(self, run: int, fingerprints: Collection[str]) -> set[WriteId]:
         """The writes with one of these fingerprints that the user has not been told of on this run's branch."""
-        writes = {write for each in fingerprints for write in self.marks.get(Mark("written", each), ())}
-        told = self._told_in(run) if writes else set()
-        shown = {id for each in fingerprints for by, id in self.marks.get(Mark("shown", each), ()) if by in told}
-        untold = {(by, id) for by, id in writes if by not in told and (by == run or not shown & {id, as_made(id)})}
-        return untold | {write for each in fingerprints for write in self._settled_unheard(each, told) & writes}
+        if not any(self.marks.get(Mark("written", each)) for each in fingerprints):
+            return set()
+        return self._untold(fingerprints, self._told_in(run), asking=run)
 
-    def _settled_unheard(self, fingerprint: str, told: set[int]) -> set[WriteId]:
-        """The writes that were settled as made, but that the user last heard of as unknown."""
-        shown = {id for by, id in self.marks.get(Mark("shown", fingerprint), ()) if by in told}
-        return {(by, id) for by, id in self.marks.get(Mark("settled", fingerprint), ()) if as_made(id) not in shown}
+    def _untold(self, fingerprints: Collection[str], told: set[int], asking: int | None = None) -> set[WriteId]:
+        """The writes with one of these fingerprints that none of the `told` runs has made or was shown.
+
+        The writes of the run that is `asking` count even if another turn has reported them, since its request is older.
+        """
+
+        def behind(kind: Kind) -> set[WriteId]:
+            return {write for each in fingerprints for write in self.marks.get(Mark(kind, each), ())}
+
+        writes, shown = behind("written"), {id for by, id in behind("shown") if by in told}
+        untold = {(by, id) for by, id in writes if by not in told and (by == asking or not shown & {id, as_made(id)})}
+        # These were settled as made, but the user last heard of them as unknown.
+        return untold | {(by, id) for by, id in behind("settled") & writes if as_made(id) not in shown}
 
     def is_waiting(self, fingerprints: Iterable[str], but_in: int | None = None) -> bool:
         return any(self._runs_behind(Mark("waiting", each)) - {but_in} for each in fingerprints)
@@ -235,12 +246,7 @@ class Conversation:
         """The doubts to pass on to a run that continues this one but is stored somewhere else."""
         told = self._told_in(run)
         tools = {mark.subject for mark in self.marks if mark.kind in ("unknown", "writing")}
-        untold = (
-            mark.subject
-            for mark, left in self.marks.items()
-            if mark.kind == "written"
-            and (self._runs_behind(mark) - told or self._settled_unheard(mark.subject, told) & left)
-        )
+        untold = (mark.subject for mark in self.marks if mark.kind == "written" and self._untold([mark.subject], told))
         untrusted = bool(self.marks.get(Mark("untrusted")))
         return Doubts(tuple(sorted(filter(self._is_unknown, tools))), untrusted, tuple(sorted(untold)))
 

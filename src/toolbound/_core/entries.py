@@ -108,7 +108,7 @@ class Footing:
         shown: The finished writes of that waiting run, and those in the letters.
         settled: The writes whose outcome the letters give.
         restored: The conversation's last run comes from a backup, and had not answered.
-        unseen: The doubts of that waiting run, if it has sub-agents, since no message shows their calls.
+        unseen: The doubts of that waiting run that no message shows, such as those of its sub-agents.
     """
 
     size: Size = Size()

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from toolbound._audit.masking import Masker
-from toolbound._core.conversation import Conversation
+from toolbound._core.conversation import IMPORTED, Conversation
 from toolbound._core.entries import Base, Doubts, Footing, Shown, Told
 from toolbound._core.letters import Letter, as_messages, settled_by, shown_by
 from toolbound._core.state import State
@@ -53,15 +53,22 @@ def _said_in(run: State) -> list[Json]:
 
 
 def _unseen_in(run: State) -> Doubts:
-    if not run.children:
-        return run.footing.unseen
-    return Conversation.of([run]).doubts_after(run.place.number)
+    """The doubts that a copy of a waiting run's messages does not show."""
+    if run.children:
+        return Conversation.of([run]).doubts_after(run.place.number)
+    # A call that was handed out after the run had moved still has its old placeholder, which says that it has not run.
+    handed_out = (each for id in run.calls.open if run.has_moved for each in run.calls.writes.get(id, ()))
+    return replace(run.footing.unseen, writes=(*run.footing.unseen.writes, *handed_out))
 
 
 def _writes_of(run: State) -> tuple[Shown, ...]:
-    """The finished writes that a run's model has seen: its own, its finished sub-agents', and those in letters."""
+    """The finished writes that a run's model has seen.
+
+    They are its own, its finished sub-agents', those in letters, and those in the `history=` that it began with.
+    """
     reported = (child for id, child in run.children.items() if run.calls[id].outcome != "pending")
     records = [run.calls, *(each.calls for child in reported for each in child.family)]
     own = ((id, prints) for calls in records for id, prints in calls.writes.items() if calls[id].outcome != "pending")
     told = (shown for entry in run.entries if isinstance(entry, Told) for shown in entry.shown)
-    return (*run.footing.shown, *told, *own)
+    imported = [(IMPORTED, prints)] if (prints := run.started.doubts.writes) else []
+    return (*run.footing.shown, *told, *own, *imported)

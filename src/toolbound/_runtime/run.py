@@ -13,7 +13,6 @@ from toolbound._audit.verify import Report, verify
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
@@ -123,16 +122,13 @@ class Run(Generic[OutputT]):
 
     def _note_of_unseen(self, history: list[Json]) -> list[Json]:
         """A note that lists the doubts which `history` does not show, so that they survive its use as `history=`."""
-        state, tools = self._state, self._state.terms.known_tools
-        has_sub_agents = any(facts.delegates for run in state.line() for facts in run.terms.known_tools.values())
-        # A run that has moved makes its late writes first. The history shows them only once the model is told.
-        if has_sub_agents or state.has_moved:
-            doubts = Conversation.leading_to(self._whole).doubts_after(state.place.number)
-        elif self.status != "answered" and any(run.was_compacted or run.footing.base for run in state.line()):
-            doubts = Doubts(writes=seen_in(whole_transcript(self._whole)).doubts(tools).writes)
-        else:
+        if _shows_all_calls(self._state):
             return []
-        return note_of_lost(doubts, seen_in(history).doubts(tools))
+        whole, tools = self._whole, self._state.terms.known_tools
+        doubts = Conversation.leading_to(whole).doubts_after(whole.place.number)
+        # A waiting run that was passed is not an ancestor, so its writes are only in the copy of its messages.
+        in_transcript = seen_in(whole_transcript(whole)).doubts(tools).writes
+        return note_of_lost(replace(doubts, writes=doubts.writes + in_transcript), seen_in(history).doubts(tools))
 
     @property
     def _whole(self) -> State:
@@ -154,6 +150,17 @@ class Run(Generic[OutputT]):
             f"{n} {noun}{'' if n == 1 else 's'}" for n, noun in ((self.rounds, "round"), (len(self.calls), "call"))
         )
         return f"<Run {self.id} {ending}, {', '.join(counts)}>"
+
+
+def _shows_all_calls(state: State) -> bool:
+    """Whether the history has every call that can make a later write doubtful, so that no earlier run need be read."""
+    line = state.line()
+    has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
+    # A run that has moved goes on with its late calls first. The history shows them only once the model is told.
+    has_late_calls = state.has_moved or any(run.footing.unseen.writes for run in line)
+    # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
+    lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
+    return not (has_sub_agents or has_late_calls or lacks_writes)
 
 
 def state_of(run: Run) -> State:
