@@ -1,11 +1,7 @@
-"""Stores a new run: finds the run that it continues, waits for its turn, and inserts it, once.
-
-A waiting run that its conversation has passed takes its turn at the end in the same way.
-"""
+"""Stores a new run: finds the run that it continues, waits for its turn, and inserts it, once."""
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,25 +9,19 @@ from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from toolbound._core.conversation import changes_from
-from toolbound._core.entries import Moved, Started
+from toolbound._core.entries import Started
 from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.identity import Identity
-from toolbound._core.letters import Letter, lacking_from
-from toolbound._core.state import Place, State, fold
-from toolbound._core.steps import superseding
+from toolbound._core.letters import Letter
+from toolbound._core.state import Place, State
 from toolbound._core.values import Content
-from toolbound._core.waiting import passing
-from toolbound._journal import inbox, marks, queued_runs, turns
+from toolbound._journal import ends, inbox, marks, queued_runs, turns
 from toolbound._journal.database import Database, Execute, off_loop
 from toolbound._journal.leases import Lease, Leases, RunHeld
 from toolbound._journal.reading import RunReader, Stored, Summary
 from toolbound._journal.records import Record, encode
-from toolbound._journal.writing import Amendment, Stale, insert, lock_conversation
-
-WaitBehind = Callable[[int], Awaitable[None]]
-# Given a waiting run and the conversation's last run, makes the entry that moves the first after the second.
-Moving = Callable[[State, State], Moved]
-_NEXT_POSITION = "(SELECT coalesce(max(position), 0) + 1 FROM runs WHERE conversation = ?)"
+from toolbound._journal.turns import WaitBehind
+from toolbound._journal.writing import Amendment, Stale, insert
 
 
 class RunRequest(Protocol):
@@ -99,21 +89,6 @@ class _Creation:
     posted_as: str | None
     takes_turn: bool
     replaces: int | None = None
-
-
-def _closing(end: Stored) -> Amendment:
-    """The entries that close or pass the conversation's last run.
-
-    Without them that run could be resumed in place, which would change the history of the run that follows it.
-    """
-    return Amendment.of(end, passing if end.state.ended.status == "waiting" else superseding)
-
-
-def _parent(end: Amendment | None) -> tuple[int | None, State | None]:
-    if end is None:
-        return None, None
-    summary, state, _ = end.run
-    return (summary.parent, state.place.parent) if state.ended.status == "waiting" else (summary.number, state)
 
 
 def _require_same_message(posted: inbox.Posted, new: RunRequest) -> None:
@@ -265,21 +240,18 @@ class Creator:
             return await self._reader.read(run_id)
         return None
 
-    async def _end_of(self, conversation: str) -> Stored | None:
-        return next(iter(await self._reader.load(partial(turns.end_of, conversation=conversation))), None)
-
     async def _prepare(
         self, new: RunRequest, before: int | None, own: inbox.Posted | None, queued: Stored | None = None
     ) -> _Creation:
         """Build the new run. It reads the letters that arrived `before` a queue number, and `own` is its prompt."""
         if new.queues_in:
-            found = await self._end_of(new.queues_in)
+            found = await ends.read(self._reader, new.queues_in)
         else:
             found = await self._find(new.after_id) if new.after_id is not None else None
         # A repeat of this request may have created the run while we waited. That run must not become our parent.
         if found and found.summary.id == new.named_id and new.queues_in:
             raise Stale
-        end = _closing(found) if new.end_among(found.state if found else None) and found else None
+        end = ends.closing(found) if new.end_among(found.state if found else None) and found else None
         letters: list[Letter] = []
         if end and end.run.summary.has_letters:
             letters = await self._database.read(inbox.unread, end.run.summary.conversation_number, before)
@@ -291,7 +263,7 @@ class Creator:
         if queued:
             footing = replace(started.footing, restored=started.footing.restored or queued.state.restored)
             started = replace(started, request=queued.state.started.request, footing=footing)
-        record, parent = Record(started, 0.0), _parent(end)[1]
+        record, parent = Record(started, 0.0), ends.parent_from(end)[1]
         read = [letter.number for letter in letters]
         body, replaces = encode(record, parent.started if parent else None), queued.summary.number if queued else None
         left_behind = await self._passing_end(conversation) if end and not new.queues_in else None
@@ -305,14 +277,14 @@ class Creator:
         def find(execute: Execute) -> list[Summary]:
             return [end for end in turns.end_of(execute, conversation) if end.standing.status == "waiting"]
 
-        return next(map(_closing, await self._reader.load(find)), None)
+        return next(map(ends.closing, await self._reader.load(find)), None)
 
     def _insert(self, execute: Execute, creation: _Creation, lease: Lease | None) -> Created:
         started, at = creation.started, creation.record.at
         caller = Identity.of(started.caller)
         conversation = turns.open_conversation(execute, self._database, creation.conversation, caller)
         if creation.takes_turn:
-            self._take_turn(execute, creation.conversation, creation.end, lease, creation.replaces)
+            ends.take_turn(execute, self._leases, creation.conversation, creation.end, lease, creation.replaces)
         if creation.end:
             creation.end.store(execute, self._database, self._leases)
         if creation.left_behind:
@@ -320,7 +292,7 @@ class Creator:
                 creation.left_behind.store(execute, self._database, self._leases)
             except RunHeld:
                 raise Stale from None
-        parent_number, parent = _parent(creation.end)
+        parent_number, parent = ends.parent_from(creation.end)
         if number := creation.replaces:
             if not queued_runs.is_queued(execute, number):
                 raise Stale
@@ -328,9 +300,8 @@ class Creator:
         else:
             number = _insert_row(execute, started, conversation, at)
         execute(
-            "UPDATE runs SET status = 'running', updated = ?, epoch = 0, parent = ?, has_base = ?, "
-            f"position = {_NEXT_POSITION} WHERE number = ?",
-            [at, parent_number, _has_base(started), conversation, number],
+            f"UPDATE runs SET status = 'running', updated = ?, epoch = 0, {ends.AT_THE_END} WHERE number = ?",
+            [at, parent_number, ends.has_base(started), conversation, number],
         )
         # This request, or a repeat of it, may also have posted its prompt to the inbox. Mark that letter as read too.
         own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
@@ -343,59 +314,6 @@ class Creator:
         if lease:
             self._leases.take(execute, lease, number)
         return Created(conversation, state)
-
-    def _take_turn(
-        self, execute: Execute, conversation: str, end: Amendment | None, lease: Lease | None, queued: int | None = None
-    ) -> None:
-        if next((run.number for run in turns.end_of(execute, conversation)), None) != (end and end.run.summary.number):
-            raise Stale
-        if not lease:
-            if turns.is_busy(execute, self._leases, conversation, queued):
-                raise Stale
-        elif turns.count_ahead(execute, self._leases, lease, conversation):
-            raise Stale
-        else:
-            execute("DELETE FROM queue WHERE ticket = ?", [lease.ticket])
-
-    async def wait_to_move(self, run: Stored, lease: Lease, wait_behind: WaitBehind) -> bool:
-        """Wait for the conversation to be free. Returns True if it queued or waited, so the run must be read again."""
-        summary, has_waited = run.summary, not lease.has_queued
-        if has_waited:
-            await self._leases.acquire(turns.join_queue, self._leases, lease, summary.conversation, summary.identity)
-        while ahead := await self._database.read(turns.count_ahead, self._leases, lease, summary.conversation):
-            await wait_behind(ahead)
-            has_waited = True
-        return has_waited
-
-    async def move(self, resumed: Amendment, moving: Moving, lease: Lease) -> Stored:
-        """Move a passed run to the end of its conversation, and take its lease. Raises `Stale` to ask for a retry."""
-        summary, state, records = resumed.run
-        if not (found := await self._end_of(summary.conversation)) or found.summary.number == summary.number:
-            raise Stale
-        end = _closing(found)
-        moved = replace(moving(state, found.state), left=summary.parent)
-        resumed.add([moved])
-        parent_number, parent = _parent(end)
-        # The first entry omits the settings that it shares with the parent. The parent changes here, so store them in
-        # full.
-        start = encode(records[0], None)
-        lacking = lacking_from(found.state.messages(), state)
-
-        def store(execute: Execute) -> None:
-            lock_conversation(execute, self._database, summary.conversation_number)
-            self._take_turn(execute, summary.conversation, end, lease)
-            end.store(execute, self._database, self._leases)
-            resumed.store(execute, self._database, self._leases)
-            inbox.post_again(execute, summary.conversation_number, lacking)
-            execute("UPDATE entries SET body = ? WHERE run = ? AND seq = 0", [start, summary.number])
-            execute(
-                f"UPDATE runs SET parent = ?, has_base = ?, position = {_NEXT_POSITION} WHERE number = ?",
-                [parent_number, _has_base(moved), summary.conversation_number, summary.number],
-            )
-            self._leases.take(execute, lease, summary.number)
-
-        await self._leases.acquire(store)
-        return Stored(summary, fold(state.entries, state.place._replace(parent=parent)), records)
 
 
 def _insert_row(execute: Execute, started: Started, conversation: int, at: float) -> int:
@@ -410,7 +328,3 @@ def _insert_row(execute: Execute, started: Started, conversation: int, at: float
     if execute("SELECT 1 FROM entries WHERE run = ? AND seq = 0", [number]).fetchone():
         raise Stale
     return int(number)
-
-
-def _has_base(entry: Started | Moved) -> int:
-    return int(entry.footing.base is not None)

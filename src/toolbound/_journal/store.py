@@ -10,10 +10,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import cast
 
-from toolbound._core.entries import Entry, Resumed, Settled
-from toolbound._core.errors import DefinitionError, JournalError, RunConflict, RunNotFound
+from toolbound._core.entries import Entry, Settled
+from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.identity import Identity
 from toolbound._core.rates import Charge
 from toolbound._core.recorder import Recorder
@@ -23,32 +23,20 @@ from toolbound._core.text import printable, random_id
 from toolbound._core.values import Content, Json
 from toolbound._core.waiting import decision_on, expiring, response_to, settling, settling_itself
 from toolbound._journal import backup, erasing, queued_runs, rates, reading, stats, turns
-from toolbound._journal.creation import Created, Creator, Moving, RunRequest, WaitBehind
+from toolbound._journal.creation import Created, Creator, RunRequest
 from toolbound._journal.database import Database, Execute, off_loop
-from toolbound._journal.leases import Lease, Leases, RunHeld
+from toolbound._journal.leases import Leases, RunHeld
 from toolbound._journal.news import Wire
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
 from toolbound._journal.records import decode, prompt_in
 from toolbound._journal.stats import By, Scope
-from toolbound._journal.writing import Amendment, Stale
+from toolbound._journal.taking_up import Resumer, Taker
+from toolbound._journal.writing import Amendment, Stale, read_free
 
 _PAGE = 200
 # Prompts are read in small batches, because each may contain images.
 _PROMPTS_AT_ONCE = 25
-
-
-class Resumer(NamedTuple):
-    """The callbacks through which the current agent resumes a stored run.
-
-    Attributes:
-        resuming: The entry that takes it up, or None if there is nothing for it to do.
-        wait_behind: It is called again and again while the conversation is busy, with the number of runs ahead.
-    """
-
-    resuming: Callable[[State], Resumed | None]
-    moving: Moving
-    wait_behind: WaitBehind
 
 
 def _is_overdue(run: Summary) -> bool:
@@ -72,6 +60,7 @@ class Store:
         self._reader = RunReader(database)
         self._workers_reader = RunReader(database, from_base=True)
         self._creator = Creator(database, self._leases, self._workers_reader)
+        self._taker = Taker(database, self._leases, self._workers_reader)
 
     def wire(self) -> Wire:
         """A way to tell the journal's other processes what is not in any entry."""
@@ -231,10 +220,10 @@ class Store:
                 return
         async with self._leases.lend() as lease:
             if created:
-                yield await self._follow(created.run_id, resumer, lease)
+                yield await self._taker.follow(created.run_id, resumer, lease)
             else:
                 assert new.named_id
-                yield await self._take_up(new.named_id, resumer, lease)
+                yield await self._taker.take_up(new.named_id, resumer, lease)
 
     async def submit(self, new: RunRequest) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new.
@@ -256,48 +245,7 @@ class Store:
     async def take_up(self, run_id: str, resumer: Resumer) -> AsyncIterator[Recorder]:
         """Hold a stored run for the block."""
         async with self._leases.lend() as lease:
-            yield await self._take_up(run_id, resumer, lease)
-
-    async def _follow(self, run_id: str, resumer: Resumer, lease: Lease) -> Recorder:
-        """Wait for the run that read our message.
-
-        If its owner dies, resume it here, so that the message is answered.
-        """
-
-        def if_abandoned(state: State) -> Resumed | None:
-            return resumer.resuming(state) if state.ended.status == "running" else None
-
-        while True:
-            try:
-                return await self._take_up(run_id, resumer._replace(resuming=if_abandoned), lease)
-            except RunHeld:
-                await resumer.wait_behind(1)
-
-    async def _take_up(self, run_id: str, resumer: Resumer, lease: Lease) -> Recorder:
-        def entries(run: Stored, state: State) -> list[Entry]:
-            # If a free run still names an owner, that owner died without releasing it.
-            return [replace(entry, crashed=run.summary.owner is not None)] if (entry := resumer.resuming(state)) else []
-
-        def store(execute: Execute, amendment: Amendment) -> None:
-            amendment.store(execute, self.database, self._leases)
-            if amendment.run.state.ended.status == "running":
-                self._leases.take(execute, lease, amendment.run.summary.number)
-
-        while True:
-            run = await self._read_free(self._workers_reader, run_id)
-            # A queued run has no history to resume from, even if a failure has stopped it in the queue.
-            if run.state.started.is_queued and run.state.standing.can_go_on:
-                raise RunConflict(f"Run {run_id} is queued in its conversation. The service starts it in its turn.")
-            with suppress(Stale):
-                amendment = Amendment.of(run, partial(entries, run))
-                if run.state.is_passed and run.state.ended.status == "running":
-                    if await self._creator.wait_to_move(run, lease, resumer.wait_behind):
-                        continue
-                    run = await self._creator.move(amendment, resumer.moving, lease)
-                elif amendment.bodies:
-                    await self._leases.acquire(store, amendment)
-                conversation, worked = run.summary.conversation_number, run.records[-1].worked
-                return JournalRecorder(self.database, self._leases, lease, conversation, run.state, worked)
+            yield await self._taker.take_up(run_id, resumer, lease)
 
     # Changing a run that nobody holds
 
@@ -367,7 +315,7 @@ class Store:
         self, run_id: str, entries: Callable[[State], Iterable[Entry]], number: int | None = None
     ) -> State:
         while True:
-            run = await self._read_free(self._reader, run_id)
+            run = await read_free(self._reader, self._leases, run_id)
             _require_number(run.summary, number)
             with suppress(Stale):
                 # Store an expiry in its own transaction first, so that it is kept even if `entries` raises.
@@ -376,14 +324,6 @@ class Store:
                     await self.database.write(amendment.store, self.database, self._leases)
                 if not is_overdue:
                     return run.state
-
-    async def _read_free(self, reader: RunReader, run_id: str) -> Stored:
-        def find(execute: Execute) -> list[Summary]:
-            # Check the owner in a read transaction first. An owner that froze during a write would block our write.
-            self._leases.require_free(execute, summary := reading.summary(execute, run_id))
-            return [summary]
-
-        return (await reader.load(find))[0]
 
     async def _up_to_date(self, run: Stored) -> Stored:
         """Expire the run's overdue calls, and return the run as it is then.

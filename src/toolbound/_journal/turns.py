@@ -1,6 +1,7 @@
 """Taking turns in a conversation: who may go on with it, and when."""
 
 import time
+from collections.abc import Awaitable, Callable
 
 from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.identity import Identity
@@ -12,6 +13,9 @@ from toolbound._journal.reading import Summary, summaries
 
 # A run that the service accepted has no owner until a worker picks it up. For this long it still counts as alive.
 _PICK_UP_SECONDS = 60
+
+# It is called again and again while a conversation is busy, with the number of runs ahead.
+WaitBehind = Callable[[int], Awaitable[None]]
 
 
 def find_own(execute: Execute, conversation: str, caller: Identity, lock: str = "") -> int | None:

@@ -11,10 +11,10 @@ from toolbound._core.standing import Standing
 from toolbound._core.state import State
 from toolbound._core.tally import tally
 from toolbound._core.waiting import expiring
-from toolbound._journal import inbox, marks, queued_runs, stats
+from toolbound._journal import inbox, marks, queued_runs, reading, stats
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.leases import Leases
-from toolbound._journal.reading import Stored, summaries
+from toolbound._journal.reading import RunReader, Stored, Summary, summaries
 from toolbound._journal.records import Record, encode, settings_for
 
 
@@ -43,6 +43,17 @@ def sum_up(execute: Execute, state: State, standing: Standing, worked: float) ->
         [*standing, time.time(), *counts, int(standing.can_go_on), state.place.number],
     )
     stats.keep(execute, state.place.number, tally(state, worked))
+
+
+async def read_free(reader: RunReader, leases: Leases, run_id: str) -> Stored:
+    """Read a run in order to amend it. Raises `RunHeld` if someone holds it."""
+
+    def find(execute: Execute) -> list[Summary]:
+        # Check the owner in a read transaction first. An owner that froze during a write would block our write.
+        leases.require_free(execute, summary := reading.summary(execute, run_id))
+        return [summary]
+
+    return (await reader.load(find))[0]
 
 
 @dataclass

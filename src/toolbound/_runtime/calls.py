@@ -186,7 +186,10 @@ class CallRunner:
 
 
 def _report(work: Work, event_loop: asyncio.AbstractEventLoop, call: Call, text: str) -> None:
-    """Pass on a tool's progress, from any thread."""
+    """Pass on a tool's progress, from any thread.
+
+    It is not a method, because that would make a reference cycle, and a finished run would stay until a collection.
+    """
 
     def tell() -> None:
         if work.state.calls[call.id].outcome == "pending":

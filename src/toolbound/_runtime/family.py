@@ -59,6 +59,7 @@ class Family:
 
     async def run(self, agent: Settings, lessons: Lessons, log: Observer, events: EventQueue | None) -> list[object]:
         recorder, clock, state = self._recorder, self._clock, self._recorder.state
+        # `shared` points back at this object. Keeping it as an attribute would make a reference cycle.
         shared = Shared(recorder, Scribe(recorder, clock), self._deps, self._threads, self._late_writes, self._delegate)
         shared.call_ids.update(call_id for run in state.family for call_id in run.calls.all)
         clock.start(state.started.limits.seconds, recorder.worked)

@@ -110,4 +110,5 @@ class Rounds:
 
 
 def _retrying(work: Work, cause: str) -> None:
+    # Not a method: `Model` keeps this callback, and a reference cycle would keep a finished run until a collection.
     work.observers.happened(work.state, Retrying(cause))

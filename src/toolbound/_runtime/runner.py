@@ -14,7 +14,8 @@ from toolbound._core.state import State
 from toolbound._core.values import Caller
 from toolbound._journal.database import blocking
 from toolbound._journal.reading import Stored
-from toolbound._journal.store import Resumer, Store
+from toolbound._journal.store import Store
+from toolbound._journal.taking_up import Resumer
 from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log

@@ -1,0 +1,122 @@
+"""Takes up a stored run. One that its conversation has passed waits for its turn, and moves to the end."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+from toolbound._core.entries import Entry, Moved, Resumed
+from toolbound._core.errors import RunConflict
+from toolbound._core.letters import lacking_from
+from toolbound._core.recorder import Recorder
+from toolbound._core.state import State, fold
+from toolbound._journal import ends, inbox, turns
+from toolbound._journal.database import Database, Execute
+from toolbound._journal.leases import Lease, Leases, RunHeld
+from toolbound._journal.reading import RunReader, Stored
+from toolbound._journal.recorder import JournalRecorder
+from toolbound._journal.records import encode
+from toolbound._journal.turns import WaitBehind
+from toolbound._journal.writing import Amendment, Stale, lock_conversation, read_free
+
+# Given a waiting run and the conversation's last run, makes the entry that moves the first after the second.
+Moving = Callable[[State, State], Moved]
+
+
+class Resumer(NamedTuple):
+    """The callbacks through which the current agent resumes a stored run.
+
+    Attributes:
+        resuming: The entry that takes it up, or None if there is nothing for it to do.
+    """
+
+    resuming: Callable[[State], Resumed | None]
+    moving: Moving
+    wait_behind: WaitBehind
+
+
+class Taker:
+    def __init__(self, database: Database, leases: Leases, reader: RunReader) -> None:
+        self._database, self._leases, self._reader = database, leases, reader
+
+    async def follow(self, run_id: str, resumer: Resumer, lease: Lease) -> Recorder:
+        """Wait for the run that read our message.
+
+        If its owner dies, resume it here, so that the message is answered.
+        """
+
+        def if_abandoned(state: State) -> Resumed | None:
+            return resumer.resuming(state) if state.ended.status == "running" else None
+
+        while True:
+            try:
+                return await self.take_up(run_id, resumer._replace(resuming=if_abandoned), lease)
+            except RunHeld:
+                await resumer.wait_behind(1)
+
+    async def take_up(self, run_id: str, resumer: Resumer, lease: Lease) -> Recorder:
+        def entries(run: Stored, state: State) -> list[Entry]:
+            # If a free run still names an owner, that owner died without releasing it.
+            return [replace(entry, crashed=run.summary.owner is not None)] if (entry := resumer.resuming(state)) else []
+
+        def store(execute: Execute, amendment: Amendment) -> None:
+            amendment.store(execute, self._database, self._leases)
+            if amendment.run.state.ended.status == "running":
+                self._leases.take(execute, lease, amendment.run.summary.number)
+
+        while True:
+            run = await read_free(self._reader, self._leases, run_id)
+            # A queued run has no history to resume from, even if a failure has stopped it in the queue.
+            if run.state.started.is_queued and run.state.standing.can_go_on:
+                raise RunConflict(f"Run {run_id} is queued in its conversation. The service starts it in its turn.")
+            with suppress(Stale):
+                amendment = Amendment.of(run, partial(entries, run))
+                if run.state.is_passed and run.state.ended.status == "running":
+                    if await self._wait_to_move(run, lease, resumer.wait_behind):
+                        continue
+                    run = await self._move(amendment, resumer.moving, lease)
+                elif amendment.bodies:
+                    await self._leases.acquire(store, amendment)
+                conversation, worked = run.summary.conversation_number, run.records[-1].worked
+                return JournalRecorder(self._database, self._leases, lease, conversation, run.state, worked)
+
+    async def _wait_to_move(self, run: Stored, lease: Lease, wait_behind: WaitBehind) -> bool:
+        """Wait for the conversation to be free. Returns True if it queued or waited, so the run must be read again."""
+        summary, has_waited = run.summary, not lease.has_queued
+        if has_waited:
+            await self._leases.acquire(turns.join_queue, self._leases, lease, summary.conversation, summary.identity)
+        while ahead := await self._database.read(turns.count_ahead, self._leases, lease, summary.conversation):
+            await wait_behind(ahead)
+            has_waited = True
+        return has_waited
+
+    async def _move(self, resumed: Amendment, moving: Moving, lease: Lease) -> Stored:
+        """Move a passed run to the end of its conversation, and take its lease. Raises `Stale` to ask for a retry."""
+        summary, state, records = resumed.run
+        if not (found := await ends.read(self._reader, summary.conversation)) or found.summary.number == summary.number:
+            raise Stale
+        end = ends.closing(found)
+        moved = replace(moving(state, found.state), left=summary.parent)
+        resumed.add([moved])
+        parent_number, parent = ends.parent_from(end)
+        # The first entry omits the settings that it shares with the parent. The parent changes here, so store them in
+        # full.
+        start = encode(records[0], None)
+        lacking = lacking_from(found.state.messages(), state)
+
+        def store(execute: Execute) -> None:
+            lock_conversation(execute, self._database, summary.conversation_number)
+            ends.take_turn(execute, self._leases, summary.conversation, end, lease)
+            end.store(execute, self._database, self._leases)
+            resumed.store(execute, self._database, self._leases)
+            inbox.post_again(execute, summary.conversation_number, lacking)
+            execute("UPDATE entries SET body = ? WHERE run = ? AND seq = 0", [start, summary.number])
+            execute(
+                f"UPDATE runs SET {ends.AT_THE_END} WHERE number = ?",
+                [parent_number, ends.has_base(moved), summary.conversation_number, summary.number],
+            )
+            self._leases.take(execute, lease, summary.number)
+
+        await self._leases.acquire(store)
+        return Stored(summary, fold(state.entries, state.place._replace(parent=parent)), records)
