@@ -188,3 +188,23 @@ def test_a_call_in_place_of_its_id_gets_a_clear_error(one, journal, desk, method
     agent, run, _ = waiting(one, journal, desk)
     with pytest.raises(DefinitionError, match=r"such as call\.id, not a Call"):
         getattr(agent, method)(run.id, run.pending[0], by="ann", **arguments)
+
+
+@pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.parametrize("is_external", [False, True])
+@pytest.mark.parametrize(("order", "reason"), [(8, "repeated_write"), (7, "approval_required")])
+def test_the_messages_of_a_run_that_waits_again_show_the_edit(one, journal, order, reason, is_external, is_passed):
+    ship = tool(lambda order: "shipped", name="ship", description="Ship.", approval=True, external=is_external)
+    agent = one.agent([ship, Desk().refund], journal=journal)
+    one.fake.add([call("ship", order=7), REFUND])
+    run = one.ask(agent, conversation="c")
+    agent.approve(run.id, run.pending[0].id, by="operator", input={"order": 8})
+    run = agent.resume(run.id)
+    if is_passed:
+        one.fake.add(HttpError(404))
+        run = one.ask(agent, conversation="c")
+    assert json.dumps(run.messages).count("The approver changed the input") == 1
+    one.fake.add(call("ship", order=order))
+    # In its own run's messages, a write that is out has an unknown outcome.
+    expected = "earlier_unknown" if is_external and not is_passed else reason
+    assert outcomes(one.ask(agent, history=run.messages)) == [("pending", expected)]

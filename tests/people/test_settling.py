@@ -188,3 +188,26 @@ def test_a_settled_write_may_be_made_again_once_an_answer_has_told_of_it(one, jo
     agent.settle(run.id, run.calls[0].id, happened=True, by="ann")
     chat(one, agent, "It was paid.")
     assert outcomes(chat(one, agent, PAY, "Paid again.")) == [("ok", None)]
+
+
+@pytest.mark.parametrize(("is_heard", "outcome"), [(True, ("ok", None)), (False, ("pending", "repeated_write"))])
+def test_a_run_that_moves_to_another_branch_cannot_tell_of_the_settlement_that_it_read(one, journal, is_heard, outcome):
+    endings = [ConnectionResetError()]
+
+    @tool
+    def pay(amount: int) -> str:
+        """Pay."""
+        if endings:
+            raise endings.pop()
+        return "paid"
+
+    agent = one.agent([pay, Desk().refund], journal=journal)
+    one.fake.add(PAY, "Unsure.", call("refund", order=7), "Hello.", "Refunded.", PAY, "Paid.")
+    unsure = one.ask(agent, conversation="c")
+    agent.settle(unsure.id, unsure.calls[0].id, happened=True, by="ops")
+    waiting = one.ask(agent, conversation="c")
+    one.ask(agent, **({"conversation": "c"} if is_heard else {"after": unsure}))
+    agent.approve(waiting.id, waiting.pending[0].id, by="ops")
+    assert agent.resume(waiting.id).text == "Refunded."
+    assert ("has been settled" in str(one.fake.requests[-1])) == is_heard
+    assert outcomes(one.ask(agent, conversation="c")) == [outcome]

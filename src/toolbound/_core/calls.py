@@ -1,7 +1,7 @@
 """Tracks the calls of one run, from the model's request to their results."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from toolbound._core import wording
@@ -182,6 +182,9 @@ class Calls:
 
     def edit_note(self, call: Call) -> Json:
         return text_block(wording.EDITED.format(id=call.id, input=to_json(self.inputs[call.id])))
+
+    def edit_notes(self, calls: Iterable[Call]) -> list[Json]:
+        return [self.edit_note(call) for call in calls if call.asked is not None]
 
     def can_carry_note(self, call: Call) -> bool:
         """Whether a note can be added to this call's result.

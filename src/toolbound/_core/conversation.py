@@ -83,6 +83,8 @@ def changes_from(state: State, entry: Entry) -> Iterator[Change]:
             yield from (Change("add", mark, IMPORTED) for mark in _marks_for(doubts))
             yield from _changes_from_seeing(entry.footing.shown)
         case Moved():
+            # The run gets another history. Its answer can no longer tell the user what only the old one showed.
+            yield from (change._replace(action="remove") for change in _changes_from_seeing(state.shown))
             yield from _changes_from_seeing(entry.footing.shown)
         case Told():
             yield from _changes_from_seeing(entry.shown)

@@ -70,6 +70,7 @@ class State:
         unread: Messages that wait for the open calls to have their results, since nothing may come in between.
         is_passed: The conversation has gone on without the run, which has not yet moved to its end.
         has_moved: The run has moved to the conversation's end since its last reply.
+        shown: The writes of other runs, and the late ones of its own, that its present history shows.
         passed_calls: The fingerprints of the calls that were open when it was passed, its sub-agents' too.
         restored: The run, or an unanswered one before it, comes from a backup, so its record may lack writes.
         above: For a sub-agent's run, the run that has called it. `call_id` is that call's.
@@ -89,6 +90,7 @@ class State:
         self.calls = Calls()
         self.repeats = Repeats()
         self.footing, self.size = started.footing, started.footing.size
+        self.shown = started.footing.shown
         self.unread: list[Json] = []
         self._unread_joined = 0
         self.is_passed = self.has_moved = False
@@ -279,6 +281,7 @@ class State:
                 self._unread_joined += 1
             case Told():
                 self.transcript.own += entry.messages
+                self.shown += entry.shown
             case Passed():
                 self._passed(entry)
             case Moved():
@@ -328,7 +331,7 @@ class State:
 
     def _moved(self, entry: Moved) -> None:
         self.transcript.begin(entry.messages, entry.footing.inserted)
-        self.footing, self.size = entry.footing, entry.footing.size
+        self.footing, self.size, self.shown = entry.footing, entry.footing.size, entry.footing.shown
         self.first_move = self.first_move or entry
         self.terms.move(entry)
         self.restored |= entry.footing.restored
@@ -336,7 +339,7 @@ class State:
         self.is_passed, self.has_moved, self.was_compacted, self.noted = False, True, False, False
 
     def _note_edits(self, calls: list[Call]) -> None:
-        if notes := [self.calls.edit_note(call) for call in calls if call.asked is not None]:
+        if notes := self.calls.edit_notes(calls):
             self.unread.insert(0, {"role": "user", "content": notes})
 
     def _show_results(self, finished: list[Call]) -> None:

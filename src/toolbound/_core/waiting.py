@@ -130,8 +130,11 @@ def passing(state: State) -> list[Passed]:
 
     waiting = {call.id: _prints_of_open(run, call) for run in state.family for call in run.calls.unanswered}
     # If the run was passed before for the same calls, their placeholders are already in the history.
-    results = [] if calls.late else [so_far(call) for call in calls.of_last_reply]
-    return [Passed(waiting, results)]
+    if calls.late:
+        return [Passed(waiting, [])]
+    # A call that is out may take effect at any time, so the note of its edit cannot wait for its result.
+    notes = calls.edit_notes(call for call in calls.unanswered if call.id in calls.handed_out)
+    return [Passed(waiting, [*map(so_far, calls.of_last_reply), *notes])]
 
 
 def _prints_of_open(run: State, call: Call) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from toolbound._audit.masking import Masker
 from toolbound._core.conversation import IMPORTED, Conversation
-from toolbound._core.entries import Base, Doubts, Footing, Shown, Told
+from toolbound._core.entries import Base, Doubts, Footing, Shown
 from toolbound._core.letters import Letter, as_messages, settled_by, shown_by
 from toolbound._core.state import State
 from toolbound._core.text import text_of
@@ -69,6 +69,5 @@ def _writes_of(run: State) -> tuple[Shown, ...]:
     reported = (child for id, child in run.children.items() if run.calls[id].outcome != "pending")
     records = [run.calls, *(each.calls for child in reported for each in child.family)]
     own = ((id, prints) for calls in records for id, prints in calls.writes.items() if calls[id].outcome != "pending")
-    told = (shown for entry in run.entries if isinstance(entry, Told) for shown in entry.shown)
     imported = [(IMPORTED, prints)] if (prints := run.started.doubts.writes) else []
-    return (*run.footing.shown, *told, *own, *imported)
+    return (*run.shown, *own, *imported)

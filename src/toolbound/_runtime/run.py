@@ -198,7 +198,9 @@ def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool)
         )
 
     if calls.asked and not calls.late:
-        messages.append(calls.results([closed(call) for call in calls.of_last_reply]))
+        results = calls.results([closed(call) for call in calls.of_last_reply])
+        begun = (call for call in calls.of_last_reply if call.outcome != "pending" or call.id in calls.writes)
+        messages.append(results | {"content": results["content"] + calls.edit_notes(begun)})
     messages += state.unread
     if not has_open_server_calls:
         return messages
