@@ -19,7 +19,15 @@ class Claims:
     def __init__(self, ledger):
         self.ledger, self.counts, self.require = ledger, ledger.counts, ledger.require
 
-    def committed(self, intent, run_id, entry):
+    def committed(self, intent, rows):
+        for run_id, entry in rows:
+            self._judge(intent, run_id, entry)
+        # A death counts only if the very next transaction takes the run up. Calls may expire ahead of that in it.
+        for run_id, entry in rows:
+            if entry["kind"] != "posted":
+                self.ledger.runs[run_id].owner_died = False
+
+    def _judge(self, intent, run_id, entry):
         above = self.ledger.calls.get(entry.get("inside"))
         if entry["kind"] in ("started", "posted") and not above:
             getattr(self, f"_{entry['kind']}")(intent, entry)
@@ -38,7 +46,6 @@ class Claims:
         (judge or getattr(self, f"_{kind}"))(intent, run, call, entry)
         if run.above:
             self.counts[f"inside: {entry.get('doubt') or entry.get('reason') or entry.get('outcome') or kind}"] += 1
-        top.owner_died = False
 
     # A run's place in its conversation
 

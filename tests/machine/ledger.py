@@ -10,7 +10,7 @@ from itertools import takewhile
 
 from machine import pairing, reader
 from machine.doubts import MAYBE, SURE
-from machine.facts import EXTERNAL, READS, Call, Conversation, Run
+from machine.facts import EXTERNAL, READS, UNTRUSTED, Call, Conversation, Run
 
 MOST_DEATHS = MOST_STARTS = 3
 
@@ -104,9 +104,13 @@ class Ledger:
         unseen = [(shown, MAYBE) for shown, _ in conversation.unseen]
         for call in conversation.calls:
             is_sure = call.run.above and call.run.above.id in reported and not call.approved_past
-            is_late_read = call.was_passed and call.is_out and not call.is_write
+            # A move to another branch takes a result out of the messages, and leaves its doubt.
+            is_late_read = call.was_passed and call.tool in UNTRUSTED
             if call.run.above or call.is_unknown or call.is_settled or is_late_read:
                 unseen.append((call.shown(open_as="unknown" if call.starts else "not_run"), SURE if is_sure else MAYBE))
+            # The messages of a run that has moved still say that this write waits.
+            if call.run.id == run_id and call.is_shown and call.is_under_way and not call.is_out:
+                unseen.append((call.shown(open_as="unknown"), SURE))
             if call.is_settled:
                 unseen.append((replace(call.shown(), outcome="unknown"), MAYBE))
         return unseen + [(replace(shown, outcome="ok"), MAYBE) for shown in _untold_in(self.runs[run_id])]

@@ -255,8 +255,7 @@ class World:
     def committed(self, rows):
         self._commits += bool(rows)
         if at_work := operation.get():
-            for run_id, entry in rows:
-                self._claims.committed(at_work.intent, run_id, entry)
+            self._claims.committed(at_work.intent, rows)
             at_work.meet("after_commit")
 
     async def before_start(self):

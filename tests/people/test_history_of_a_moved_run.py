@@ -46,3 +46,19 @@ def test_later_turns_carry_them_until_one_is_answered(one, agent, moved, step, r
     one.fake.add(*[step] * turns, call("ship", order=1))
     *_, last = (agent.run("And now?", conversation="c") for _ in range(turns))
     assert outcomes(agent.run("Again.", history=last.messages)) == [("pending", reason)]
+
+
+@pytest.mark.parametrize("is_passed_again", [False, True])
+def test_its_messages_carry_the_writes_that_it_made_on_another_branch(one, agent, made, is_passed_again):
+    one.fake.add("Hello.", call("refund", order=1), call("wire", order=1), "Hello again.", call("wire", order=2))
+    first = agent.run("Hello.", conversation="c")
+    run = agent.run("Go.", conversation="c")
+    agent.run("Hello, I said.", after=first)
+    agent.approve(run.id, run.pending[0].id, by="ops")
+    run = agent.resume(run.id)
+    assert (run.status, made) == ("waiting", [1])
+    if is_passed_again:
+        one.fake.add(HttpError(404))
+        run = agent.run("And?", conversation="c")
+    one.fake.add(call("refund", order=1))
+    assert (outcomes(agent.run("Again.", history=run.messages)), made) == ([("pending", "repeated_write")], [1])

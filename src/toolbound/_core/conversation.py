@@ -180,7 +180,8 @@ class Conversation:
         conversation = cls()
         for run in runs:
             for state, entry in run.replay():
-                for mark in _marks_for(entry.footing.unseen) if isinstance(entry, Started | Moved) else ():
+                is_present = isinstance(entry, Started | Moved) and entry.footing is run.footing
+                for mark in _marks_for(run.footing.unseen) if is_present else ():
                     conversation.marks.setdefault(mark, set()).add((run.place.number, _UNSEEN))
                 conversation.apply(state, entry)
             conversation.runs[run.place.number] = conversation.runs[run.place.number]._replace(abandoned=True)

@@ -214,6 +214,15 @@ class State:
         """The user has written again, and the model has not seen it."""
         return self._unread_joined > 0
 
+    @property
+    def has_unseen_calls(self) -> bool:
+        """Whether its messages may lack some of its calls.
+
+        They never have a sub-agent's. After a move they lack the earlier ones if the run is on another branch, and the
+        late ones until the model is told of those.
+        """
+        return bool(self.children or self.first_move)
+
     def next_calls(self) -> Iterator[Call]:
         """The open calls that may run side by side: the leading reads, or else the first call alone."""
         for place, call in enumerate(self.calls.in_turn()):

@@ -53,12 +53,12 @@ def _said_in(run: State) -> list[Json]:
 
 
 def _unseen_in(run: State) -> Doubts:
-    """The doubts that a copy of a waiting run's messages does not show."""
-    if run.children:
-        return Conversation.of([run]).doubts_after(run.place.number)
-    # A call that was handed out after the run had moved still has its old placeholder, which says that it has not run.
-    handed_out = (each for id in run.calls.open if run.has_moved for each in run.calls.writes.get(id, ()))
-    return replace(run.footing.unseen, writes=(*run.footing.unseen.writes, *handed_out))
+    """The doubts that a copy of a waiting run's messages may not show."""
+    if not run.has_unseen_calls:
+        return run.footing.unseen
+    # Only the earlier runs can say whether the user has been told of a write since.
+    untold = Conversation.leading_to(run).doubts_after(run.place.number).writes
+    return replace(Conversation.of([run]).doubts_after(run.place.number), writes=untold)
 
 
 def _writes_of(run: State) -> tuple[Shown, ...]:

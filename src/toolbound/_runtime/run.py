@@ -13,6 +13,7 @@ from toolbound._audit.verify import Report, verify
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.conversation import Conversation
+from toolbound._core.entries import Doubts
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
@@ -155,12 +156,12 @@ class Run(Generic[OutputT]):
 def _shows_all_calls(state: State) -> bool:
     """Whether the history has every call that can make a later write doubtful, so that no earlier run need be read."""
     line = state.line()
+    # Ask the tools too, because the run that called a sub-agent may come before a compaction, and not be loaded.
     has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
-    # A run that has moved goes on with its late calls first. The history shows them only once the model is told.
-    has_late_calls = state.has_moved or any(run.footing.unseen.writes for run in line)
+    has_unseen = any(run.has_unseen_calls or run.footing.unseen != Doubts() for run in line)
     # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
     lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
-    return not (has_sub_agents or has_late_calls or lacks_writes)
+    return not (has_sub_agents or has_unseen or lacks_writes)
 
 
 def state_of(run: Run) -> State:
