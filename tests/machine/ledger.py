@@ -27,7 +27,9 @@ def _untold_in(run):
         told, imported = run.told_here, [] if run.follows_answer else takewhile(bool, history)
     yield from (shown for shown in imported if shown.tool not in READS and shown.outcome in ("ok", "unknown", "out"))
     for call in run.conversation.calls:
-        if call.starts and call.outcome in ("ok", "unknown", "pending") and call.id not in told:
+        # A note that was made when a run was passed stays until the next answer, though the write may fail meanwhile.
+        may_be_made = call.outcome in ("ok", "unknown", "pending") or call.was_passed
+        if call.starts and may_be_made and call.id not in told:
             yield call.shown()
 
 

@@ -332,3 +332,35 @@ def test_a_late_result_is_not_compacted_away_before_the_model_has_seen_it(one, j
     turn = one.requests[-1]
     assert one.resume(agent, waiting).status == "answered"
     assert "4711 orders" in said([turn, one.requests[-1]])
+
+
+def test_a_write_that_another_turn_has_told_of_stays_told_when_both_runs_have_moved(one, journal, desk):
+    agent = one.agent(desk.tools, journal=journal)
+    teller = chat(one, agent, REFUND)
+    payer = chat(one, agent, PAY, call("refund", order=8))
+    assert go_on(one, agent, teller, "Refunded, and paid.").status == "answered"
+    assert go_on(one, agent, payer, HttpError(404)).reason == "api_error"
+    assert outcomes(chat(one, agent, PAY, "Paid again.")) == [("ok", None)]
+
+
+@pytest.mark.parametrize("elsewhere", [None, "other.db"])
+@pytest.mark.parametrize(
+    ("first", "step", "reason"),
+    [
+        (PAY, HttpError(404), "repeated_write"),
+        (PAY, "Paid.", None),
+        (call("pay", amount=0), "Unsure.", "earlier_unknown"),
+        (call("browse"), "Read it.", "untrusted_content"),
+    ],
+)
+def test_a_waiting_runs_doubts_count_for_a_run_that_goes_on_elsewhere(
+    one, tmp_path, journal, desk, first, step, reason, elsewhere
+):
+    pay = tool(lambda amount: 1 / amount, name="pay", description="Pay.", effect="write")
+    browse = tool(lambda: "A page.", name="browse", description="Browse.", effect="read", untrusted=True)
+    agent = one.agent([pay, browse, desk.refund], journal=journal)
+    chat(one, agent, first, REFUND)
+    last = agent.cancel(chat(one, agent, step).id)
+    one.fake.add(PAY, "Done.")
+    other = one.agent([pay, browse], journal=elsewhere and tmp_path / elsewhere)
+    assert [each.reason for each in one.ask(other, after=last).calls] == [reason]

@@ -11,9 +11,9 @@ from serving import until
 from shopping import Pause
 from support import FOUND, SEARCH, SEARCHING, assistant, outcomes, result, store_of, use, user
 
-from toolbound import TransientError, history, tool
+from toolbound import Limits, TransientError, history, tool
 from toolbound._runtime import blocking
-from toolbound.testing import HttpError, call
+from toolbound.testing import HttpError, Reply, call
 
 OK, REPEAT = ("ok", None), "repeated_write"
 
@@ -184,3 +184,23 @@ def test_one_approval_past_an_unknown_outcome_does_not_make_two_writes(one, jour
     twin = agent.run("Next.", after=root)
     resumed = agent.resume(approved.id)
     assert (outcomes(twin), outcomes(resumed), made) == ([("denied", "already_waiting")], [OK], [2])
+
+
+@pytest.mark.parametrize("stop_reason", ["refusal", "max_tokens"])
+@pytest.mark.parametrize("turns_before", [0, 1])
+def test_text_that_was_refused_or_cut_off_is_no_answer_in_a_history(one, stop_reason, turns_before):
+    agent = one.agent()
+    one.fake.add(call("order", qty=1), *[HttpError(404)] * turns_before, Reply("I have", stop_reason=stop_reason))
+    messages = []
+    for _ in range(turns_before + 1):
+        messages = one.ask(agent, history=messages).messages
+    one.fake.add(call("order", qty=1), "It was ordered before.")
+    assert (reasons(one.ask(agent, history=saved(messages))), len(one.shop.orders)) == ([REPEAT], 1)
+
+
+@pytest.mark.parametrize(("last", "role"), [("Ordered.", "assistant"), (HttpError(404), "user")])
+def test_messages_that_show_their_doubts_get_no_note(one, last, role):
+    one.fake.add(call("order", qty=1), last)
+    run = one.ask(one.agent(limits=Limits(rounds=2, wrap_up=True)))
+    assert run.status == "stopped" and run.messages[-1]["role"] == role
+    assert "were dropped" not in str(run.messages)

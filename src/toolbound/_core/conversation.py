@@ -44,8 +44,8 @@ Kind: TypeAlias = Literal["writing", "unknown", "written", "untrusted", "waiting
 
 _BY_FINGERPRINT: tuple[Kind, ...] = ("written", "waiting", "shown", "settled")
 
-# These stand in for a call's id in a mark that a run took over with its doubts. An imported mark comes from messages
-# that the run was given. An unseen one comes from a waiting run that it has passed.
+# These take the place of a call's id in a mark that a run has inherited. An imported mark comes from the messages that
+# the run was given, and journals store its id. An unseen mark comes from a waiting run that the run has passed.
 IMPORTED, _UNSEEN = "", "unseen"
 
 
@@ -180,12 +180,17 @@ class Conversation:
         conversation = cls()
         for run in runs:
             for state, entry in run.replay():
-                is_present = isinstance(entry, Started | Moved) and entry.footing is run.footing
-                for mark in _marks_for(run.footing.unseen) if is_present else ():
-                    conversation.marks.setdefault(mark, set()).add((run.place.number, _UNSEEN))
+                # A move replaces the history, and with it what the run had inherited.
+                if isinstance(entry, Started | Moved) and entry.footing is run.footing:
+                    conversation.inherit(run.place.number, run.footing.unseen)
                 conversation.apply(state, entry)
             conversation.runs[run.place.number] = conversation.runs[run.place.number]._replace(abandoned=True)
         return conversation
+
+    def inherit(self, run: int, doubts: Doubts) -> None:
+        """Give a run the doubts of a waiting run that it has passed, and that is not among `runs`."""
+        for mark in _marks_for(doubts):
+            self.marks.setdefault(mark, set()).add((run, _UNSEEN))
 
     def apply(self, state: State, entry: Entry) -> None:
         """Update the runs and marks for one entry. `state` is the run's state before the entry."""
@@ -231,16 +236,16 @@ class Conversation:
     def _untold(self, fingerprints: Collection[str], told: set[int], asking: int | None = None) -> set[WriteId]:
         """The writes with one of these fingerprints that none of the `told` runs has made or was shown.
 
-        The writes of the run that is `asking` count even if another turn has reported them, since its request is older.
+        The run that is `asking` may never repeat its own writes, even if a later turn has told the user of them.
         """
 
-        def behind(kind: Kind) -> set[WriteId]:
+        def writes_marked(kind: Kind) -> set[WriteId]:
             return {write for each in fingerprints for write in self.marks.get(Mark(kind, each), ())}
 
-        writes, shown = behind("written"), {id for by, id in behind("shown") if by in told}
+        writes, shown = writes_marked("written"), {id for by, id in writes_marked("shown") if by in told}
         untold = {(by, id) for by, id in writes if by not in told and (by == asking or not shown & {id, as_made(id)})}
         # These were settled as made, but the user last heard of them as unknown.
-        return untold | {(by, id) for by, id in behind("settled") & writes if as_made(id) not in shown}
+        return untold | {(by, id) for by, id in writes_marked("settled") & writes if as_made(id) not in shown}
 
     def is_waiting(self, fingerprints: Iterable[str], but_in: int | None = None) -> bool:
         return any(self._runs_behind(Mark("waiting", each)) - {but_in} for each in fingerprints)

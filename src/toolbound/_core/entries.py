@@ -190,7 +190,7 @@ class Passed:
 
     Attributes:
         waiting: The fingerprints of each open call, a sub-agent's too, by its id.
-        results: What the history says of the last reply's calls meanwhile.
+        results: What the history says of the last reply's calls meanwhile: a result for each, and notes of edits.
     """
 
     waiting: dict[str, tuple[str, ...]]

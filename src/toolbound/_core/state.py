@@ -70,7 +70,7 @@ class State:
         unread: Messages that wait for the open calls to have their results, since nothing may come in between.
         is_passed: The conversation has gone on without the run, which has not yet moved to its end.
         has_moved: The run has moved to the conversation's end since its last reply.
-        shown: The writes of other runs, and the late ones of its own, that its present history shows.
+        shown: The writes in `footing.shown`, and those in the letters that the run has read since.
         passed_calls: The fingerprints of the calls that were open when it was passed, its sub-agents' too.
         restored: The run, or an unanswered one before it, comes from a backup, so its record may lack writes.
         above: For a sub-agent's run, the run that has called it. `call_id` is that call's.

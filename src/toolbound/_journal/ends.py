@@ -19,6 +19,7 @@ AT_THE_END = (
 
 
 async def read(reader: RunReader, conversation: str) -> Stored | None:
+    """The conversation's last run, if it has one."""
     return next(iter(await reader.load(partial(turns.end_of, conversation=conversation))), None)
 
 
@@ -59,4 +60,5 @@ def take_turn(
 
 
 def has_base(entry: Started | Moved) -> int:
+    """The value of the `has_base` column, which tells a reader that it need not load the earlier runs."""
     return int(entry.footing.base is not None)

@@ -36,13 +36,14 @@ def read(execute: Execute, conversation: int, candidate: Candidate, is_held: IsH
     query = " UNION ALL ".join([f"SELECT kind, subject, run, call_id FROM marks {_WHERE}"] * len(wanted))
     for kind, subject, run, call_id in execute(query, [x for mark in wanted for x in (conversation, *mark)]).fetchall():
         found.marks.setdefault(Mark(kind, subject), set()).add((run, call_id))
-    if writers := [run for mark, left in found.marks.items() if mark.kind in ("writing", "written") for run, _ in left]:
-        # Read only the runs from the oldest writer onwards. Compare positions, because a run that waited may have moved
-        # to the end.
+    placed = ("writing", "written", "shown")
+    if marking := [run for mark, left in found.marks.items() if mark.kind in placed for run, _ in left]:
+        # Read only the runs from the oldest that made or saw such a write. Compare positions, because a run that waited
+        # may have moved to the end.
         query = (
             "SELECT number, parent, status, owner FROM runs WHERE conversation = ? AND position >= "
             "(SELECT min(position) FROM runs WHERE conversation = ? AND number >= ?)"
         )
-        for number, parent, status, owner in execute(query, [conversation, conversation, min(writers)]).fetchall():
+        for number, parent, status, owner in execute(query, [conversation, conversation, min(marking)]).fetchall():
             found.runs[number] = Link(parent, status == "answered", not is_held(execute, number, owner))
     return found

@@ -20,7 +20,6 @@ from toolbound._journal.records import encode
 from toolbound._journal.turns import WaitBehind
 from toolbound._journal.writing import Amendment, Stale, lock_conversation, read_free
 
-# Given a waiting run and the conversation's last run, makes the entry that moves the first after the second.
 Moving = Callable[[State, State], Moved]
 
 
@@ -29,6 +28,8 @@ class Resumer(NamedTuple):
 
     Attributes:
         resuming: The entry that takes it up, or None if there is nothing for it to do.
+        moving: The entry that moves a passed run, given that run and the conversation's last.
+        wait_behind: Waits a little while the conversation is busy.
     """
 
     resuming: Callable[[State], Resumed | None]
@@ -37,6 +38,8 @@ class Resumer(NamedTuple):
 
 
 class Taker:
+    """Gives the lease of a stored run to this process, with a recorder for it."""
+
     def __init__(self, database: Database, leases: Leases, reader: RunReader) -> None:
         self._database, self._leases, self._reader = database, leases, reader
 

@@ -7,7 +7,8 @@ from typing import Generic
 from toolbound._core import money
 from toolbound._core.text import copied
 from toolbound._core.values import Caller, Json, Usage
-from toolbound._runtime.run import OutputT, Run, state_of, whole_transcript
+from toolbound._runtime.histories import whole_transcript
+from toolbound._runtime.run import OutputT, Run, state_of
 
 
 class Conversation(Generic[OutputT]):

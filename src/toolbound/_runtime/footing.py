@@ -10,7 +10,7 @@ from toolbound._core.letters import Letter, as_messages, settled_by, shown_by
 from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
-from toolbound._runtime.run import continuable_history
+from toolbound._runtime.histories import continuable_history
 
 
 class Ground(NamedTuple):
@@ -62,7 +62,7 @@ def _unseen_in(run: State) -> Doubts:
 
 
 def _writes_of(run: State) -> tuple[Shown, ...]:
-    """The finished writes that a run's model has seen.
+    """The writes whose results a run's model has seen.
 
     They are its own, its finished sub-agents', those in letters, and those in the `history=` that it began with.
     """

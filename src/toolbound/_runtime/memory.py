@@ -12,6 +12,7 @@ from toolbound._core.gate import Candidate, open_doubt
 from toolbound._core.letters import Letter, late_result
 from toolbound._core.rates import Charge, Rates
 from toolbound._core.state import Place, State
+from toolbound._runtime.histories import conversation_up_to
 
 Opening = Callable[[State | None, list[Letter]], tuple[str, Started]]
 
@@ -27,7 +28,7 @@ class SharedConversation:
         """Return this object, filled from `run` if it is still empty, as it is for a run loaded from a journal."""
         with self.lock:
             if not self.value.runs:
-                self.value = Conversation.leading_to(run)
+                self.value = conversation_up_to(run)
         return self
 
     def doubts_after(self, run: State) -> Doubts:

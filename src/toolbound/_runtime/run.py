@@ -1,7 +1,7 @@
 """What a run hands back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, cast
@@ -10,23 +10,16 @@ from typing_extensions import TypeVar
 
 from toolbound._audit.endings import advise, explain
 from toolbound._audit.verify import Report, verify
-from toolbound._core import wording
-from toolbound._core.blocks import SERVER_CALLS, blocks_in
-from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
-from toolbound._core.sub_agents import while_unfinished
 from toolbound._core.text import copied
 from toolbound._core.values import Call, Caller, Failure, Json, Reason, Status, Usage
 from toolbound._journal.database import blocking
 from toolbound._journal.store import Store
+from toolbound._runtime.histories import continuable_history, may_hide_doubts, note_of_hidden, whole_transcript
 from toolbound._runtime.memory import SharedConversation
 from toolbound._tools.output import Output, WrongOutput
-from toolbound.history._models import is_foreign, judged_as
-from toolbound.history._repairs.doubts import note_of_lost, seen_in
-from toolbound.history._repairs.reply import without_unfinished_server_calls
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -117,19 +110,9 @@ class Run(Generic[OutputT]):
         """The history to send next, as plain dicts. Add a user message and the API accepts it, whatever the status."""
         history = continuable_history(self._state)
         # The note goes last, because changing an earlier message would invalidate the thinking signatures after it.
-        if note := self._note_of_unseen(history):
+        if may_hide_doubts(self._state, history) and (note := note_of_hidden(self._whole, history)):
             history.append({"role": "user", "content": note})
         return [copied(message) for message in history]
-
-    def _note_of_unseen(self, history: list[Json]) -> list[Json]:
-        """A note that lists the doubts which `history` does not show, so that they survive its use as `history=`."""
-        if _shows_all_calls(self._state):
-            return []
-        whole, tools = self._whole, self._state.terms.known_tools
-        doubts = Conversation.leading_to(whole).doubts_after(whole.place.number)
-        # A waiting run that was passed is not an ancestor, so its writes are only in the copy of its messages.
-        in_transcript = seen_in(whole_transcript(whole)).doubts(tools).writes
-        return note_of_lost(replace(doubts, writes=doubts.writes + in_transcript), seen_in(history).doubts(tools))
 
     @property
     def _whole(self) -> State:
@@ -153,17 +136,6 @@ class Run(Generic[OutputT]):
         return f"<Run {self.id} {ending}, {', '.join(counts)}>"
 
 
-def _shows_all_calls(state: State) -> bool:
-    """Whether the history has every call that can make a later write doubtful, so that no earlier run need be read."""
-    line = state.line()
-    # Ask the tools too, because the run that called a sub-agent may come before a compaction, and not be loaded.
-    has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
-    has_unseen = any(run.has_unseen_calls or run.footing.unseen != Doubts() for run in line)
-    # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
-    lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
-    return not (has_sub_agents or has_unseen or lacks_writes)
-
-
 def state_of(run: Run) -> State:
     return run._state  # noqa: SLF001 (the way in for the rest of toolbound)
 
@@ -171,43 +143,6 @@ def state_of(run: Run) -> State:
 def shared_conversation_of(run: Run) -> SharedConversation:
     """The in-memory state to share with the runs that continue this one without a journal."""
     return run._shared.of(run._whole)  # noqa: SLF001 (likewise)
-
-
-def continuable_history(state: State) -> list[Json]:
-    """The run's history with its open calls closed, so that a user turn can follow."""
-    return _closed_off(state, state.messages(), bool(state.replies.open_server_calls))
-
-
-def whole_transcript(state: State) -> list[Json]:
-    """Like `continuable_history`, with nothing compacted."""
-    # Search the messages for open server calls, because a waiting run may have left one and is not among the ancestors.
-    messages = state.whole_transcript()
-    called = {block.get("id") for block in blocks_in(messages) if block["type"] in SERVER_CALLS}
-    return _closed_off(state, messages, bool(called - {block.get("tool_use_id") for block in blocks_in(messages)}))
-
-
-def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool) -> list[Json]:
-    calls = state.calls
-
-    def closed(call: Call) -> Call:
-        if call.outcome != "pending":
-            return call
-        if child := state.children.get(call.id):
-            return replace(call, result=while_unfinished(child))
-        return replace(
-            call, result=wording.unknown("The call has no result yet.") if call.id in calls.writes else "Not run."
-        )
-
-    if calls.asked and not calls.late:
-        results = calls.results([closed(call) for call in calls.of_last_reply])
-        begun = (call for call in calls.of_last_reply if call.outcome != "pending" or call.id in calls.writes)
-        messages.append(results | {"content": results["content"] + calls.edit_notes(begun)})
-    messages += state.unread
-    if not has_open_server_calls:
-        return messages
-    model = judged_as(state.terms.policy.model, state.terms.adjustments)
-    # Which Claude model comes next is not known, so the strictest rules apply.
-    return without_unfinished_server_calls(messages, model if is_foreign(model) else None)
 
 
 @dataclass(frozen=True, slots=True)

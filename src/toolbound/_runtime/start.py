@@ -186,9 +186,6 @@ class NewRun:
         doubts = seen_in(body["messages"][len(history) if before else 0 :]).doubts(self._policy.tools)
         if before and not end:
             doubts = _together(doubts, self.shared_conversation().doubts_after(before))
-            # Runs that were passed while waiting are not ancestors, so read their doubts from their copied messages.
-            passed = [message for run in before.line() if run.footing.inserted for message in run.transcript.said]
-            doubts = _together(doubts, replace(seen_in(passed).doubts(self._policy.tools), writes=()))
         started = Started(
             run_id=self._id,
             messages=as_opening(body["messages"], stored),

@@ -1,0 +1,107 @@
+"""The messages that a run hands on: valid whatever its status, and with a note of the doubts that they do not show."""
+
+from dataclasses import replace
+from itertools import takewhile
+
+from toolbound._core import wording
+from toolbound._core.blocks import SERVER_CALLS, blocks_in
+from toolbound._core.conversation import Conversation
+from toolbound._core.entries import Doubts
+from toolbound._core.state import State
+from toolbound._core.sub_agents import while_unfinished
+from toolbound._core.values import Call, Json
+from toolbound.history._models import is_foreign, judged_as
+from toolbound.history._repairs.doubts import note_of_lost, seen_in
+from toolbound.history._repairs.reply import without_unfinished_server_calls
+
+
+def continuable_history(state: State) -> list[Json]:
+    """The run's history with its open calls closed, so that a user turn can follow."""
+    return _closed_off(state, state.messages(), bool(state.replies.open_server_calls))
+
+
+def whole_transcript(state: State) -> list[Json]:
+    """Like `continuable_history`, with nothing compacted."""
+    # Search the messages for open server calls, because a waiting run may have left one and is not among the ancestors.
+    messages = state.whole_transcript()
+    called = {block.get("id") for block in blocks_in(messages) if block["type"] in SERVER_CALLS}
+    return _closed_off(state, messages, bool(called - {block.get("tool_use_id") for block in blocks_in(messages)}))
+
+
+def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool) -> list[Json]:
+    calls = state.calls
+
+    def closed(call: Call) -> Call:
+        if call.outcome != "pending":
+            return call
+        if child := state.children.get(call.id):
+            return replace(call, result=while_unfinished(child))
+        return replace(
+            call, result=wording.unknown("The call has no result yet.") if call.id in calls.writes else "Not run."
+        )
+
+    if calls.asked and not calls.late:
+        results = calls.results([closed(call) for call in calls.of_last_reply])
+        no_longer_held = (call for call in calls.of_last_reply if call.outcome != "pending" or call.id in calls.writes)
+        messages.append(results | {"content": results["content"] + calls.edit_notes(no_longer_held)})
+    messages += state.unread
+    if not has_open_server_calls:
+        return messages
+    model = judged_as(state.terms.policy.model, state.terms.adjustments)
+    # Which Claude model comes next is not known, so the strictest rules apply.
+    return without_unfinished_server_calls(messages, model if is_foreign(model) else None)
+
+
+def conversation_up_to(whole: State) -> Conversation:
+    """The conversation as far as a run and those before it show it, for going on where their journal is not at hand."""
+    conversation, tools = Conversation.leading_to(whole), whole.terms.known_tools
+    # A waiting run that was passed is no ancestor. Its doubts are read from the copy of its messages.
+    if copies := [message for run in whole.line() if run.footing.inserted for message in run.transcript.said]:
+        copied, still = seen_in(copies).doubts(tools), seen_in(whole_transcript(whole)).doubts(tools)
+        unknown = tuple(name for name in copied.unknown if name in still.unknown)
+        conversation.inherit(whole.place.number, Doubts(unknown, copied.untrusted, still.writes))
+    return conversation
+
+
+def note_of_hidden(whole: State, history: list[Json]) -> list[Json]:
+    """A note of the doubts that `history` does not show, so that they survive its use as `history=`.
+
+    `whole` is the run with all the runs before it.
+    """
+    doubts = conversation_up_to(whole).doubts_after(whole.place.number)
+    return note_of_lost(doubts, seen_in(history).doubts(whole.terms.known_tools))
+
+
+def may_hide_doubts(state: State, history: list[Json]) -> bool:
+    """Whether `history` may need a note. Most do not, and then no earlier run has to be read or replayed."""
+    return _may_lack_calls(state) or _hides_untold_write(state, history)
+
+
+def _may_lack_calls(state: State) -> bool:
+    """Whether the history may lack a call that makes a later write doubtful."""
+    line = state.line()
+    # Ask the tools too, because the run that called a sub-agent may come before a compaction, and not be loaded.
+    has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
+    has_unseen = any(run.has_unseen_calls or run.footing.unseen != Doubts() for run in line)
+    # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
+    lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
+    return has_sub_agents or has_unseen or lacks_writes
+
+
+def _hides_untold_write(state: State, history: list[Json]) -> bool:
+    """Whether a write is followed by text that looks like an answer and was none, such as a reply that was cut off."""
+    untold: list[tuple[str, ...]] = []
+    for run in takewhile(lambda run: not _has_told_user(run), reversed(state.line())):
+        untold += [prints for id, prints in run.calls.writes.items() if _may_be_made(run, run.calls[id])]
+        untold += [(each,) for each in run.started.doubts.writes]
+    shown = set(seen_in(history).doubts(state.terms.known_tools).writes if untold else ())
+    return any(shown.isdisjoint(prints) for prints in untold)
+
+
+def _may_be_made(run: State, write: Call) -> bool:
+    return write.outcome != "failed" or run.terms.facts(write).can_fail_partway
+
+
+def _has_told_user(run: State) -> bool:
+    """Whether the run ended with an answer, or with the closing message that a run out of rounds is asked for."""
+    return run.ended.status == "answered" or (run.ended.reason == "max_rounds" and run.replies.verdict == "answer")
