@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from machine import helpers, people
 from machine.clients import Clients
+from machine.stage import Ask
 from machine.stories import STORIES
 from machine.strategies import approved, back, brief_fault, edit, fault, faults, if_busy, on, scripts, stretches
 from machine.world import PROCESSES, World
@@ -66,6 +67,19 @@ class Machine(RuleBasedStateMachine):
     def go_on_from_history(self, on, back, script, faults, size, json):
         run = _pick(self.runs(), back)
         self.clients.ask_with_history(on, run.id, script, *faults, max_tokens=size, through_json=json)
+
+    @rule(on=on, back=back, size=st.sampled_from([400, 10**6]), json=st.booleans())
+    def repeat_every_write(self, on, back, size, json):
+        """A wrong doubt shows only when its write is asked for again, which chance alone would seldom do."""
+        run = _pick(self.runs(), back)
+        writes = {Ask(call.tool, order) for call in run.conversation.calls if call.is_write for order in call.orders}
+        for write in sorted(writes):
+            self.clients.ask_with_history(on, run.id, [[write]], max_tokens=size, through_json=json)
+        end = run.conversation.end
+        # Each gets a branch of its own if it can, so that the answer to one does not tell the user of the others.
+        place = {"conversation": run.conversation.id} if end.is_resumable else {"after": end.id}
+        for write in sorted(writes):
+            self.clients.ask(on, [[write]], **place)
 
     @rule(on=on, back=back, faults=faults)
     def resume(self, on, back, faults):
