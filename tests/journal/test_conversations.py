@@ -279,7 +279,7 @@ def test_a_run_from_elsewhere_is_continued_with_its_history_and_doubts(one, jour
     first = pickle.loads(pickle.dumps(one.agent().run("a", caller=ANN)))
     agent = one.agent(journal=journal)
     second = agent.get(agent.run("b", after=first).id)
-    assert (second.messages[:4], second.caller, second.conversation) == (first.messages, ANN, first.conversation)
+    assert (second.messages[:4], second.caller, second.conversation) == (first.messages[:4], ANN, first.conversation)
     assert outcomes(second) == [("pending", "repeated_write")]
 
 

@@ -231,6 +231,22 @@ def test_the_doubts_of_a_run_that_was_passed_reach_a_copy_of_the_history(one, jo
     assert outcomes(one.ask(agent, history=runs[-1].messages)) == [("pending", doubt)]
 
 
+@pytest.mark.parametrize("is_read_at_start", [True, False])
+def test_an_unknown_write_in_a_late_result_reaches_a_copy_of_the_history(one, journal, pay, is_read_at_start):
+    ship = tool(lambda n: None, name="ship", description="Ship.", external=True)
+    agent = one.agent([helper(one, [ship]), ship, pay], journal=journal)
+    one.fake.add(ASK, call("ship", n=1), PAY)
+    first, second = one.ask(agent, conversation="c"), one.ask(agent, conversation="c")
+    agent.approve(second.id, second.pending[0].id, by="ops")
+    one.fake.add(*["Paid."] * is_read_at_start, "It may have been shipped.", call("ship", n=2))
+    if is_read_at_start:
+        agent.resume(second.id)
+    agent.cancel(first.id)
+    last = one.ask(agent, conversation="c") if is_read_at_start else agent.resume(second.id)
+    assert last.text == "It may have been shipped."
+    assert outcomes(one.ask(agent, history=last.messages)) == [("pending", "earlier_unknown")]
+
+
 def test_its_call_that_has_expired_can_be_asked_for_again(one, journal, pay):
     agent = one.agent([helper(one, [pay]), pay], journal=journal)
     one.fake.add(ASK, PAY, "Hello.", PAY)

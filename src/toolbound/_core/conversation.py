@@ -28,7 +28,6 @@ from toolbound._core.entries import (
     WriteId,
     WriteStarted,
 )
-from toolbound._core.letters import as_made
 from toolbound._core.state import State
 from toolbound._core.values import Call, Json
 
@@ -45,7 +44,7 @@ Kind: TypeAlias = Literal["writing", "unknown", "written", "untrusted", "waiting
 _BY_FINGERPRINT: tuple[Kind, ...] = ("written", "waiting", "shown", "settled")
 
 # These take the place of a call's id in a mark that a run has inherited. An imported mark comes from the messages that
-# the run was given, and journals store its id. An unseen mark comes from a waiting run that the run has passed.
+# the run was given, and journals store its id. An unseen mark comes from a run that the conversation has passed.
 IMPORTED, _UNSEEN = "", "unseen"
 
 
@@ -72,6 +71,11 @@ class Link(NamedTuple):
     parent: int | None
     answered: bool = False
     abandoned: bool = False
+
+
+def as_made(call_id: str) -> str:
+    """The id that records that a write was shown as made. It differs from the id that was shown as unknown."""
+    return f"{call_id} made"
 
 
 def changes_from(state: State, entry: Entry) -> Iterator[Change]:
@@ -183,12 +187,14 @@ class Conversation:
                 # A move replaces the history, and with it what the run had inherited.
                 if isinstance(entry, Started | Moved) and entry.footing is run.footing:
                     conversation.inherit(run.place.number, run.footing.unseen)
+                elif isinstance(entry, Told):
+                    conversation.inherit(run.place.number, entry.unseen)
                 conversation.apply(state, entry)
             conversation.runs[run.place.number] = conversation.runs[run.place.number]._replace(abandoned=True)
         return conversation
 
     def inherit(self, run: int, doubts: Doubts) -> None:
-        """Give a run the doubts of a waiting run that it has passed, and that is not among `runs`."""
+        """Give a run the doubts of a passed run, which is not among `runs`."""
         for mark in _marks_for(doubts):
             self.marks.setdefault(mark, set()).add((run, _UNSEEN))
 

@@ -59,6 +59,10 @@ class Doubts:
     untrusted: bool = False
     writes: tuple[str, ...] = ()
 
+    def __or__(self, other: "Doubts") -> "Doubts":
+        unknown, writes = dict.fromkeys(self.unknown + other.unknown), dict.fromkeys(self.writes + other.writes)
+        return Doubts(tuple(unknown), self.untrusted or other.untrusted, tuple(writes))
+
 
 @dataclass(frozen=True, slots=True)
 class Size:
@@ -108,7 +112,7 @@ class Footing:
         shown: The finished writes of that waiting run, and those in the letters.
         settled: The writes whose outcome the letters give.
         restored: The conversation's last run comes from a backup, and had not answered.
-        unseen: The doubts of that waiting run that no message shows, such as those of its sub-agents.
+        unseen: The doubts of that waiting run and of the letters that no message shows, such as a sub-agent's.
     """
 
     size: Size = Size()
@@ -222,12 +226,13 @@ class Joined:
 
 @dataclass(frozen=True, slots=True)
 class Told:
-    """The run has taken late results from the inbox. `settled` and `shown` are as in `Footing`."""
+    """The run has taken late results from the inbox. `settled`, `shown` and `unseen` are as in `Footing`."""
 
     letters: tuple[int, ...]
     messages: list[Json]
     settled: tuple[WriteId, ...] = ()
     shown: tuple[Shown, ...] = ()
+    unseen: Doubts = Doubts()
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,11 +4,14 @@ A letter waits in the conversation's inbox until a run reads it into its history
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, result_block, text_block
-from toolbound._core.entries import CallFinished, Entry, Settled, Shown, Told, WriteId
+from toolbound._core.conversation import Conversation, as_made
+from toolbound._core.entries import CallFinished, Doubts, Entry, Settled, Shown, Told, WriteId
 from toolbound._core.state import State
 from toolbound._core.text import digest, text_of, to_json
 from toolbound._core.values import Content, Json
@@ -26,6 +29,8 @@ class LateResult:
     Attributes:
         settles: The unknown write that this result settles, if any.
         shows: The call's id and fingerprints, if it is a write that was started.
+        unseen: If the call started a sub-agent, the unknown outcomes and untrusted content in its run. The result does
+            not show them as calls.
     """
 
     note: str
@@ -33,6 +38,7 @@ class LateResult:
     result: Json
     settles: WriteId | None = None
     shows: Shown | None = None
+    unseen: Doubts = field(default_factory=Doubts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +48,6 @@ class Letter:
     number: int
     message: Content | None = None
     late: LateResult | None = None
-
-
-def as_made(call_id: str) -> str:
-    """The id that records that a write was shown as made. It differs from the id that was shown as unknown."""
-    return f"{call_id} made"
 
 
 def late_result(state: State, entry: Entry) -> LateResult | None:
@@ -63,6 +64,9 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
     call, result = calls[entry.call_id], entry.result
     shown_as = as_made(call.id) if settles and not is_error else call.id
     shows = (shown_as, calls.writes[call.id]) if call.id in calls.writes else None
+    unseen = Doubts()
+    if call.id in run.children:
+        unseen = replace(Conversation.of([state]).doubts_after(state.place.number), writes=())
     if run.above:
         # The history has none of a sub-agent's calls, so report on the call that started the sub-agent.
         fate = wording.TOOK_NO_EFFECT if is_error else wording.TOOK_EFFECT
@@ -73,7 +77,7 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
     again: Json = {"type": "tool_use", "id": wording.LATE_ID + digest(state.id, state.place.number, len(state.entries))}
     again |= {"name": call.name, "input": run.calls.inputs[call.id]}
     note = note.format(name=call.name, id=call.id) + (f" {wording.LATE_EDITED}" if call.asked is not None else "")
-    return LateResult(note, again, result_block(again, result, is_error=is_error), settles, shows)
+    return LateResult(note, again, result_block(again, result, is_error=is_error), settles, shows, unseen)
 
 
 def lacking_from(messages: list[Json], state: State) -> list[LateResult]:
@@ -128,12 +132,16 @@ def shown_by(letters: Iterable[Letter]) -> tuple[Shown, ...]:
     return tuple(letter.late.shows for letter in letters if letter.late and letter.late.shows)
 
 
+def unseen_behind(letters: Iterable[Letter]) -> Doubts:
+    return reduce(or_, (letter.late.unseen for letter in letters if letter.late), Doubts())
+
+
 def telling(letters: list[Letter], *, thinks_manually: bool) -> Told:
     """The entry that shows late results to a run that is about to ask the model.
 
     With manual thinking, the API requires an unfinished turn to begin with signed thinking. We cannot sign any, so we
     end the turn and begin a new one.
     """
-    told = Told(tuple(letter.number for letter in letters), as_messages(letters, ends_turn=thinks_manually))
-    more = [_noting(wording.GO_ON)] if thinks_manually else []
-    return replace(told, messages=told.messages + more, settled=settled_by(letters), shown=shown_by(letters))
+    messages = as_messages(letters, ends_turn=thinks_manually) + ([_noting(wording.GO_ON)] if thinks_manually else [])
+    numbers = tuple(letter.number for letter in letters)
+    return Told(numbers, messages, settled_by(letters), shown_by(letters), unseen_behind(letters))

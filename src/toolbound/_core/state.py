@@ -71,6 +71,7 @@ class State:
         is_passed: The conversation has gone on without the run, which has not yet moved to its end.
         has_moved: The run has moved to the conversation's end since its last reply.
         shown: The writes in `footing.shown`, and those in the letters that the run has read since.
+        unseen: Likewise for `footing.unseen`.
         passed_calls: The fingerprints of the calls that were open when it was passed, its sub-agents' too.
         restored: The run, or an unanswered one before it, comes from a backup, so its record may lack writes.
         above: For a sub-agent's run, the run that has called it. `call_id` is that call's.
@@ -90,7 +91,7 @@ class State:
         self.calls = Calls()
         self.repeats = Repeats()
         self.footing, self.size = started.footing, started.footing.size
-        self.shown = started.footing.shown
+        self.shown, self.unseen = started.footing.shown, started.footing.unseen
         self.unread: list[Json] = []
         self._unread_joined = 0
         self.is_passed = self.has_moved = False
@@ -290,7 +291,7 @@ class State:
                 self._unread_joined += 1
             case Told():
                 self.transcript.own += entry.messages
-                self.shown += entry.shown
+                self.shown, self.unseen = self.shown + entry.shown, self.unseen | entry.unseen
             case Passed():
                 self._passed(entry)
             case Moved():
@@ -340,7 +341,8 @@ class State:
 
     def _moved(self, entry: Moved) -> None:
         self.transcript.begin(entry.messages, entry.footing.inserted)
-        self.footing, self.size, self.shown = entry.footing, entry.footing.size, entry.footing.shown
+        self.footing, self.size = entry.footing, entry.footing.size
+        self.shown, self.unseen = entry.footing.shown, entry.footing.unseen
         self.first_move = self.first_move or entry
         self.terms.move(entry)
         self.restored |= entry.footing.restored

@@ -10,6 +10,7 @@ from toolbound._core.text import to_json
 from toolbound._core.values import Content
 from toolbound._journal import queued_runs
 from toolbound._journal.database import Execute
+from toolbound._journal.records import builder
 
 # For a query on `runs`: whether the run's conversation has an unread letter.
 HAS_UNREAD = "EXISTS (SELECT 1 FROM inbox WHERE inbox.conversation = runs.conversation AND inbox.reader IS NULL)"
@@ -71,10 +72,7 @@ def _letter(number: int, body: str) -> Letter:
     data = json.loads(body)
     if "message" in data:
         return Letter(number, message=data["message"])
-    settles, shows = data.pop("settles"), data.pop("shows")
-    return Letter(
-        number, late=LateResult(**data, settles=settles and tuple(settles), shows=shows and (shows[0], tuple(shows[1])))
-    )
+    return Letter(number, late=builder(LateResult)(data))
 
 
 def claim(execute: Execute, numbers: Iterable[int], run: int) -> bool:

@@ -105,10 +105,11 @@ def prompt_in(start: str) -> str:
 
 
 @cache
-def _reader(kind: str) -> Any:
+def builder(kind: type) -> Any:
+    """The function that builds a dataclass of this kind from its JSON."""
     from pydantic import TypeAdapter
 
-    return TypeAdapter(_KINDS[kind]).validate_python
+    return TypeAdapter(kind).validate_python
 
 
 def decode(run_id: str, rows: list[tuple[int, str]], settings: Started | None, first: int = 0) -> list[Record]:
@@ -123,7 +124,7 @@ def decode(run_id: str, rows: list[tuple[int, str]], settings: Started | None, f
                 raise LookupError
             for name in data.get("same", ()):
                 data[name] = getattr(records[0].entry if records and not first else settings, name)
-            entry = _reader(data["kind"])(data)
+            entry = builder(_KINDS[data["kind"]])(data)
             entry = Inside(data["inside"], entry) if "inside" in data else entry
             records.append(Record(entry, float(data["worked"]), float(data["at"])))
         except (ValueError, LookupError, TypeError, AttributeError):

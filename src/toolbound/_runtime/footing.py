@@ -6,7 +6,7 @@ from typing import NamedTuple
 from toolbound._audit.masking import Masker
 from toolbound._core.conversation import IMPORTED, Conversation
 from toolbound._core.entries import Base, Doubts, Footing, Shown
-from toolbound._core.letters import Letter, as_messages, settled_by, shown_by
+from toolbound._core.letters import Letter, as_messages, settled_by, shown_by, unseen_behind
 from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
@@ -40,7 +40,7 @@ def ground_on(end: State, letters: list[Letter], model: str, *, is_elsewhere: bo
         shown=shown + shown_by(letters),
         settled=() if is_elsewhere else settled_by(letters),
         restored=end.restored and end.ended.status != "answered" and not is_elsewhere,
-        unseen=_unseen_in(end) if is_waiting else Doubts(),
+        unseen=(_unseen_in(end) if is_waiting else Doubts()) | unseen_behind(letters),
     )
     parent = None if is_elsewhere else end.place.parent if is_waiting else end
     stored = [] if is_base else [*(parent.messages() if parent else []), *footing.inserted]
@@ -55,7 +55,7 @@ def _said_in(run: State) -> list[Json]:
 def _unseen_in(run: State) -> Doubts:
     """The doubts that a copy of a waiting run's messages may not show."""
     if not run.has_unseen_calls:
-        return run.footing.unseen
+        return run.unseen
     # Only the earlier runs can say whether the user has been told of a write since.
     untold = Conversation.leading_to(run).doubts_after(run.place.number).writes
     return replace(Conversation.of([run]).doubts_after(run.place.number), writes=untold)

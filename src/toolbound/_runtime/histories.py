@@ -82,7 +82,7 @@ def _may_lack_calls(state: State) -> bool:
     line = state.line()
     # Ask the tools too, because the run that called a sub-agent may come before a compaction, and not be loaded.
     has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
-    has_unseen = any(run.has_unseen_calls or run.footing.unseen != Doubts() for run in line)
+    has_unseen = any(run.has_unseen_calls or run.unseen != Doubts() for run in line)
     # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
     lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
     return has_sub_agents or has_unseen or lacks_writes

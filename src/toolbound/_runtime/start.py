@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
 from toolbound._core.blocks import as_blocks
-from toolbound._core.entries import Doubts, Footing, Moved, Policy, Resumed, Started
+from toolbound._core.entries import Footing, Moved, Policy, Resumed, Started
 from toolbound._core.errors import DefinitionError, RunConflict, RunNotFound
 from toolbound._core.identity import Identity
 from toolbound._core.letters import Letter
@@ -185,7 +185,7 @@ class NewRun:
         body = _mended(self._settings.fixed | asked | {"messages": [*history, self._prompt]}, self._id)
         doubts = seen_in(body["messages"][len(history) if before else 0 :]).doubts(self._policy.tools)
         if before and not end:
-            doubts = _together(doubts, self.shared_conversation().doubts_after(before))
+            doubts |= self.shared_conversation().doubts_after(before)
         started = Started(
             run_id=self._id,
             messages=as_opening(body["messages"], stored),
@@ -221,10 +221,6 @@ class NewRun:
 def _identity(run: State) -> tuple[object, ...]:
     """Values that identify a run. Its id is not enough, since it can be reused after erasure or in another journal."""
     return run.started.request, Identity.of(run.terms.caller), run.place.conversation
-
-
-def _together(one: Doubts, other: Doubts) -> Doubts:
-    return Doubts(one.unknown + other.unknown, one.untrusted or other.untrusted, one.writes + other.writes)
 
 
 def resumption(settings: Settings, caller: Caller | None, lessons: Lessons, state: State) -> Resumed | None:
