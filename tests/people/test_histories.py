@@ -6,7 +6,8 @@ import pytest
 from shopping import Desk
 from support import assistant, outcomes, result, user
 
-from toolbound.testing import HttpError, call
+from toolbound import tool
+from toolbound.testing import HttpError, Reply, call
 
 SHIP, OTHER = call("ship", order=7), call("ship", order=8)
 
@@ -69,3 +70,60 @@ def test_an_answer_tells_of_a_historys_write_though_the_first_run_waits(one, jou
         assert reason_after(one, agent, last, SHIP) == reason
     else:
         assert outcomes(chat(one, agent, SHIP)) == [("pending", reason)]
+
+
+CUT_OFF, PAY = Reply("I have", stop_reason="max_tokens"), call("pay", amount=5)
+# The loop asks again after a call that is written as text.
+AS_TEXT = '<invoke name="ship"><parameter name="order">8</parameter></invoke>'
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([PAY, OTHER], [CUT_OFF]),
+        ([PAY, OTHER], [Reply("I cannot", stop_reason="refusal")]),
+        ([PAY, OTHER], [AS_TEXT, HttpError(404)]),
+        ([PAY, AS_TEXT, OTHER], [HttpError(404)]),
+    ],
+)
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_passed_runs_write_is_not_told_by_text_that_was_no_answer(one, agent, first, second, is_told):
+    assert chat(one, agent, *first).status == "waiting"
+    if is_told:
+        chat(one, agent, "It is paid.")
+    last = chat(one, agent, *second)
+    assert last.status == "stopped"
+    one.fake.add(PAY, "Paid again.")
+    again = one.ask(agent, history=json.loads(json.dumps(last.messages)))
+    assert outcomes(again) == [("ok", None) if is_told else ("pending", "repeated_write")]
+
+
+@pytest.mark.parametrize(("is_error", "reason"), [(False, "repeated_write"), (True, "external")])
+def test_a_late_write_is_not_told_by_a_reply_that_was_cut_off(one, agent, is_error, reason):
+    waiting = chat(one, agent, SHIP)
+    chat(one, agent, "Wait.")
+    agent.respond(waiting.id, waiting.pending[0].id, "Over.", by="warehouse", is_error=is_error)
+    assert reason_after(one, agent, chat(one, agent, CUT_OFF), SHIP) == reason
+
+
+def test_a_late_write_that_is_read_in_mid_run_is_not_told_by_a_reply_that_was_cut_off(one, journal):
+    @tool(effect="read")
+    def look() -> str:
+        """Look, while the warehouse answers."""
+        other.respond(waiting.id, waiting.pending[0].id, "Shipped.", by="warehouse")
+        return "Nothing."
+
+    agent, other = one.agent([*Desk().tools, look], journal=journal), one.agent(Desk().tools, journal=journal)
+    root = chat(one, agent, "Hello.")
+    waiting = chat(one, agent, SHIP)
+    chat(one, agent, "Wait.")
+    one.fake.add(call("look"), CUT_OFF)
+    branch = one.ask(agent, after=root.id)
+    assert "Shipped." in str(branch.messages)
+    assert reason_after(one, agent, branch, SHIP) == "repeated_write"
+
+
+def test_a_write_stays_untold_through_two_passed_runs(one, agent):
+    chat(one, agent, PAY, OTHER)
+    assert chat(one, agent, AS_TEXT, SHIP).status == "waiting"
+    assert reason_after(one, agent, chat(one, agent, HttpError(404)), PAY) == "repeated_write"

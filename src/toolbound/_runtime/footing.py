@@ -10,7 +10,7 @@ from toolbound._core.letters import Letter, as_messages, settled_by, shown_by, u
 from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
-from toolbound._runtime.histories import continuable_history
+from toolbound._runtime.histories import continuable_history, conversation_up_to, hides_untold_write
 
 
 class Ground(NamedTuple):
@@ -40,7 +40,7 @@ def ground_on(end: State, letters: list[Letter], model: str, *, is_elsewhere: bo
         shown=shown + shown_by(letters),
         settled=() if is_elsewhere else settled_by(letters),
         restored=end.restored and end.ended.status != "answered" and not is_elsewhere,
-        unseen=(_unseen_in(end) if is_waiting else Doubts()) | unseen_behind(letters),
+        unseen=(_unseen_in(end, history) if is_waiting else Doubts()) | unseen_behind(letters),
     )
     parent = None if is_elsewhere else end.place.parent if is_waiting else end
     stored = [] if is_base else [*(parent.messages() if parent else []), *footing.inserted]
@@ -52,12 +52,12 @@ def _said_in(run: State) -> list[Json]:
     return run.whole_transcript() if is_first else run.transcript.said
 
 
-def _unseen_in(run: State) -> Doubts:
+def _unseen_in(run: State, history: list[Json]) -> Doubts:
     """The doubts that a copy of a waiting run's messages may not show."""
-    if not run.has_unseen_calls:
+    if not (run.has_unseen_calls or hides_untold_write(run, history)):
         return run.unseen
     # Only the earlier runs can say whether the user has been told of a write since.
-    untold = Conversation.leading_to(run).doubts_after(run.place.number).writes
+    untold = conversation_up_to(run).doubts_after(run.place.number).writes
     return replace(Conversation.of([run]).doubts_after(run.place.number), writes=untold)
 
 

@@ -11,7 +11,7 @@ from toolbound._core.state import State
 from toolbound._core.sub_agents import while_unfinished
 from toolbound._core.values import Call, Json
 from toolbound.history._models import is_foreign, judged_as
-from toolbound.history._repairs.doubts import note_of_lost, seen_in
+from toolbound.history._repairs.doubts import note_of_lost, reads_as_answer, seen_in
 from toolbound.history._repairs.reply import without_unfinished_server_calls
 
 
@@ -56,8 +56,8 @@ def conversation_up_to(whole: State) -> Conversation:
     """The conversation as far as a run and those before it show it, for going on where their journal is not at hand."""
     conversation, tools = Conversation.leading_to(whole), whole.terms.known_tools
     # A waiting run that was passed is no ancestor. Its doubts are read from the copy of its messages.
-    if copies := [message for run in whole.line() if run.footing.inserted for message in run.transcript.said]:
-        copied, still = seen_in(copies).doubts(tools), seen_in(whole_transcript(whole)).doubts(tools)
+    if copies := [message for run in whole.line() if _holds_copies(run) for message in run.transcript.said]:
+        copied, still = seen_in(copies).doubts(tools), seen_in(_without_seeming_answers(whole)).doubts(tools)
         unknown = tuple(name for name in copied.unknown if name in still.unknown)
         conversation.inherit(whole.place.number, Doubts(unknown, copied.untrusted, still.writes))
     return conversation
@@ -74,7 +74,7 @@ def note_of_hidden(whole: State, history: list[Json]) -> list[Json]:
 
 def may_hide_doubts(state: State, history: list[Json]) -> bool:
     """Whether `history` may need a note. Most do not, and then no earlier run has to be read or replayed."""
-    return _may_lack_calls(state) or _hides_untold_write(state, history)
+    return _may_lack_calls(state) or hides_untold_write(state, history)
 
 
 def _may_lack_calls(state: State) -> bool:
@@ -88,18 +88,40 @@ def _may_lack_calls(state: State) -> bool:
     return has_sub_agents or has_unseen or lacks_writes
 
 
-def _hides_untold_write(state: State, history: list[Json]) -> bool:
-    """Whether a write is followed by text that looks like an answer and was none, such as a reply that was cut off."""
-    untold: list[tuple[str, ...]] = []
-    for run in takewhile(lambda run: not _has_told_user(run), reversed(state.line())):
-        untold += [prints for id, prints in run.calls.writes.items() if _may_be_made(run, run.calls[id])]
-        untold += [(each,) for each in run.started.doubts.writes]
-    shown = set(seen_in(history).doubts(state.terms.known_tools).writes if untold else ())
+def hides_untold_write(state: State, history: list[Json]) -> bool:
+    """Whether `history` fails to show a write as one that the user has not been told of.
+
+    The usual cause is later text that reads like an answer and was none, such as a reply that was cut off.
+    """
+    tools, runs = state.terms.known_tools, _since_last_answer(state)
+    untold = [prints for run in runs for id, prints in run.calls.writes.items() if _may_be_made(run, run.calls[id])]
+    inherited = [each for run in runs for each in run.started.doubts.writes]
+    if any(map(_holds_copies, runs)):
+        inherited += seen_in(_without_seeming_answers(state)).doubts(tools).writes
+    untold += [(each,) for each in inherited]
+    shown = set(seen_in(history).doubts(tools).writes if untold else ())
     return any(shown.isdisjoint(prints) for prints in untold)
 
 
 def _may_be_made(run: State, write: Call) -> bool:
     return write.outcome != "failed" or run.terms.facts(write).can_fail_partway
+
+
+def _holds_copies(run: State) -> bool:
+    """Whether the run's messages include calls of another run: those of one that was passed, or late results."""
+    return bool(run.footing.inserted or run.shown)
+
+
+def _without_seeming_answers(state: State) -> list[Json]:
+    """The transcript, without the replies since the last answer that only read like an answer."""
+    # By identity, because a real answer in an earlier turn may have the same words.
+    left_out = {id(each) for run in _since_last_answer(state) for each in run.transcript.own if reads_as_answer(each)}
+    kept = [message for message in state.whole_transcript() if id(message) not in left_out]
+    return _closed_off(state, kept, has_open_server_calls=False)
+
+
+def _since_last_answer(state: State) -> list[State]:
+    return list(takewhile(lambda run: not _has_told_user(run), reversed(state.line())))
 
 
 def _has_told_user(run: State) -> bool:

@@ -71,7 +71,7 @@ def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
     results = _Results()
     for message in messages:
         blocks = list(_blocks(message))
-        if message.get("role") == "assistant" and _is_answer(blocks) and not results.is_only_noted(blocks):
+        if reads_as_answer(message) and not results.is_only_noted(blocks):
             seen.writes, seen.untold, results.ran = set(), set(), {}
         for block in blocks:
             if block["type"] == "tool_use" and isinstance(block.get("name"), str):
@@ -102,8 +102,11 @@ def _blocks(message: Json) -> Iterator[Json]:
     return (block for block in blocks if isinstance(block, dict) and isinstance(block.get("type"), str))
 
 
-def _is_answer(blocks: list[Json]) -> bool:
-    """Whether a reply is a final answer. A paused turn is not: it ends with a server call or its result."""
+def reads_as_answer(message: Json) -> bool:
+    """Whether a message has the form of a final answer. A paused turn ends with a server call or its result instead."""
+    if message.get("role") != "assistant":
+        return False
+    blocks = list(_blocks(message))
     ends_with_text = bool(text_of(blocks[-1:]).strip())
     return ends_with_text and all(block["type"] != "tool_use" for block in blocks)
 
