@@ -210,7 +210,8 @@ class Claims:
             self.counts[f"told late: {shown.late}"] += 1
             run.conversation.late.remove(shown)
             run.heard.append(shown)
-            run.knows |= {shown.id, shown}
+            reported = self.ledger.calls[shown.id].family if shown.late == "result" else []
+            run.knows |= {shown.id, shown, *(call.id for call in reported)}
 
     # Calls
 

@@ -41,7 +41,7 @@ class Machine(RuleBasedStateMachine):
 
     @initialize(script=scripts, has_helper=st.sampled_from([True, True, False]))
     def first_run(self, script, has_helper):
-        # An agent without sub-agents trusts its messages to show its doubts, which is a path of its own.
+        # Without sub-agents the messages more often show every doubt, and then they are trusted to.
         self.world.has_helper = has_helper
         self.clients.ask(0, script)
 

@@ -6,7 +6,7 @@ conversation share one `Conversation`.
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import dropwhile
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -196,7 +196,8 @@ class Conversation:
     def inherit(self, run: int, doubts: Doubts) -> None:
         """Give a run the doubts of a passed run, which is not among `runs`."""
         for mark in _marks_for(doubts):
-            self.marks.setdefault(mark, set()).add((run, _UNSEEN))
+            origins = [write for tool, write in doubts.origins if mark == Mark("unknown", tool)]
+            self.marks.setdefault(mark, set()).update(origins or [(run, _UNSEEN)])
 
     def apply(self, state: State, entry: Entry) -> None:
         """Update the runs and marks for one entry. `state` is the run's state before the entry."""
@@ -205,7 +206,7 @@ class Conversation:
             answered = isinstance(entry, Ended) and entry.status == "answered"
             self.runs[number] = Link(parent.place.number if parent else None, answered)
         # The "unknown" mark may come from a copy of a run that was made before the write was settled.
-        footing = entry.footing if isinstance(entry, Started) else entry if isinstance(entry, Told) else None
+        footing = entry.footing if isinstance(entry, Started | Moved) else entry if isinstance(entry, Told) else None
         for mark, left in self.marks.items() if footing and footing.settled else ():
             left.difference_update(footing.settled if footing and mark.kind == "unknown" else ())
         for action, mark, call_id in changes_from(state, entry):
@@ -281,3 +282,12 @@ class Conversation:
         while number is not None and (link := self.runs.get(number)):
             yield number
             number = link.parent
+
+
+def doubts_left_by(run: State) -> Doubts:
+    """The doubts that one run and its sub-agents leave, for a run of the same journal that does not descend from it."""
+    conversation = Conversation.of([run])
+    doubts = conversation.doubts_after(run.place.number)
+    marks = (Mark(kind, tool) for tool in doubts.unknown for kind in ("unknown", "writing"))
+    origins = ((mark.subject, write) for mark in marks for write in conversation.marks.get(mark, ()))
+    return replace(doubts, origins=tuple(sorted(origins)))

@@ -53,15 +53,18 @@ class Doubts:
         unknown: The tools with a call that ended unknown, and none approved since.
         untrusted: Whether the model has read content that an attacker could have written.
         writes: The fingerprints of the writes that the user was never told of.
+        origins: The tool and the write behind each `unknown`, where those are known, so that a settlement can lift it.
     """
 
     unknown: tuple[str, ...] = ()
     untrusted: bool = False
     writes: tuple[str, ...] = ()
+    origins: tuple[tuple[str, WriteId], ...] = ()
 
     def __or__(self, other: "Doubts") -> "Doubts":
         unknown, writes = dict.fromkeys(self.unknown + other.unknown), dict.fromkeys(self.writes + other.writes)
-        return Doubts(tuple(unknown), self.untrusted or other.untrusted, tuple(writes))
+        origins = dict.fromkeys(self.origins + other.origins)
+        return Doubts(tuple(unknown), self.untrusted or other.untrusted, tuple(writes), tuple(origins))
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,9 +99,11 @@ class Base:
     """Marks a run that can be loaded without the runs before it.
 
     `secrets` are the values of sensitive fields that a summary copied from the calls that it replaced.
+    `has_unseen` says that the runs before it may have left doubts that no message shows, and so no summary notes.
     """
 
     secrets: tuple[str, ...] = ()
+    has_unseen: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -110,7 +115,7 @@ class Footing:
         inserted: What was said between the parent and this run: by a run that still waits, and in letters. A pointer
             counts these as if they followed the parent's history.
         shown: The finished writes of that waiting run, and those in the letters.
-        settled: The writes whose outcome the letters give.
+        settled: The writes whose outcome the letters give, also those that the waiting run has read.
         restored: The conversation's last run comes from a backup, and had not answered.
         unseen: The doubts of that waiting run and of the letters that no message shows, such as a sub-agent's.
     """

@@ -10,7 +10,7 @@ from operator import or_
 
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, result_block, text_block
-from toolbound._core.conversation import Conversation, as_made
+from toolbound._core.conversation import as_made, doubts_left_by
 from toolbound._core.entries import CallFinished, Doubts, Entry, Settled, Shown, Told, WriteId
 from toolbound._core.state import State
 from toolbound._core.text import digest, text_of, to_json
@@ -29,8 +29,8 @@ class LateResult:
     Attributes:
         settles: The unknown write that this result settles, if any.
         shows: The call's id and fingerprints, if it is a write that was started.
-        unseen: If the call started a sub-agent, the unknown outcomes and untrusted content in its run. The result does
-            not show them as calls.
+        reports: If the call started a sub-agent, the sub-agent's writes.
+        unseen: The doubts that such a sub-agent leaves. The result does not show its calls.
     """
 
     note: str
@@ -38,6 +38,7 @@ class LateResult:
     result: Json
     settles: WriteId | None = None
     shows: Shown | None = None
+    reports: tuple[Shown, ...] = ()
     unseen: Doubts = field(default_factory=Doubts)
 
 
@@ -64,9 +65,7 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
     call, result = calls[entry.call_id], entry.result
     shown_as = as_made(call.id) if settles and not is_error else call.id
     shows = (shown_as, calls.writes[call.id]) if call.id in calls.writes else None
-    unseen = Doubts()
-    if call.id in run.children:
-        unseen = replace(Conversation.of([state]).doubts_after(state.place.number), writes=())
+    reports, unseen = _report_of(child) if (child := run.children.get(call.id)) else ((), Doubts())
     if run.above:
         # The history has none of a sub-agent's calls, so report on the call that started the sub-agent.
         fate = wording.TOOK_NO_EFFECT if is_error else wording.TOOK_EFFECT
@@ -77,7 +76,14 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
     again: Json = {"type": "tool_use", "id": wording.LATE_ID + digest(state.id, state.place.number, len(state.entries))}
     again |= {"name": call.name, "input": run.calls.inputs[call.id]}
     note = note.format(name=call.name, id=call.id) + (f" {wording.LATE_EDITED}" if call.asked is not None else "")
-    return LateResult(note, again, result_block(again, result, is_error=is_error), settles, shows, unseen)
+    return LateResult(note, again, result_block(again, result, is_error=is_error), settles, shows, reports, unseen)
+
+
+def _report_of(child: State) -> tuple[tuple[Shown, ...], Doubts]:
+    writes, doubts = child.finished_writes, doubts_left_by(child.top)
+    # The user may have been told of the parent's other writes since.
+    reported = {each for _, fingerprints in writes for each in fingerprints}
+    return writes, replace(doubts, writes=tuple(each for each in doubts.writes if each in reported))
 
 
 def lacking_from(messages: list[Json], state: State) -> list[LateResult]:
@@ -129,7 +135,8 @@ def settled_by(letters: Iterable[Letter]) -> tuple[WriteId, ...]:
 
 
 def shown_by(letters: Iterable[Letter]) -> tuple[Shown, ...]:
-    return tuple(letter.late.shows for letter in letters if letter.late and letter.late.shows)
+    results = (letter.late for letter in letters if letter.late)
+    return tuple(write for late in results for write in (late.shows, *late.reports) if write)
 
 
 def unseen_behind(letters: Iterable[Letter]) -> Doubts:

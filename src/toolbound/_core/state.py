@@ -30,6 +30,7 @@ from toolbound._core.entries import (
     Resumed,
     Rewritten,
     Settled,
+    Shown,
     Size,
     Started,
     Told,
@@ -71,6 +72,7 @@ class State:
         is_passed: The conversation has gone on without the run, which has not yet moved to its end.
         has_moved: The run has moved to the conversation's end since its last reply.
         shown: The writes in `footing.shown`, and those in the letters that the run has read since.
+        settled: Likewise for `footing.settled`.
         unseen: Likewise for `footing.unseen`.
         passed_calls: The fingerprints of the calls that were open when it was passed, its sub-agents' too.
         restored: The run, or an unanswered one before it, comes from a backup, so its record may lack writes.
@@ -91,7 +93,7 @@ class State:
         self.calls = Calls()
         self.repeats = Repeats()
         self.footing, self.size = started.footing, started.footing.size
-        self.shown, self.unseen = started.footing.shown, started.footing.unseen
+        self.shown, self.settled, self.unseen = self.footing.shown, self.footing.settled, self.footing.unseen
         self.unread: list[Json] = []
         self._unread_joined = 0
         self.is_passed = self.has_moved = False
@@ -224,6 +226,13 @@ class State:
         """
         return bool(self.children or self.first_move)
 
+    @property
+    def finished_writes(self) -> tuple[Shown, ...]:
+        """Its writes that have a result, and those of the sub-agents that have reported back."""
+        reported = (child for id, child in self.children.items() if self.calls[id].outcome != "pending")
+        records = [self.calls, *(each.calls for child in reported for each in child.family)]
+        return tuple((id, each) for calls in records for id, each in calls.writes.items() if id not in calls.open)
+
     def next_calls(self) -> Iterator[Call]:
         """The open calls that may run side by side: the leading reads, or else the first call alone."""
         for place, call in enumerate(self.calls.in_turn()):
@@ -291,7 +300,8 @@ class State:
                 self._unread_joined += 1
             case Told():
                 self.transcript.own += entry.messages
-                self.shown, self.unseen = self.shown + entry.shown, self.unseen | entry.unseen
+                self.shown, self.settled = self.shown + entry.shown, self.settled + entry.settled
+                self.unseen |= entry.unseen
             case Passed():
                 self._passed(entry)
             case Moved():
@@ -306,6 +316,11 @@ class State:
 
     def _inside(self, entry: Inside) -> None:
         call_id, inner, above = entry.call_id, entry.entry, self.owner_of(entry.call_id)
+        # Each run in between keeps the entry too, so that it can be replayed alone.
+        between = above
+        while between is not self and between.above:
+            between.entries.append(entry)
+            between = between.above
         if isinstance(inner, Started):
             above.children[call_id] = State(inner, self.place._replace(parent=None), above, call_id)
             return
@@ -342,7 +357,7 @@ class State:
     def _moved(self, entry: Moved) -> None:
         self.transcript.begin(entry.messages, entry.footing.inserted)
         self.footing, self.size = entry.footing, entry.footing.size
-        self.shown, self.unseen = entry.footing.shown, entry.footing.unseen
+        self.shown, self.settled, self.unseen = self.footing.shown, self.footing.settled, self.footing.unseen
         self.first_move = self.first_move or entry
         self.terms.move(entry)
         self.restored |= entry.footing.restored

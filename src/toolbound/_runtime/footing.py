@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from toolbound._audit.masking import Masker
-from toolbound._core.conversation import IMPORTED, Conversation
+from toolbound._core.conversation import IMPORTED, doubts_left_by
 from toolbound._core.entries import Base, Doubts, Footing, Shown
 from toolbound._core.letters import Letter, as_messages, settled_by, shown_by, unseen_behind
 from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
-from toolbound._runtime.histories import continuable_history, conversation_up_to, hides_untold_write
+from toolbound._runtime.histories import continuable_history, conversation_up_to, has_unseen, hides_untold_write
 
 
 class Ground(NamedTuple):
@@ -29,22 +29,26 @@ def ground_on(end: State, letters: list[Letter], model: str, *, is_elsewhere: bo
     """
     read, history = as_messages(letters, ends_turn=True), continuable_history(end)
     is_waiting = end.is_passed and end.ended.is_resumable
-    copied, shown = (_said_in(end), _writes_of(end)) if is_waiting else ([], ())
+    copied, shown, settled = (_said_in(end), _writes_of(end), end.settled) if is_waiting else ([], (), ())
     # After a compaction the history is short. Storing a copy is cheap, and later turns need not load the earlier runs.
     follows_base = end.line(from_base=True)[0].footing.base if is_elsewhere else is_waiting and end.footing.base
     is_base = end.was_compacted or bool(follows_base)
     footing = Footing(
         size=replace(end.size, window=end.size.window if end.terms.policy.model == model else None),
-        base=Base(tuple(Masker(end).secrets_within(text_of(history[0]["content"])))) if is_base else None,
+        base=_base_after(end, history) if is_base else None,
         inserted=[] if is_elsewhere else copied + read,
         shown=shown + shown_by(letters),
-        settled=() if is_elsewhere else settled_by(letters),
+        settled=() if is_elsewhere else settled + settled_by(letters),
         restored=end.restored and end.ended.status != "answered" and not is_elsewhere,
         unseen=(_unseen_in(end, history) if is_waiting else Doubts()) | unseen_behind(letters),
     )
     parent = None if is_elsewhere else end.place.parent if is_waiting else end
     stored = [] if is_base else [*(parent.messages() if parent else []), *footing.inserted]
     return Ground(history + read, stored, footing)
+
+
+def _base_after(end: State, history: list[Json]) -> Base:
+    return Base(tuple(Masker(end).secrets_within(text_of(history[0]["content"]))), has_unseen(end))
 
 
 def _said_in(run: State) -> list[Json]:
@@ -58,7 +62,7 @@ def _unseen_in(run: State, history: list[Json]) -> Doubts:
         return run.unseen
     # Only the earlier runs can say whether the user has been told of a write since.
     untold = conversation_up_to(run).doubts_after(run.place.number).writes
-    return replace(Conversation.of([run]).doubts_after(run.place.number), writes=untold)
+    return replace(doubts_left_by(run), writes=untold)
 
 
 def _writes_of(run: State) -> tuple[Shown, ...]:
@@ -66,8 +70,5 @@ def _writes_of(run: State) -> tuple[Shown, ...]:
 
     They are its own, its finished sub-agents', those in letters, and those in the `history=` that it began with.
     """
-    reported = (child for id, child in run.children.items() if run.calls[id].outcome != "pending")
-    records = [run.calls, *(each.calls for child in reported for each in child.family)]
-    own = ((id, prints) for calls in records for id, prints in calls.writes.items() if calls[id].outcome != "pending")
     imported = [(IMPORTED, prints)] if (prints := run.started.doubts.writes) else []
-    return (*run.shown, *own, *imported)
+    return (*run.shown, *run.finished_writes, *imported)

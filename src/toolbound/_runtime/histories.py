@@ -1,12 +1,13 @@
 """The messages that a run hands on: valid whatever its status, and with a note of the doubts that they do not show."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts
+from toolbound._core.entries import Doubts, ToolFacts
 from toolbound._core.state import State
 from toolbound._core.sub_agents import while_unfinished
 from toolbound._core.values import Call, Json
@@ -52,9 +53,12 @@ def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool)
     return without_unfinished_server_calls(messages, model if is_foreign(model) else None)
 
 
-def conversation_up_to(whole: State) -> Conversation:
-    """The conversation as far as a run and those before it show it, for going on where their journal is not at hand."""
-    conversation, tools = Conversation.leading_to(whole), whole.terms.known_tools
+def conversation_up_to(whole: State, next_tools: Mapping[str, ToolFacts] | None = None) -> Conversation:
+    """The conversation as far as a run and those before it show it, for going on where their journal is not at hand.
+
+    `next_tools` are those of the agent that goes on, which may have a tool that the run's own agent lacked.
+    """
+    conversation, tools = Conversation.leading_to(whole), {**(next_tools or {}), **whole.terms.known_tools}
     # A waiting run that was passed is no ancestor. Its doubts are read from the copy of its messages.
     if copies := [message for run in whole.line() if _holds_copies(run) for message in run.transcript.said]:
         copied, still = seen_in(copies).doubts(tools), seen_in(_without_seeming_answers(whole)).doubts(tools)
@@ -74,18 +78,21 @@ def note_of_hidden(whole: State, history: list[Json]) -> list[Json]:
 
 def may_hide_doubts(state: State, history: list[Json]) -> bool:
     """Whether `history` may need a note. Most do not, and then no earlier run has to be read or replayed."""
-    return _may_lack_calls(state) or hides_untold_write(state, history)
-
-
-def _may_lack_calls(state: State) -> bool:
-    """Whether the history may lack a call that makes a later write doubtful."""
-    line = state.line()
-    # Ask the tools too, because the run that called a sub-agent may come before a compaction, and not be loaded.
-    has_sub_agents = any(facts.delegates for run in line for facts in run.terms.known_tools.values())
-    has_unseen = any(run.has_unseen_calls or run.unseen != Doubts() for run in line)
     # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
-    lacks_writes = state.ended.status != "answered" and any(run.was_compacted or run.footing.base for run in line)
-    return has_sub_agents or has_unseen or lacks_writes
+    was_compacted = any(run.was_compacted or run.footing.base for run in state.line())
+    lacks_writes = was_compacted and state.ended.status != "answered"
+    return has_unseen(state) or lacks_writes or hides_untold_write(state, history)
+
+
+def has_unseen(state: State) -> bool:
+    """Whether this run or one before it may have left a doubt that no message has ever shown."""
+    return any(run.has_unseen_calls or _inherits_unseen(run) for run in state.line())
+
+
+def _inherits_unseen(run: State) -> bool:
+    # A run that continues one from outside its journal starts with a copy of that run's doubts.
+    copied = run.started.doubts if run.started.after else Doubts()
+    return run.unseen | copied != Doubts() or bool(run.footing.base and run.footing.base.has_unseen)
 
 
 def hides_untold_write(state: State, history: list[Json]) -> bool:

@@ -1,12 +1,12 @@
 """The record of a run that has no journal."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts, Entry, Settled, Started, Told
+from toolbound._core.entries import Doubts, Entry, Settled, Started, Told, ToolFacts
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.gate import Candidate, open_doubt
 from toolbound._core.letters import Letter, late_result
@@ -24,11 +24,11 @@ class SharedConversation:
         self.value, self.letters = value or Conversation(), letters or []
         self.lock = threading.Lock()
 
-    def of(self, run: State) -> "SharedConversation":
+    def of(self, run: State, next_tools: Mapping[str, ToolFacts]) -> "SharedConversation":
         """Return this object, filled from `run` if it is still empty, as it is for a run loaded from a journal."""
         with self.lock:
             if not self.value.runs:
-                self.value = conversation_up_to(run)
+                self.value = conversation_up_to(run, next_tools)
         return self
 
     def doubts_after(self, run: State) -> Doubts:

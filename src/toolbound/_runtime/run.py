@@ -1,6 +1,6 @@
 """What a run hands back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 
 from toolbound._audit.endings import advise, explain
 from toolbound._audit.verify import Report, verify
+from toolbound._core.entries import ToolFacts
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
@@ -140,9 +141,9 @@ def state_of(run: Run) -> State:
     return run._state  # noqa: SLF001 (the way in for the rest of toolbound)
 
 
-def shared_conversation_of(run: Run) -> SharedConversation:
+def shared_conversation_of(run: Run, next_tools: Mapping[str, ToolFacts]) -> SharedConversation:
     """The in-memory state to share with the runs that continue this one without a journal."""
-    return run._shared.of(run._whole)  # noqa: SLF001 (likewise)
+    return run._shared.of(run._whole, next_tools)  # noqa: SLF001 (likewise)
 
 
 @dataclass(frozen=True, slots=True)

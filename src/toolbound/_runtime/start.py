@@ -150,7 +150,9 @@ class NewRun:
         return self._continuable(state_of(self._after)) if isinstance(self._after, Run) else None
 
     def shared_conversation(self) -> SharedConversation:
-        return shared_conversation_of(self._after) if isinstance(self._after, Run) else SharedConversation()
+        if isinstance(self._after, Run):
+            return shared_conversation_of(self._after, self._policy.tools)
+        return SharedConversation()
 
     def _continuable(self, parent: State) -> State:
         status = parent.ended.status
