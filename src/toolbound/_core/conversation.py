@@ -27,6 +27,7 @@ from toolbound._core.entries import (
     Told,
     WriteId,
     WriteStarted,
+    shown_as,
 )
 from toolbound._core.state import State
 from toolbound._core.values import Call, Json
@@ -71,11 +72,6 @@ class Link(NamedTuple):
     parent: int | None
     answered: bool = False
     abandoned: bool = False
-
-
-def as_made(call_id: str) -> str:
-    """The id that records that a write was shown as made. It differs from the id that was shown as unknown."""
-    return f"{call_id} made"
 
 
 def changes_from(state: State, entry: Entry) -> Iterator[Change]:
@@ -127,7 +123,7 @@ def _marks_for(doubts: Doubts) -> Iterator[Mark]:
 
 
 def _changes_from_seeing(shown: Iterable[Shown]) -> Iterator[Change]:
-    return (Change("add", Mark("shown", each), call_id) for call_id, prints in shown for each in prints)
+    return (Change("add", Mark("shown", each), name) for name, prints in shown for each in prints)
 
 
 def _changes_from_reading(state: State, calls: Iterable[Call | CallFinished]) -> Iterator[Change]:
@@ -249,10 +245,12 @@ class Conversation:
         def writes_marked(kind: Kind) -> set[WriteId]:
             return {write for each in fingerprints for write in self.marks.get(Mark(kind, each), ())}
 
-        writes, shown = writes_marked("written"), {id for by, id in writes_marked("shown") if by in told}
-        untold = {(by, id) for by, id in writes if by not in told and (by == asking or not shown & {id, as_made(id)})}
+        writes, shown = writes_marked("written"), {name for by, name in writes_marked("shown") if by in told}
+        shown_made = {write for write in writes if shown_as(*write, made=True) in shown}
+        heard_of = shown_made | {write for write in writes if shown_as(*write) in shown}
+        untold = {(by, id) for by, id in writes if by not in told and (by == asking or (by, id) not in heard_of)}
         # These were settled as made, but the user last heard of them as unknown.
-        return untold | {(by, id) for by, id in writes_marked("settled") & writes if as_made(id) not in shown}
+        return untold | ((writes_marked("settled") & writes) - shown_made)
 
     def is_waiting(self, fingerprints: Iterable[str], but_in: int | None = None) -> bool:
         return any(self._runs_behind(Mark("waiting", each)) - {but_in} for each in fingerprints)

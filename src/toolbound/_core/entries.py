@@ -19,10 +19,18 @@ Flaw: TypeAlias = Literal["invalid_json", "duplicate_id", "hidden"]
 Interruption: TypeAlias = Literal["deadline", "cancelled"]
 # A write, by the number of its run and the id of its call.
 WriteId: TypeAlias = tuple[int, str]
-# A write, by the id of its call and its fingerprints.
+# A write that a model has seen, by its `shown_as` name and its fingerprints.
 Shown: TypeAlias = tuple[str, tuple[str, ...]]
 # A message, or a (start, stop) slice that points into the earlier history.
 Part: TypeAlias = Json | tuple[int, int]
+
+
+def shown_as(run: int, call_id: str, *, made: bool = False) -> str:
+    """The name under which a write is recorded as shown. It includes the run, because two runs may use one call id.
+
+    A write that was settled as `made` has a second name, since the model may have seen it only as unknown.
+    """
+    return f"{run} {call_id} made" if made else f"{run} {call_id}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,10 +108,11 @@ class Base:
 
     `secrets` are the values of sensitive fields that a summary copied from the calls that it replaced.
     `has_unseen` says that the runs before it may have left doubts that no message shows, and so no summary notes.
+    An entry that does not say gets the safe value.
     """
 
     secrets: tuple[str, ...] = ()
-    has_unseen: bool = False
+    has_unseen: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

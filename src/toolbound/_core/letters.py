@@ -10,8 +10,8 @@ from operator import or_
 
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, result_block, text_block
-from toolbound._core.conversation import as_made, doubts_left_by
-from toolbound._core.entries import CallFinished, Doubts, Entry, Settled, Shown, Told, WriteId
+from toolbound._core.conversation import doubts_left_by
+from toolbound._core.entries import CallFinished, Doubts, Entry, Settled, Shown, Told, WriteId, shown_as
 from toolbound._core.state import State
 from toolbound._core.text import digest, text_of, to_json
 from toolbound._core.values import Content, Json
@@ -28,9 +28,9 @@ class LateResult:
 
     Attributes:
         settles: The unknown write that this result settles, if any.
-        shows: The call's id and fingerprints, if it is a write that was started.
+        shows: The call, if it is a write that was started.
         reports: If the call started a sub-agent, the sub-agent's writes.
-        unseen: The doubts that such a sub-agent leaves. The result does not show its calls.
+        unseen: The doubts that a sub-agent's calls leave, which the result does not show.
     """
 
     note: str
@@ -63,13 +63,15 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
     else:
         return None
     call, result = calls[entry.call_id], entry.result
-    shown_as = as_made(call.id) if settles and not is_error else call.id
-    shows = (shown_as, calls.writes[call.id]) if call.id in calls.writes else None
+    made = settles is not None and not is_error
+    name = shown_as(state.place.number, call.id, made=made)
+    shows = (name, calls.writes[call.id]) if call.id in calls.writes else None
     reports, unseen = _report_of(child) if (child := run.children.get(call.id)) else ((), Doubts())
     if run.above:
         # The history has none of a sub-agent's calls, so report on the call that started the sub-agent.
         fate = wording.TOOK_NO_EFFECT if is_error else wording.TOOK_EFFECT
         result = f"The write: `{call.name}` {to_json(call.input)}. {fate} Its result: {text_of(result)}"
+        unseen |= Doubts(writes=calls.writes[call.id] if made else ())
         while run.above:
             call, run = run.above.calls[run.call_id], run.above
         note, is_error = wording.SETTLED_INSIDE, False

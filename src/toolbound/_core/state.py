@@ -36,6 +36,7 @@ from toolbound._core.entries import (
     Told,
     Undone,
     WriteStarted,
+    shown_as,
 )
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.order import objection
@@ -231,7 +232,8 @@ class State:
         """Its writes that have a result, and those of the sub-agents that have reported back."""
         reported = (child for id, child in self.children.items() if self.calls[id].outcome != "pending")
         records = [self.calls, *(each.calls for child in reported for each in child.family)]
-        return tuple((id, each) for calls in records for id, each in calls.writes.items() if id not in calls.open)
+        finished = ((id, each) for calls in records for id, each in calls.writes.items() if id not in calls.open)
+        return tuple((shown_as(self.place.number, id), each) for id, each in finished)
 
     def next_calls(self) -> Iterator[Call]:
         """The open calls that may run side by side: the leading reads, or else the first call alone."""

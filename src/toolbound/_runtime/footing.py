@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from toolbound._audit.masking import Masker
 from toolbound._core.conversation import IMPORTED, doubts_left_by
-from toolbound._core.entries import Base, Doubts, Footing, Shown
+from toolbound._core.entries import Base, Doubts, Footing, Shown, shown_as
 from toolbound._core.letters import Letter, as_messages, settled_by, shown_by, unseen_behind
 from toolbound._core.state import State
 from toolbound._core.text import text_of
@@ -70,5 +70,5 @@ def _writes_of(run: State) -> tuple[Shown, ...]:
 
     They are its own, its finished sub-agents', those in letters, and those in the `history=` that it began with.
     """
-    imported = [(IMPORTED, prints)] if (prints := run.started.doubts.writes) else []
+    imported = [(shown_as(run.place.number, IMPORTED), prints)] if (prints := run.started.doubts.writes) else []
     return (*run.shown, *run.finished_writes, *imported)

@@ -16,6 +16,9 @@ from toolbound._runtime.histories import conversation_up_to
 
 Opening = Callable[[State | None, list[Letter]], tuple[str, Started]]
 
+# Runs in memory are numbered from here. They may continue a journal's runs, whose marks carry that journal's numbers.
+_ABOVE_ANY_JOURNAL = 2**62
+
 
 class SharedConversation:
     """The marks and letters that the runs of one in-memory conversation share, across threads."""
@@ -51,7 +54,8 @@ class MemoryRecorder:
         letters = list(shared.letters)
         conversation, started = opening(parent, letters)
         with shared.lock:
-            self.state = State(started, Place(conversation, max(shared.value.runs, default=0) + 1, parent))
+            number = max([_ABOVE_ANY_JOURNAL, *shared.value.runs]) + 1
+            self.state = State(started, Place(conversation, number, parent))
             shared.value.apply(self.state, started)
             shared.letters = [letter for letter in shared.letters if letter not in letters]
 
