@@ -104,6 +104,9 @@ class Ledger:
         results = (shown for shown in transcript if shown and not shown.about)
         reported = {shown.id for shown in results if shown.outcome in ("ok", "failed")}
         unseen = [(shown, MAYBE) for shown, _ in conversation.unseen]
+        if any(call.was_passed for call in conversation.calls):
+            # Outside the journal, an approval may fail to clear the doubts that a passed run began with.
+            unseen += [(shown, MAYBE) for shown in conversation.history if shown and shown.outcome == "unknown"]
         for call in conversation.calls:
             is_sure = call.run.above and call.run.above.id in reported and not call.approved_past
             # A move to another branch takes a result out of the messages, and leaves its doubt.
