@@ -232,7 +232,8 @@ class Claims:
     def _decided(self, intent, run, call, entry):
         self._require_said(intent, "decide", call, entry["approved"])
         call.decision, call.edit_twins = intent.says_yes, set()
-        if intent.edit not in (None, call.order):
+        call.is_edited = intent.edit not in (None, call.order)
+        if call.is_edited:
             call.order = intent.edit
             call.orders.add(intent.edit)
             call.edit_twins = doubts.untold_twins(call) | set(_ahead_of(call))

@@ -43,6 +43,10 @@ def untold_twins(call):
 def repeated_write(call):
     if untold_twins(call):
         yield SURE
+    yield from _repeat_of_history(call)
+
+
+def _repeat_of_history(call):
     if call.run.top.follows_answer:
         return
     yield from (MAYBE for shown, _ in call.run.conversation.unseen if call.is_same_as(shown))
@@ -109,6 +113,8 @@ def verdicts(call):
         # An edit needs no second approval, but the gate cannot tell what its author knew of other runs.
         if twins and twins <= call.edit_twins:
             lesser = {None} if all(twin.run is call.run for twin in twins) else {None, "repeated_write"}
+        if call.is_edited and can_be_doubted(call) and any(_repeat_of_history(call)):
+            lesser.add("repeated_write")
         graver = ({doubt} if doubt == "earlier_unknown" != call.held_for else lesser for doubt in _gravest(call))
         return set().union(*graver)
     return {doubt or call.held_for for doubt in _gravest(call)}

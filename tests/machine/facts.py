@@ -81,6 +81,7 @@ class Call:
         ended: How its function ended, unless that was lost with its run's owner.
         approved_past: Someone was told of its unknown outcome, and approved another call of its tool.
         told_as: What a run must know for the user to hear of it, if that is more than its id.
+        is_edited: Its latest approval changed its input.
         known_twins: The writes that its approver was told that it repeats.
         edit_twins: The writes that an edit has made it repeat, which its approver could have known of.
         child: The run of the sub-agent that works for it.
@@ -106,6 +107,7 @@ class Call:
     approved_past: bool = False
     told_as: Shown | None = None
     is_settled: bool = False
+    is_edited: bool = False
     known_twins: set = field(default_factory=set)
     edit_twins: set = field(default_factory=set)
     child: "Run | None" = None
