@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from shopping import Desk
+from shopping import Desk, chat
 from support import assistant, outcomes, result, user
 
 from toolbound import tool
@@ -15,11 +15,6 @@ SHIP, OTHER = call("ship", order=7), call("ship", order=8)
 @pytest.fixture
 def agent(one, journal):
     return one.agent(Desk().tools, journal=journal)
-
-
-def chat(one, agent, *steps):
-    one.fake.add(*steps)
-    return one.ask(agent, conversation="c")
 
 
 def reason_after(one, agent, run, step):

@@ -5,7 +5,7 @@ import pickle
 import threading
 
 import pytest
-from shopping import until
+from shopping import chat, until
 from support import outcomes
 from windowed import serve
 
@@ -24,11 +24,6 @@ doubts = pytest.mark.parametrize(("first", "doubt"), [(call("page"), "untrusted_
 
 def helper(one, *tools):
     return one.agent(list(tools)).as_tool("helper", "Helps.")
-
-
-def chat(one, agent, *steps):
-    one.fake.add(*steps)
-    return one.ask(agent, conversation="c")
 
 
 def reason_elsewhere(one, run, way, tools=(ship,)):
