@@ -19,7 +19,7 @@ PARTS = {
     "/toolbound/_core/": "The run's record, and choosing its next step",
     "/toolbound/_tools/": "The guard, the call and its result",
     "/toolbound/_pricing/": "Pricing",
-    "/toolbound/_fitting/": "Watching the context window",
+    "/toolbound/_compaction/": "Watching the context window",
     "/toolbound/_model/": "Building the request and reading the reply",
     "/toolbound/history/": "Checking the history and the reply",
     "/toolbound/_clock.py": "Deadlines and cancellation",

@@ -4,7 +4,7 @@ from support import text, use, user
 
 from toolbound import Limits, Usage
 from toolbound._core.entries import CallFinished, Decided, Policy, Replied, Resumed, Started, ToolFacts, WriteStarted
-from toolbound._core.state import Place, fold
+from toolbound._core.state import Position, fold
 from toolbound._core.text import digest
 
 TOOLS = {
@@ -22,7 +22,7 @@ def started(**limits):
 
 
 def state_after(*entries, number=1, parent=None, **limits):
-    return fold([started(**limits), *entries], Place("c", number, parent))
+    return fold([started(**limits), *entries], Position("c", number, parent))
 
 
 def says(words="Done.", stop_reason="end_turn", **fields):

@@ -93,7 +93,7 @@ def drive(name, runs, kills, journal, temporal=None, postgres=None):
         reader = open_store(journal)
         stored = blocking(reader.summaries(2 * runs, Selection()))
         reader.close()
-        lost = runs - len(answered) + sum(run.phase != "answered" for run in stored)
+        lost = runs - len(answered) + sum(run.phase.name != "answered" for run in stored)
         doubled = sum(count > 1 for count in writes.values()) + max(len(stored) - runs, 0)
         unknown = sum(run["calls"][0]["outcome"] == "unknown" for run in answered)
         assert all(writes[run["id"]] for run in answered if run["calls"][0]["outcome"] == "ok")

@@ -82,11 +82,11 @@ def open_slowly(journal, begun, go_on):
 def write_impatiently(journal, said, looks=None):
     """Releases `looks` each time that it has looked whether another process is still migrating."""
 
-    def counted(path, shows_life=sqlite.shows_life):
+    def counted(path, is_locked=sqlite.is_locked):
         looks.release()
-        return shows_life(path)
+        return is_locked(path)
 
-    sqlite.BUSY_SECONDS, sqlite.shows_life = 0.3, counted
+    sqlite.BUSY_SECONDS, sqlite.is_locked = 0.3, counted
     if "://" in journal:
         from toolbound._journal import postgres
 

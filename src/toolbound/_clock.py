@@ -6,6 +6,7 @@ write and the record of it.
 
 import asyncio
 import math
+import random
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -18,6 +19,7 @@ T = TypeVar("T")
 # How long a task that was cut short gets to close its connections and run its `finally` blocks.
 _GRACE_SECONDS = 0.1
 _FOR_EVER = 1e9
+_LONGEST_BACKOFF_SECONDS = 8.0
 
 
 class Expired(Exception):
@@ -152,3 +154,9 @@ class Clock:
     async def sleep(self, seconds: float) -> None:
         """Return early if the run is cancelled."""
         await asyncio.wait([self.stop.signal], timeout=seconds)
+
+
+def backoff(attempts: int, first: float) -> float:
+    """The seconds to wait after so many failed attempts, of a request or a tool. The wait doubles from `first`."""
+    seconds: float = min(first * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_SECONDS)
+    return seconds * random.uniform(0.75, 1)

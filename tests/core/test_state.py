@@ -55,8 +55,8 @@ def test_an_entry_that_cannot_follow_is_refused_and_changes_nothing(before, entr
     ],
 )
 def test_how_a_run_stands(entries, phase, status, served):
-    standing = state_after(*entries).standing
-    assert (standing.phase, standing.status, standing.served_status) == (phase, status, served)
+    phase = state_after(*entries).phase
+    assert (phase.name, phase.status, phase.served_status) == (phase, status, served)
 
 
 EARLIER = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -81,4 +81,4 @@ def test_the_end_of_a_long_conversation_can_be_copied_and_pickled():
     state = None
     for number in range(2000):
         state = state_after(says(), Ended("answered"), number=number, parent=state)
-    assert len(pickle.loads(pickle.dumps(state)).line()) == len(copy.deepcopy(state).line()) == 2000
+    assert len(pickle.loads(pickle.dumps(state)).ancestry()) == len(copy.deepcopy(state).ancestry()) == 2000

@@ -42,7 +42,7 @@ DOCUMENTS = {
     "an image": (encoded(PNG), IMAGE),
     **{
         f"CSV in {encoding}": (encoded("货号,库存\r\n".encode(encoding), "text/csv"), plain("货号,库存\r\n"))
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "gbk")
+        for encoding in ("utf-8", "utf-8-sig", "utf-16")
     },
 }
 
@@ -148,3 +148,8 @@ def test_the_fake_server_takes_back_only_the_odd_ids_that_it_wrote(one):
     foreign = assistant(SEARCHING | {"id": "s2"}, FOUND | {"tool_use_id": "s2"})
     with pytest.raises(anthropic.BadRequestError, match="srvtoolu_"):
         one.client().messages.create(model=MODEL, max_tokens=9, messages=[HI, foreign, HI])
+
+
+def test_text_in_another_encoding_is_not_guessed_at_and_the_note_names_the_cause():
+    (message,) = mended(user(encoded("货号,库存\r\n".encode("gbk"), "text/csv")))
+    assert "saved as UTF-8" in message["content"][0]["text"]

@@ -18,7 +18,7 @@ from support import ROOT, outcomes, store_of
 from upgrading import write_impatiently
 
 from toolbound import Caller, JournalError, tool
-from toolbound._journal import file_locks
+from toolbound._journal import sqlite_locks
 from toolbound.testing import call
 
 
@@ -169,7 +169,7 @@ def test_a_sqlite_that_is_too_old_is_named(one, file, monkeypatch):
 
 # A process that reads its own journal's files
 
-on_linux = pytest.mark.skipif(not file_locks.AVAILABLE, reason="only Linux has locks that withstand this")
+on_linux = pytest.mark.skipif(not sqlite_locks.AVAILABLE, reason="only Linux has locks that withstand this")
 
 
 def read_folder(file):
@@ -259,7 +259,7 @@ def test_a_process_that_exits_without_closing_leaves_only_the_journal(one, file)
 
 @pytest.mark.skipif(sys.platform == "win32", reason="its locks belong to one handle")
 def test_without_lasting_locks_a_deleted_log_is_reported(one, file, monkeypatch):
-    monkeypatch.setattr(file_locks, "AVAILABLE", False)
+    monkeypatch.setattr(sqlite_locks, "AVAILABLE", False)
     one.fake.add("One.", call("order"), "Two.")
     agent = one.agent(journal=file)
     agent.run("Go.", run_id="first")

@@ -24,7 +24,7 @@ from wire import DONE, body, error, message, say, sse, start, stop, whole
 from toolbound import AsyncAgent, DefinitionError, Limits, Retrying, TextDelta, ThinkingDelta
 from toolbound._model import direct
 from toolbound._model.clients import make_client
-from toolbound._model.environment import Proxies, plain_settings
+from toolbound._model.environment import Proxies, direct_settings
 
 KEY = "dummy-key-of-some-length"
 CALL = Answer(*body(200, message(use("a", "lookup", sku="茶"), stop="tool_use")))
@@ -178,8 +178,8 @@ def test_any_other_variable_that_the_sdk_reads_leaves_the_work_to_it(monkeypatch
     for name in names - {"ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_BASE_URL"}:
         with monkeypatch.context() as patch:
             patch.setenv(name, "1")
-            understood |= {name} if plain_settings() else set()
-    assert (len(names) > 20, understood, KEY in repr(plain_settings())) == (True, set(), False)
+            understood |= {name} if direct_settings() else set()
+    assert (len(names) > 20, understood, KEY in repr(direct_settings())) == (True, set(), False)
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_a_proxy(compare, hop, monkeypatch, variables, is_proxied, is_direct):
 def test_no_proxy_covers_the_names_that_it_does_for_the_sdk(monkeypatch, entry):
     monkeypatch.setenv("HTTPS_PROXY", "http://127.0.0.1:9")
     monkeypatch.setenv("NO_PROXY", entry)
-    proxies = plain_settings().proxies
+    proxies = direct_settings().proxies
     with httpx2.Client(verify=False) as theirs:
         for host in ("example.com", "api.example.com", "myexample.com", "localhost", "a.localhost", "127.0.0.1"):
             is_exempt = theirs._transport_for_url(httpx2.URL(f"https://{host}")) is theirs._transport

@@ -12,7 +12,7 @@ from temporalio.worker import Replayer
 
 from toolbound import AsyncAgent, Limits
 from toolbound._runtime import LocalDispatcher, Worker, runner_of
-from toolbound.service._places import Places
+from toolbound.service._slots import RunSlots
 from toolbound.temporal import _RunWorkflow
 from toolbound.testing import FakeClaude, call
 
@@ -81,7 +81,7 @@ def test_a_burst_fills_the_places_exactly_however_its_steps_interleave(reading_t
         return has_place
 
     async def main():
-        places = Places(load, 3)
+        places = RunSlots(load, 3)
         return await asyncio.gather(*(request(places, number) for number in range(12)))
 
     admitted = asyncio.run(main())

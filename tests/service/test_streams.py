@@ -10,11 +10,11 @@ from serving import until
 from support import sql
 
 from toolbound import TextDelta
-from toolbound._journal.news import Wire
+from toolbound._journal.broadcast import Broadcast
 from toolbound._journal.store import Store
 from toolbound._model.transport import HttpTransport
 from toolbound._runtime import open_store
-from toolbound._runtime.board import Board
+from toolbound._runtime.live import LiveHub
 from toolbound.testing import call
 
 
@@ -63,7 +63,7 @@ def test_text_is_live_on_another_instance_and_is_erased_with_its_conversation(ch
 def test_an_idle_stream_reads_nothing(chats, monkeypatch):
     run_id = chats.busy()
     chats.serve()
-    reads, looks = counted(monkeypatch, Store, "extended"), counted(monkeypatch, Wire, "lengths")
+    reads, looks = counted(monkeypatch, Store, "extended"), counted(monkeypatch, Broadcast, "lengths")
     streams = [chats.ann.events(run_id) for _ in range(10)]
     for events in streams:
         next(kind for kind, _, _ in events if kind == "started")
@@ -77,25 +77,25 @@ def test_an_idle_stream_reads_nothing(chats, monkeypatch):
 
 def test_half_a_character_does_not_silence_the_news(journal):
     async def main():
-        sender, receiver = store.wire(), store.wire()
-        await sender.send(items := [[1, ["text", 1, 0, "好\ud83d\x00"]]], is_wish=False)
-        assert [news.items for news in await receiver.receive(0, only_wishes=False)] == [items]
+        sender, receiver = store.broadcast(), store.broadcast()
+        await sender.send(items := [[1, ["text", 1, 0, "好\ud83d\x00"]]], is_subscription=False)
+        assert [message.items for message in await receiver.receive(0, only_subscriptions=False)] == [items]
 
     with closing(open_store(journal, create=True)) as store:
         asyncio.run(main())
 
 
 def test_a_listener_that_joined_while_the_run_was_silent_misses_no_report(journal, monkeypatch):
-    monkeypatch.setattr("toolbound._runtime.board._QUIET_SECONDS", 1000)
-    looks = counted(monkeypatch, Wire, "tune_in")
+    monkeypatch.setattr("toolbound._runtime.live._QUIET_SECONDS", 1000)
+    looks = counted(monkeypatch, Broadcast, "tune_in")
 
     async def main():
-        holder, follower = Board(store.wire()), Board(store.wire())
+        holder, follower = LiveHub(store.broadcast()), LiveHub(store.broadcast())
         with ExitStack() as following:
             with holder.holding(1, 1):
                 await asyncio.to_thread(until, lambda: looks)
                 live = following.enter_context(follower.following(1))
-                await asyncio.to_thread(until, lambda: follower._wished_for)
+                await asyncio.to_thread(until, lambda: follower._subscribed_to)
                 holder.publish(1, [["call", "c", "one"], ["call", "c", "two"]])
             await asyncio.to_thread(until, lambda: live.activity, 20)
         await asyncio.gather(holder.close(), follower.close())

@@ -9,8 +9,8 @@ from rating import CALLERS, die_in_upsert, race, upsert_tool
 from support import outcomes, sql, store_of, use
 
 from toolbound import Caller, tool
-from toolbound._core.identity import Identity
-from toolbound._core.rates import Charge
+from toolbound._core.recorder import Charge
+from toolbound._core.values import Identity
 from toolbound._journal import rates
 from toolbound._journal.database import Unreachable
 from toolbound._runtime import blocking

@@ -3,9 +3,8 @@
 from typing import Literal, NamedTuple
 
 from toolbound._core import money
-from toolbound._core.identity import Identity
 from toolbound._core.text import counted, printable_json
-from toolbound._core.values import Json
+from toolbound._core.values import Identity, Json
 
 Tone = Literal["model", "good", "bad", "wary", "plain"]
 _OUTCOME_TONES: dict[str, Tone] = {"ok": "good", "failed": "bad", "unknown": "bad"}

@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from toolbound._core.blocks import as_blocks
-from toolbound._core.entries import Moved, Told
+from toolbound._core.entries import LateResultsRead, MovedToEnd
 from toolbound._core.state import State
 from toolbound._core.values import Call, Json
 from toolbound._tools.known_secrets import KnownSecrets
@@ -15,12 +15,12 @@ from toolbound.history._repairs.doubts import edits_in
 
 
 def sensitive_fields(state: State, name: str) -> set[str]:
-    if name in state.terms.known_tools:
-        return set(state.terms.known_tools[name].sensitive)
+    if name in state.settings.known_tools:
+        return set(state.settings.known_tools[name].sensitive)
     # For an unknown tool name, use the sensitive fields of all tools. It may be a misspelling of a real one.
     return {
         *state.started.inherited_sensitive,
-        *(f for run in state.family for facts in run.terms.known_tools.values() for f in facts.sensitive),
+        *(f for run in state.family for facts in run.settings.known_tools.values() for f in facts.sensitive),
     }
 
 
@@ -38,7 +38,7 @@ def _own_secrets(state: State, call: Call) -> set[str]:
 
 def _declared(state: State) -> set[tuple[str, str]]:
     """Each tool with each of its sensitive fields."""
-    tools = (tool for run in state.family for tool in run.terms.known_tools.items())
+    tools = (tool for run in state.family for tool in run.settings.known_tools.items())
     return {(name, sensitive) for name, facts in tools for sensitive in facts.sensitive}
 
 
@@ -103,11 +103,11 @@ class Masker:
         progress = self._progress.get(run)
         news = run.entries[progress.entries :] if progress else []
         # A resumed run may declare more fields, and one that has moved has other messages before it.
-        if not progress or progress.fields != fields or any(isinstance(entry, Moved) for entry in news):
+        if not progress or progress.fields != fields or any(isinstance(entry, MovedToEnd) for entry in news):
             progress = self._progress[run] = _Progress(fields)
             self._fields |= sensitive_fields(run, "")
             self._known.add(self._secrets_before(run, progress.names))
-        told = (entry.messages for entry in run.entries[progress.entries :] if isinstance(entry, Told))
+        told = (entry.messages for entry in run.entries[progress.entries :] if isinstance(entry, LateResultsRead))
         self._known.add(_secrets_in_history(run, [*chain.from_iterable(told)], progress.names))
         progress.entries = len(run.entries)
         for each in run.family:
@@ -118,15 +118,15 @@ class Masker:
 
     def _secrets_before(self, run: State, names: dict[str, str]) -> Iterator[str]:
         # The parent's calls were already searched when we learned the parent.
-        if run.place.parent in self._progress:
-            yield from _secrets_in_history(run, [*run.footing.inserted, run.transcript.prompt], names)
+        if run.position.parent in self._progress:
+            yield from _secrets_in_history(run, [*run.inherited.inserted, run.transcript.prompt], names)
             return
-        earlier, line = run.whole_transcript()[: -len(run.transcript.own) or None], run.line()
+        earlier, line = run.whole_transcript()[: -len(run.transcript.own) or None], run.ancestry()
         yield from _secrets_in_history(run, [*earlier, run.transcript.prompt], names)
         # The history does not show the calls of sub-agents.
         for child in (child for before in line[:-1] for child in before.children.values()):
             yield from _secrets_of(child)
-        if base := line[0].footing.base:
+        if base := line[0].inherited.base:
             yield from base.secrets
 
     def secrets_within(self, text: str) -> list[str]:

@@ -22,15 +22,15 @@ from toolbound._core.entries import (
     Held,
     Inside,
     Joined,
-    Moved,
+    LateResultsRead,
+    MovedToEnd,
     Noted,
-    Passed,
+    Overtaken,
     Replied,
     Resumed,
     Rewritten,
     Settled,
     Started,
-    Told,
     Undone,
 )
 from toolbound._core.gate import DOUBTS
@@ -49,7 +49,7 @@ def overview(state: State, masker: Masker) -> Json:
     ended, calls = state.ended, [call_view(masker.call(state, call)) for call in state.calls.all.values()]
     return {
         "id": state.id,
-        "conversation": state.place.conversation,
+        "conversation": state.position.conversation,
         "status": ended.status,
         "reason": ended.reason,
         "text": masker.text(state.replies.last_text) if ended.status == "answered" else None,
@@ -75,9 +75,9 @@ def _as_text(content: Content) -> str:
 
 def timeline(state: State, records: Sequence[Record], masker: Masker) -> Json:
     return overview(state, masker) | {
-        "model": state.terms.policy.model,
-        "caller": state.terms.caller and state.terms.caller.id,
-        "tenant": state.terms.caller and state.terms.caller.tenant,
+        "model": state.settings.policy.model,
+        "caller": state.settings.caller and state.settings.caller.id,
+        "tenant": state.settings.caller and state.settings.caller.tenant,
         "after": state.started.after,
         "started": moment(records[0].at),
         "seconds": records[-1].worked,
@@ -176,11 +176,11 @@ def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) ->
             return {"kind": "settled", "id": entry.call_id, "name": state.calls[entry.call_id].name} | said
         case Joined():
             return {"kind": "joined", "text": masker.text(_as_text(entry.content))}
-        case Told():
+        case LateResultsRead():
             return {"kind": "note", "text": "the model was given the outcome of an earlier call"}
-        case Passed():
+        case Overtaken():
             return {"kind": "note", "text": "the conversation went on while this run waited"}
-        case Moved():
+        case MovedToEnd():
             return {"kind": "note", "text": "the run went on at the end of its conversation"}
         case Held():
             call, why = state.calls[entry.call_id], DOUBTS.get(entry.doubt, entry.doubt)

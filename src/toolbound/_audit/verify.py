@@ -10,7 +10,7 @@ from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.conversation import Conversation
-from toolbound._core.entries import CallFinished, HandedOut, InputSchema, Moved, Policy, WriteStarted
+from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, WriteStarted
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, to_json
 from toolbound._core.values import Call, Json
@@ -68,7 +68,7 @@ class Report:
 def verify(state: State, transcript: list[Json], history: list[Json]) -> Report:
     """Verify a run. Evidence comes from the transcript, because a summary may have replaced results in the history."""
     answer = state.replies.last_text if state.ended.status == "answered" else None
-    evidence = Evidence([_readable(state.terms.system), *_evidence(state, transcript)] if answer else [])
+    evidence = Evidence([_readable(state.settings.system), *_evidence(state, transcript)] if answer else [])
     found = list(figures(answer or "", in_answer=True))
     stated = dict.fromkeys(figure.text for figure in found)
     unsupported = list(dict.fromkeys(figure.text for figure in found if not evidence.supports(figure)))
@@ -98,10 +98,10 @@ def _ran_under(state: State) -> _RanUnder:
     ran: _RanUnder = {}
     for before, entry in (top.opened(entry) for top, entry in state.replay()):
         if isinstance(entry, WriteStarted | HandedOut):
-            ran[entry.call_id] = before.terms.policy, None
+            ran[entry.call_id] = before.settings.policy, None
         elif isinstance(entry, CallFinished) and entry.attempts and entry.reason != "interrupted":
-            schema = entry.schema or before.terms.schemas.get(before.calls[entry.call_id].name)
-            ran[entry.call_id] = before.terms.policy, schema
+            schema = entry.schema or before.settings.schemas.get(before.calls[entry.call_id].name)
+            ran[entry.call_id] = before.settings.policy, schema
     return ran
 
 
@@ -128,7 +128,7 @@ def _calls(state: State, ran_under: _RanUnder) -> Check:
 def _pairing(state: State, transcript: list[Json], history: list[Json]) -> Check:
     faults = [f.cause for f in scan(history) if f.severity == "error" and f.code in PAIRING_CODES]
     # A moved run's earlier results may be on another branch, so do not look for them in this transcript.
-    has_moved = any(isinstance(entry, Moved) for entry in state.entries)
+    has_moved = any(isinstance(entry, MovedToEnd) for entry in state.entries)
     answered = {block.get("tool_use_id") for _, block in _blocks(transcript, "user")}
     faults += [
         f"Call {call_id} has no result." for call_id in state.calls.all if call_id not in answered and not has_moved
@@ -151,7 +151,7 @@ def _writes(state: State, ran_under: _RanUnder) -> Check:
     groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
     message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)
     message = "; ".join(filter(None, [message, f"edited by the approver: {_listed(edited)}" if edited else ""]))
-    none = "none made, in read-only mode" if state.terms.policy.read_only else "none made"
+    none = "none made, in read-only mode" if state.settings.policy.read_only else "none made"
     if earlier := _unknown_earlier(state):
         message = f"{message or none}; earlier in the conversation, an outcome is unknown: {_listed(sorted(earlier))}"
     return Check("writes", "failed" if unknown or forbidden else "note" if earlier else "ok", message or none)
@@ -160,9 +160,11 @@ def _writes(state: State, ran_under: _RanUnder) -> Check:
 def _unknown_earlier(state: State) -> set[str]:
     """The tools whose outcome was unknown when the run began, and still is."""
     inherited = set(state.started.doubts.unknown)
-    if parent := state.place.parent:
-        inherited.update(Conversation.leading_to(parent).doubts_after(parent.place.number).unknown)
-    return inherited and inherited.intersection(Conversation.leading_to(state).doubts_after(state.place.number).unknown)
+    if parent := state.position.parent:
+        inherited.update(Conversation.leading_to(parent).doubts_after(parent.position.number).unknown)
+    return inherited and inherited.intersection(
+        Conversation.leading_to(state).doubts_after(state.position.number).unknown
+    )
 
 
 def _grounding(state: State) -> Check:
@@ -197,10 +199,10 @@ def _blocks(messages: list[Json], role: str | None = None) -> Iterator[tuple[str
 
 def _evidence(state: State, transcript: list[Json]) -> Iterator[Any]:
     """The sources for an answer's figures. For a sub-agent we use its tool results, as a model wrote its answer."""
-    for run in state.line():
+    for run in state.ancestry():
         for child in run.children.values():
             yield from _evidence(child, child.whole_transcript())
-    sub_agents = {name for name, facts in state.terms.known_tools.items() if facts.delegates}
+    sub_agents = {name for name, facts in state.settings.known_tools.items() if facts.delegates}
     delegated = {b["id"] for _, b in _blocks(transcript) if b["type"] == "tool_use" and b["name"] in sub_agents}
     yield from _sources(transcript[1:] if state.above else transcript, delegated)
     yield from map(_readable, _edits(transcript))

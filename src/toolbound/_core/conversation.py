@@ -18,13 +18,13 @@ from toolbound._core.entries import (
     Ended,
     Entry,
     HandedOut,
-    Moved,
-    Passed,
+    LateResultsRead,
+    MovedToEnd,
+    Overtaken,
     Replied,
     Settled,
     Shown,
     Started,
-    Told,
     WriteId,
     WriteStarted,
     shown_as,
@@ -82,13 +82,13 @@ def changes_from(state: State, entry: Entry) -> Iterator[Change]:
         case Started(doubts=doubts):
             yield from (Change("add", mark, IMPORTED) for mark in _marks_for(doubts))
             yield from _changes_from_seeing(entry.footing.shown)
-        case Moved():
+        case MovedToEnd():
             # The run gets another history. Its answer can no longer tell the user what only the old one showed.
             yield from (change._replace(action="remove") for change in _changes_from_seeing(state.shown))
             yield from _changes_from_seeing(entry.footing.shown)
-        case Told():
+        case LateResultsRead():
             yield from _changes_from_seeing(entry.shown)
-        case Passed():
+        case Overtaken():
             for call_id, fingerprints in entry.waiting.items():
                 yield from (Change("add", Mark("waiting", fingerprint), call_id) for fingerprint in fingerprints)
             yield from _changes_from_reading(state, calls.of_last_reply)
@@ -128,19 +128,19 @@ def _changes_from_seeing(shown: Iterable[Shown]) -> Iterator[Change]:
 
 def _changes_from_reading(state: State, calls: Iterable[Call | CallFinished]) -> Iterator[Change]:
     ran = (state.calls[call.id if isinstance(call, Call) else call.call_id] for call in calls if call.attempts)
-    if any(state.terms.is_untrusted(call.name) for call in ran):
+    if any(state.settings.is_untrusted(call.name) for call in ran):
         yield Change("add", Mark("untrusted"))
 
 
 def _brings_untrusted(state: State, block: Json) -> bool:
     if block["type"] == "mcp_tool_use":
-        return state.terms.is_untrusted(connector_tool(block.get("server_name")))
+        return state.settings.is_untrusted(connector_tool(block.get("server_name")))
     return block["type"] in WEB_RESULTS
 
 
 def _changes_from_result(state: State, entry: CallFinished) -> Iterator[Change]:
     calls, call_id = state.calls, entry.call_id
-    yield from (Change("remove", Mark("waiting", each), call_id) for each in state.top.passed_calls.get(call_id, ()))
+    yield from (Change("remove", Mark("waiting", each), call_id) for each in state.top.overtaken_calls.get(call_id, ()))
     if call_id in calls.writes:
         name, is_unknown = calls[call_id].name, entry.outcome == "unknown"
         if call_id not in calls.handed_out:
@@ -173,7 +173,7 @@ class Conversation:
     @classmethod
     def leading_to(cls, last: State) -> "Conversation":
         """Build the conversation from `last` and its ancestors, without the other branches."""
-        return cls.of(last.line())
+        return cls.of(last.ancestry())
 
     @classmethod
     def of(cls, runs: Iterable[State]) -> "Conversation":
@@ -181,12 +181,12 @@ class Conversation:
         for run in runs:
             for state, entry in run.replay():
                 # A move replaces the history, and with it what the run had inherited.
-                if isinstance(entry, Started | Moved) and entry.footing is run.footing:
-                    conversation.inherit(run.place.number, run.footing.unseen)
-                elif isinstance(entry, Told):
-                    conversation.inherit(run.place.number, entry.unseen)
+                if isinstance(entry, Started | MovedToEnd) and entry.footing is run.inherited:
+                    conversation.inherit(run.position.number, run.inherited.unseen)
+                elif isinstance(entry, LateResultsRead):
+                    conversation.inherit(run.position.number, entry.unseen)
                 conversation.apply(state, entry)
-            conversation.runs[run.place.number] = conversation.runs[run.place.number]._replace(abandoned=True)
+            conversation.runs[run.position.number] = conversation.runs[run.position.number]._replace(abandoned=True)
         return conversation
 
     def inherit(self, run: int, doubts: Doubts) -> None:
@@ -197,12 +197,18 @@ class Conversation:
 
     def apply(self, state: State, entry: Entry) -> None:
         """Update the runs and marks for one entry. `state` is the run's state before the entry."""
-        _, number, parent = state.place
+        _, number, parent = state.position
         if isinstance(entry, Started | Ended):
             answered = isinstance(entry, Ended) and entry.status == "answered"
-            self.runs[number] = Link(parent.place.number if parent else None, answered)
+            self.runs[number] = Link(parent.position.number if parent else None, answered)
         # The "unknown" mark may come from a copy of a run that was made before the write was settled.
-        footing = entry.footing if isinstance(entry, Started | Moved) else entry if isinstance(entry, Told) else None
+        footing = (
+            entry.footing
+            if isinstance(entry, Started | MovedToEnd)
+            else entry
+            if isinstance(entry, LateResultsRead)
+            else None
+        )
         for mark, left in self.marks.items() if footing and footing.settled else ():
             left.difference_update(footing.settled if footing and mark.kind == "unknown" else ())
         for action, mark, call_id in changes_from(state, entry):
@@ -285,7 +291,7 @@ class Conversation:
 def doubts_left_by(run: State) -> Doubts:
     """The doubts that one run and its sub-agents leave, for a run of the same journal that does not descend from it."""
     conversation = Conversation.of([run])
-    doubts = conversation.doubts_after(run.place.number)
+    doubts = conversation.doubts_after(run.position.number)
     marks = (Mark(kind, tool) for tool in doubts.unknown for kind in ("unknown", "writing"))
     origins = ((mark.subject, write) for mark in marks for write in conversation.marks.get(mark, ()))
     return replace(doubts, origins=tuple(sorted(origins)))

@@ -103,7 +103,7 @@ class Policy:
 
 
 @dataclass(frozen=True, slots=True)
-class Base:
+class Checkpoint:
     """Marks a run that can be loaded without the runs before it.
 
     `secrets` are the values of sensitive fields that a summary copied from the calls that it replaced.
@@ -116,7 +116,7 @@ class Base:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Footing:
+class Inherited:
     """What a run inherits from the last run of its conversation, besides the history.
 
     Attributes:
@@ -130,7 +130,7 @@ class Footing:
     """
 
     size: Size = Size()
-    base: Base | None = None
+    base: Checkpoint | None = None
     inserted: list[Json] = field(default_factory=list)
     shown: tuple[Shown, ...] = ()
     settled: tuple[WriteId, ...] = ()
@@ -167,7 +167,7 @@ class Started:
     after: str | None = None
     has_deps: bool = False
     inherited_sensitive: tuple[str, ...] = ()
-    footing: Footing = field(default_factory=Footing)
+    footing: Inherited = field(default_factory=Inherited)
     own: Json = field(default_factory=dict)
     asks_system: bool = False
     is_queued: bool = False
@@ -203,7 +203,7 @@ class Resumed:
 
 
 @dataclass(frozen=True, slots=True)
-class Passed:
+class Overtaken:
     """The conversation goes on while this run waits.
 
     Attributes:
@@ -216,7 +216,7 @@ class Passed:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Moved:
+class MovedToEnd:
     """A waiting run resumes at the end of its conversation, because other runs went on without it.
 
     `messages` is the history at that end. `left` is the number of the run's previous parent. `system` is the system
@@ -224,7 +224,7 @@ class Moved:
     """
 
     messages: list[Part]
-    footing: Footing
+    footing: Inherited
     container: str | None = None
     left: int | None = None
     system: Content | None = None
@@ -239,8 +239,8 @@ class Joined:
 
 
 @dataclass(frozen=True, slots=True)
-class Told:
-    """The run has taken late results from the inbox. `settled`, `shown` and `unseen` are as in `Footing`."""
+class LateResultsRead:
+    """The run has taken late results from the inbox. `settled`, `shown` and `unseen` are as in `Inherited`."""
 
     letters: tuple[int, ...]
     messages: list[Json]
@@ -465,7 +465,7 @@ class Inside:
 
 
 Entry: TypeAlias = (
-    (Started | Instructed | Resumed | Passed | Moved | BackedUp | Inside | Ended)
-    | (Replied | Noted | Adjusted | FellBack | Rewritten | Undone | Joined | Told)
+    (Started | Instructed | Resumed | Overtaken | MovedToEnd | BackedUp | Inside | Ended)
+    | (Replied | Noted | Adjusted | FellBack | Rewritten | Undone | Joined | LateResultsRead)
     | (Held | Decided | WriteStarted | HandedOut | CallFinished | Settled)
 )

@@ -76,7 +76,7 @@ def _refusal_of_twin(state: State, candidate: Candidate, conversation: Conversat
     is_new = not calls[call_id].reason and call_id not in (*calls.decisions, *calls.late, *calls.writes)
     # A sub-agent's open calls were marked as waiting together with its parent call. They must not match their own
     # marks.
-    if is_new and conversation.is_waiting(candidate.identity, but_in=state.place.number if state.above else None):
+    if is_new and conversation.is_waiting(candidate.identity, but_in=state.position.number if state.above else None):
         return _denied(call_id, "already_waiting", wording.ALREADY_WAITING)
     return None
 
@@ -95,7 +95,7 @@ def open_doubt(state: State, candidate: Candidate, conversation: Conversation) -
     if decision.edit is not None:
         # The approver typed this input, so a repeat on this branch is intended. But they may not know about writes on
         # other branches.
-        line = set(conversation.line_of(state.place.number))
+        line = set(conversation.line_of(state.position.number))
         repeats = {write for write in repeats if write[0] not in line}
     return "repeated_write" if repeats and not _is_from_format_1(decision) else None
 
@@ -117,7 +117,9 @@ def _is_watched(state: State, candidate: Candidate) -> bool:
 
 def _repeats(state: State, candidate: Candidate, conversation: Conversation) -> set[WriteId]:
     return (
-        conversation.repeated_by(state.place.number, candidate.fingerprints) if _is_watched(state, candidate) else set()
+        conversation.repeated_by(state.position.number, candidate.fingerprints)
+        if _is_watched(state, candidate)
+        else set()
     )
 
 
@@ -132,7 +134,7 @@ def _doubt(state: State, candidate: Candidate, conversation: Conversation) -> st
     if candidate.fingerprints and state.top.restored:
         return "restored"
     if _is_watched(state, candidate) and (
-        found := conversation.doubt(state.place.number, candidate.tool, candidate.fingerprints)
+        found := conversation.doubt(state.position.number, candidate.tool, candidate.fingerprints)
     ):
         return found
     return "approval_required" if candidate.approval else None
@@ -147,7 +149,7 @@ def hold_ahead(
     if refusal := _refusal_of_twin(state, candidate, conversation):
         return refusal
     same = (other for other in ahead if set(other.fingerprints).intersection(candidate.fingerprints))
-    twins = [(state.place.number, other.call_id) for other in same] if _is_watched(state, candidate) else []
+    twins = [(state.position.number, other.call_id) for other in same] if _is_watched(state, candidate) else []
     doubt = "repeated_write" if twins and not state.top.restored else _doubt(state, candidate, conversation)
     return _held(state, candidate, conversation, doubt, twins) if doubt else None
 

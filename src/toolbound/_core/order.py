@@ -16,15 +16,15 @@ from toolbound._core.entries import (
     Inside,
     Instructed,
     Joined,
-    Moved,
+    LateResultsRead,
+    MovedToEnd,
     Noted,
-    Passed,
+    Overtaken,
     Replied,
     Resumed,
     Rewritten,
     Settled,
     Started,
-    Told,
     Undone,
     WriteStarted,
 )
@@ -32,27 +32,39 @@ from toolbound._core.replies import Replies
 from toolbound._core.values import Call
 
 # The entries that may be added only while the run is running.
-_WORK = (Replied, Noted, Adjusted, Rewritten, Joined, Told, Held, WriteStarted, HandedOut, Instructed, FellBack)
+_WORK = (
+    Replied,
+    Noted,
+    Adjusted,
+    Rewritten,
+    Joined,
+    LateResultsRead,
+    Held,
+    WriteStarted,
+    HandedOut,
+    Instructed,
+    FellBack,
+)
 
 
-class Run(Protocol):
+class Ordered(Protocol):
     """The part of `State` that these rules read."""
 
     ended: Ended
     calls: Calls
     replies: Replies
-    is_passed: bool
+    is_overtaken: bool
 
     @property
     def rewrites(self) -> Sequence[Rewritten]: ...
     @property
-    def children(self) -> Mapping[str, "Run"]: ...
+    def children(self) -> Mapping[str, "Ordered"]: ...
     @property
     def pending(self) -> list[Call]: ...
-    def owner_of(self, call_id: str) -> "Run": ...
+    def owner_of(self, call_id: str) -> "Ordered": ...
 
 
-def objection(run: Run, entry: Entry) -> str | None:
+def objection(run: Ordered, entry: Entry) -> str | None:
     """Why the entry cannot follow, if it cannot."""
     calls, status = run.calls, run.ended.status
     if isinstance(entry, Inside):
@@ -68,15 +80,17 @@ def objection(run: Run, entry: Entry) -> str | None:
             return "it has started already"
         case Undone(count) if not 0 < count <= len(run.rewrites):
             return "there is no such rewrite"
-        case Passed() if status != "waiting" or run.is_passed:
+        case Overtaken() if status != "waiting" or run.is_overtaken:
             return "it does not wait at the end of its conversation"
-        case Moved() if status != "running" or not run.is_passed:
+        case MovedToEnd() if status != "running" or not run.is_overtaken:
             return "it is not being resumed after it was passed"
         case _ if isinstance(entry, _WORK) and (idle := _why_idle(run)):
             return idle
         case Held() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
-        case Replied() | Noted() | Adjusted() | Rewritten() | Told() | Ended(is_resumable=False) if calls.asked:
+        case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead() | Ended(is_resumable=False) if (
+            calls.asked
+        ):
             return "a call has no result"
         case Ended(status="waiting") if not run.pending:
             return "no call is held"
@@ -85,15 +99,17 @@ def objection(run: Run, entry: Entry) -> str | None:
     return None
 
 
-def _why_idle(run: Run) -> str | None:
-    return f"it is {run.ended.status}" if run.ended.status != "running" else "it was passed" if run.is_passed else None
+def _why_idle(run: Ordered) -> str | None:
+    return (
+        f"it is {run.ended.status}" if run.ended.status != "running" else "it was passed" if run.is_overtaken else None
+    )
 
 
-def _is_open(run: Run, call_id: str) -> bool:
+def _is_open(run: Ordered, call_id: str) -> bool:
     return call_id in run.calls.open
 
 
-def _about_call(run: Run, entry: Held | Decided | WriteStarted | HandedOut | CallFinished) -> str | None:
+def _about_call(run: Ordered, entry: Held | Decided | WriteStarted | HandedOut | CallFinished) -> str | None:
     calls, call_id = run.calls, entry.call_id
     if not _is_open(run, call_id):
         return f"call {call_id} is not open"
@@ -109,7 +125,7 @@ def _about_call(run: Run, entry: Held | Decided | WriteStarted | HandedOut | Cal
     return None
 
 
-def _inside(run: Run, entry: Inside) -> str | None:
+def _inside(run: Ordered, entry: Inside) -> str | None:
     call_id, inner, above = entry.call_id, entry.entry, run.owner_of(entry.call_id)
     child = above.children.get(call_id)
     if child and isinstance(inner, Settled):

@@ -1,14 +1,34 @@
-"""The interface through which the loop stores its run."""
+"""The interfaces through which the loop stores its run and counts its rates: in a journal, or in memory."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from toolbound._core.conversation import Conversation
 from toolbound._core.entries import Entry
 from toolbound._core.gate import Candidate
-from toolbound._core.letters import Letter
-from toolbound._core.rates import Charge, Rates
+from toolbound._core.inbox import InboxItem
 from toolbound._core.state import State
+from toolbound._core.values import Identity
+
+
+class Charge(NamedTuple):
+    """One use of something that a caller may use `amount` times in any `seconds`.
+
+    Attributes:
+        subject: What is used.
+        ticket: Names this use. A journal counts it once, however often and from whichever process it is charged.
+    """
+
+    caller: Identity
+    subject: str
+    amount: int
+    seconds: int
+    ticket: str
+
+
+class Rates(Protocol):
+    async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
+        """Whether the rate limit allows the charge. With `spend`, also count the charge, atomically."""
 
 
 class Recorder(Rates, Protocol):
@@ -24,7 +44,7 @@ class Recorder(Rates, Protocol):
     is_durable: bool
 
     @property
-    def has_letters(self) -> bool:
+    def has_unread(self) -> bool:
         """Whether the conversation had unread letters at the last append."""
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
@@ -36,7 +56,7 @@ class Recorder(Rates, Protocol):
     async def give_back(self, charge: Charge) -> None:
         """Refund the charge of a call that did not start. A call counts once, however often it was charged."""
 
-    async def letters(self) -> list[Letter]:
+    async def letters(self) -> list[InboxItem]:
         """The unread letters for this run. `append` checks again that a letter is unread and for this run."""
 
     async def append(

@@ -1,12 +1,13 @@
-"""The replies of one run: how many there were, and what the last one amounts to."""
+"""The replies of one run: how many there were, what the last one amounts to, and how large they say the history is."""
 
 from collections import Counter
+from dataclasses import replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
-from toolbound._core.entries import Replied, Rewritten
+from toolbound._core.entries import Replied, Rewritten, Size
 from toolbound._core.text import text_of
 from toolbound._core.values import Json, Usage
 
@@ -105,3 +106,25 @@ def _judge(reply: Replied) -> Verdict:
         case "refusal":
             return "refused"
     return "protocol"
+
+
+# Each compaction raises a learned window by this factor. Otherwise we would never notice that the endpoint now accepts
+# more.
+_GROWTH = 1.1
+
+
+def size_after_reply(size: Size, reply: Replied) -> Size:
+    tokens = reply.usage.total_tokens if reply.size is None else reply.size
+    window = size.window
+    if reply.stop_reason == "model_context_window_exceeded":
+        window = tokens or window
+    elif window and tokens - reply.usage.output_tokens > window:
+        window = None
+    if not reply.content:
+        return replace(size, window=window)
+    return Size(tokens, tokens if size.is_just_compacted else size.floor, window)
+
+
+def size_after_rewrite(size: Size, rewrite: Rewritten) -> Size:
+    window = int(size.window * _GROWTH) if size.window and rewrite.is_compaction else size.window
+    return Size(0, size.floor, rewrite.window or window, size.is_just_compacted or rewrite.is_compaction)

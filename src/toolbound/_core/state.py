@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple
 
-from toolbound._core import money, size
+from toolbound._core import money
 from toolbound._core.calls import Calls, Repeats
 from toolbound._core.entries import (
     Adjusted,
@@ -23,9 +23,10 @@ from toolbound._core.entries import (
     Inside,
     Instructed,
     Joined,
-    Moved,
+    LateResultsRead,
+    MovedToEnd,
     Noted,
-    Passed,
+    Overtaken,
     Replied,
     Resumed,
     Rewritten,
@@ -33,16 +34,15 @@ from toolbound._core.entries import (
     Shown,
     Size,
     Started,
-    Told,
     Undone,
     WriteStarted,
     shown_as,
 )
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.order import objection
-from toolbound._core.replies import Replies
-from toolbound._core.standing import Standing
-from toolbound._core.terms import Terms
+from toolbound._core.phase import Phase
+from toolbound._core.replies import Replies, size_after_reply, size_after_rewrite
+from toolbound._core.settings import RunSettings
 from toolbound._core.transcript import Transcript
 from toolbound._core.values import Call, Json, Usage
 
@@ -50,7 +50,7 @@ from toolbound._core.values import Call, Json, Usage
 NO_CALL = ""
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """A run's position in its conversation. Later runs have higher numbers, and `parent` is the run that it continues.
 
     `parent` may be missing if the run has a `base`, because such a run can be loaded alone.
@@ -81,25 +81,25 @@ class State:
         children: The runs of the sub-agents that it has called, by call id. No id occurs twice in a family.
     """
 
-    def __init__(self, started: Started, place: Place, above: "State | None" = None, call_id: str = "") -> None:
-        parent = place.parent
-        self.started, self.place = started, place
+    def __init__(self, started: Started, position: Position, above: "State | None" = None, call_id: str = "") -> None:
+        parent = position.parent
+        self.started, self.position = started, position
         self.above, self.call_id = above, call_id
         self.children: dict[str, State] = {}
         self.entries: list[Entry] = [started]
         self.ended = Ended("running")
-        self.terms: Terms = Terms(started, parent.terms if parent else None)
+        self.settings: RunSettings = RunSettings(started, parent.settings if parent else None)
         self.transcript = Transcript(started.messages, started.footing.inserted)
         self.replies = Replies(started.tool_choice, started.container)
         self.calls = Calls()
         self.repeats = Repeats()
-        self.footing, self.size = started.footing, started.footing.size
-        self.shown, self.settled, self.unseen = self.footing.shown, self.footing.settled, self.footing.unseen
+        self.inherited, self.size = started.footing, started.footing.size
+        self.shown, self.settled, self.unseen = self.inherited.shown, self.inherited.settled, self.inherited.unseen
         self.unread: list[Json] = []
         self._unread_joined = 0
-        self.is_passed = self.has_moved = False
-        self.passed_calls: dict[str, tuple[str, ...]] = {}
-        self.first_move: Moved | None = None
+        self.is_overtaken = self.has_moved = False
+        self.overtaken_calls: dict[str, tuple[str, ...]] = {}
+        self.first_move: MovedToEnd | None = None
         self.rewrites: list[Rewritten] = []
         self._before_rewrites: list[tuple[Size, set[Adjustment], dict[str, Json], bool]] = []
         self.was_compacted = False
@@ -112,16 +112,16 @@ class State:
         return self.started.run_id
 
     @property
-    def standing(self) -> Standing:
+    def phase(self) -> Phase:
         if self.ended.status == "waiting" and not any(map(self.waits_for_someone, islice(self.calls.in_turn(), 1))):
-            return Standing("decided")
+            return Phase("decided")
         if self.started.is_queued and self.ended.status == "running":
-            return Standing("queued")
-        return Standing(self.ended.status, self.ended.reason)
+            return Phase("queued")
+        return Phase(self.ended.status, self.ended.reason)
 
     def waits_for_someone(self, call: Call) -> bool:
         if child := self.children.get(call.id):
-            return child.standing.phase == "waiting"
+            return child.phase.name == "waiting"
         return self.calls.is_held(call.id)
 
     # The run together with its sub-agents
@@ -183,34 +183,34 @@ class State:
 
     # The run in its conversation
 
-    def line(self, *, from_base: bool = False) -> list["State"]:
+    def ancestry(self, *, from_checkpoint: bool = False) -> list["State"]:
         """This run's ancestors, oldest first, and then this run.
 
-        With `from_base`, begin at the last run with a base.
+        With `from_checkpoint`, begin at the last run with a base.
         """
-        line = [self]
-        while (parent := line[-1].place.parent) and not (from_base and line[-1].footing.base):
-            line.append(parent)
-        return line[::-1]
+        ancestry = [self]
+        while (parent := ancestry[-1].position.parent) and not (from_checkpoint and ancestry[-1].inherited.base):
+            ancestry.append(parent)
+        return ancestry[::-1]
 
     def messages(self) -> list[Json]:
         """The history that the model is sent, as a new list."""
         messages: list[Json] = []
-        for state in self.line(from_base=True):
+        for state in self.ancestry(from_checkpoint=True):
             messages = state.transcript.following(messages)
         return messages
 
     def whole_transcript(self) -> list[Json]:
         """Every message of this run and its ancestors, including those since dropped from the history."""
-        first, *rest = self.line()
-        is_copy = first.footing.inserted and not first.footing.base
+        first, *rest = self.ancestry()
+        is_copy = first.inherited.inserted and not first.inherited.base
         start = first.transcript.said if is_copy else [*first.transcript.opening([]), *first.transcript.own]
         return [*start, *(message for state in rest for message in state.transcript.said)]
 
     def preceded_by(self, earlier: "State") -> "State":
         """A copy of this run and its ancestors, with `earlier` as the parent of the oldest."""
-        for state in self.line():
-            earlier = fold(state.entries, state.place._replace(parent=earlier))
+        for state in self.ancestry():
+            earlier = fold(state.entries, state.position._replace(parent=earlier))
         return earlier
 
     @property
@@ -233,12 +233,12 @@ class State:
         reported = (child for id, child in self.children.items() if self.calls[id].outcome != "pending")
         records = [self.calls, *(each.calls for child in reported for each in child.family)]
         finished = ((id, each) for calls in records for id, each in calls.writes.items() if id not in calls.open)
-        return tuple((shown_as(self.place.number, id), each) for id, each in finished)
+        return tuple((shown_as(self.position.number, id), each) for id, each in finished)
 
     def next_calls(self) -> Iterator[Call]:
         """The open calls that may run side by side: the leading reads, or else the first call alone."""
         for place, call in enumerate(self.calls.in_turn()):
-            is_read = self.terms.facts(call).effect == "read"
+            is_read = self.settings.facts(call).effect == "read"
             if is_read or not place:
                 yield call
             if not is_read:
@@ -246,7 +246,7 @@ class State:
 
     def replay(self) -> Iterator[tuple["State", Entry]]:
         """Each entry, with the state as it was before that entry."""
-        state = State(self.started, self.place)
+        state = State(self.started, self.position)
         yield state, self.started
         for entry in self.entries[1:]:
             yield state, entry
@@ -254,7 +254,7 @@ class State:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Left to itself, `pickle` or `deepcopy` would recurse once for each run of a long conversation.
-        return _rebuild, ([(state.place[:2], state.entries) for state in self.line()],)
+        return _rebuild, ([(state.position[:2], state.entries) for state in self.ancestry()],)
 
     def check(self, entry: Entry) -> None:
         """Refuse an entry that cannot follow."""
@@ -270,7 +270,9 @@ class State:
             case CallFinished():
                 self._call_finished(entry)
             case WriteStarted():
-                self.calls.start(entry, repeatable=self.terms.facts(self.calls[entry.call_id]).effect == "idempotent")
+                self.calls.start(
+                    entry, repeatable=self.settings.facts(self.calls[entry.call_id]).effect == "idempotent"
+                )
             case HandedOut():
                 self.calls.hand_out(entry)
             case Settled():
@@ -291,22 +293,22 @@ class State:
             case Resumed():
                 self._resumed(entry)
             case Instructed():
-                self.terms.instruct(entry)
+                self.settings.instruct(entry)
             case FellBack():
-                self.terms.fall_back(entry)
+                self.settings.fall_back(entry)
                 self.size, self.noted = replace(self.size, window=None), False
             case Inside():
                 self._inside(entry)
             case Joined():
                 self.unread.append({"role": "user", "content": entry.content})
                 self._unread_joined += 1
-            case Told():
+            case LateResultsRead():
                 self.transcript.own += entry.messages
                 self.shown, self.settled = self.shown + entry.shown, self.settled + entry.settled
                 self.unseen |= entry.unseen
-            case Passed():
-                self._passed(entry)
-            case Moved():
+            case Overtaken():
+                self._overtaken(entry)
+            case MovedToEnd():
                 self._moved(entry)
             case BackedUp():
                 self._backed_up()
@@ -324,7 +326,7 @@ class State:
             between.entries.append(entry)
             between = between.above
         if isinstance(inner, Started):
-            above.children[call_id] = State(inner, self.place._replace(parent=None), above, call_id)
+            above.children[call_id] = State(inner, self.position._replace(parent=None), above, call_id)
             return
         run = above.children[call_id]
         run.apply(inner)
@@ -347,24 +349,24 @@ class State:
         self.transcript.joined += self._unread_joined
         self.unread, self._unread_joined = [], 0
 
-    def _passed(self, entry: Passed) -> None:
-        self.is_passed = True
-        self.passed_calls |= entry.waiting
+    def _overtaken(self, entry: Overtaken) -> None:
+        self.is_overtaken = True
+        self.overtaken_calls |= entry.waiting
         self.calls.late |= {id: prints for id, prints in entry.waiting.items() if id in self.calls.asked}
         if entry.results:
             self.transcript.own.append({"role": "user", "content": entry.results})
             self._note_edits([call for call in self.calls.of_last_reply if call.id not in entry.waiting])
         self._show_unread()
 
-    def _moved(self, entry: Moved) -> None:
+    def _moved(self, entry: MovedToEnd) -> None:
         self.transcript.begin(entry.messages, entry.footing.inserted)
-        self.footing, self.size = entry.footing, entry.footing.size
-        self.shown, self.settled, self.unseen = self.footing.shown, self.footing.settled, self.footing.unseen
+        self.inherited, self.size = entry.footing, entry.footing.size
+        self.shown, self.settled, self.unseen = self.inherited.shown, self.inherited.settled, self.inherited.unseen
         self.first_move = self.first_move or entry
-        self.terms.move(entry)
+        self.settings.move(entry)
         self.restored |= entry.footing.restored
         self.replies.container, self.replies.open_server_calls = entry.container, {}
-        self.is_passed, self.has_moved, self.was_compacted, self.noted = False, True, False, False
+        self.is_overtaken, self.has_moved, self.was_compacted, self.noted = False, True, False, False
 
     def _note_edits(self, calls: list[Call]) -> None:
         if notes := self.calls.edit_notes(calls):
@@ -383,18 +385,18 @@ class State:
 
     def _replied(self, reply: Replied) -> None:
         self.transcript.add_reply(reply.content)
-        self.size, self.rewrites = size.after_reply(self.size, reply), []
+        self.size, self.rewrites = size_after_reply(self.size, reply), []
         self.replies.add(reply)
         self.calls.ask(reply.content)
-        self.terms.note_hidden(reply)
+        self.settings.note_hidden(reply)
         self.noted, self.has_moved, self.repeats.times = False, False, {}
         self.crashes.clear()
 
     def _call_finished(self, entry: CallFinished) -> None:
-        calls, terms = self.calls, self.terms
+        calls, settings = self.calls, self.settings
         calls.finish(entry)
         if entry.schema:
-            terms.schemas = terms.schemas | {calls[entry.call_id].name: entry.schema}
+            settings.schemas = settings.schemas | {calls[entry.call_id].name: entry.schema}
         if calls.open:
             return
         finished = calls.of_last_reply
@@ -403,13 +405,13 @@ class State:
             self._show_results(finished)
         calls.asked, calls.late = {}, {}
         if self.replies.verdict == "calls":
-            self.repeats.count(finished, calls.writes, {call.name for call in finished if terms.facts(call).polling})
+            self.repeats.count(finished, calls.writes, {call.name for call in finished if settings.facts(call).polling})
 
     def _adjusted(self, entry: Adjusted) -> None:
-        self.terms.adjustments.add(entry.what)
+        self.settings.adjustments.add(entry.what)
         if entry.what == "thinking":
             self.transcript.drop_thinking()
-            self.terms.adjustments.discard("unsigned")
+            self.settings.adjustments.discard("unsigned")
         elif entry.what == "container":
             self.replies.container = None
         elif entry.what == "forcing":
@@ -417,14 +419,16 @@ class State:
         self.transcript.mark_sent()
 
     def _rewritten(self, entry: Rewritten) -> None:
-        terms, replies = self.terms, self.replies
-        self._before_rewrites.append((self.size, set(terms.adjustments), replies.open_server_calls, self.was_compacted))
+        settings, replies = self.settings, self.replies
+        self._before_rewrites.append(
+            (self.size, set(settings.adjustments), replies.open_server_calls, self.was_compacted)
+        )
         self.transcript.rewrite(entry.messages)
         if entry.how == "with_thinking":
-            terms.adjustments.add("unsigned")
+            settings.adjustments.add("unsigned")
         elif entry.how == "without_unsigned":
-            terms.adjustments.discard("unsigned")
-        self.size = size.after_rewrite(self.size, entry)
+            settings.adjustments.discard("unsigned")
+        self.size = size_after_rewrite(self.size, entry)
         self.rewrites.append(entry)
         self.was_compacted |= entry.is_compaction
         self.replies.spend(entry)
@@ -436,16 +440,16 @@ class State:
             self.rewrites.pop()
             self.transcript.undo_rewrite()
             before = self._before_rewrites.pop()
-            self.size, self.terms.adjustments, self.replies.open_server_calls, self.was_compacted = before
+            self.size, self.settings.adjustments, self.replies.open_server_calls, self.was_compacted = before
 
     def _resumed(self, entry: Resumed) -> None:
-        if entry.policy.model != self.terms.policy.model:
+        if entry.policy.model != self.settings.policy.model:
             self.size = replace(self.size, window=None)
         if entry.crashed:
             suspects = islice(self.next_calls(), self.started.limits.parallel)
             self.crashes.update([call.id for call in suspects] or [NO_CALL])
         self.ended = Ended("running")
-        self.terms.resume(entry)
+        self.settings.resume(entry)
 
     def _backed_up(self) -> None:
         self.restored = True
@@ -454,25 +458,25 @@ class State:
         for run in self.family:
             calls = run.calls
             for call in calls.unanswered:
-                decision, facts = calls.decisions.get(call.id), run.terms.facts(call)
+                decision, facts = calls.decisions.get(call.id), run.settings.facts(call)
                 could_start = call.id not in calls.writes or call.id in calls.repeatable
                 is_write = facts.effect != "read" and not facts.delegates
                 if (decision.approved if decision else call.reason) and could_start and is_write:
                     calls.hold(Held(call.id, "restored", until=calls.until.get(call.id)))
 
 
-def fold(entries: list[Entry], place: Place) -> State:
+def fold(entries: list[Entry], position: Position) -> State:
     """Build a state from its entries. Live, resumed and displayed runs all go through `State.apply`, so they agree."""
     if not entries or not isinstance(entries[0], Started):
         raise IllegalEntry("A run begins with its start.")
-    state = State(entries[0], place)
+    state = State(entries[0], position)
     for entry in entries[1:]:
         state.apply(entry)
     return state
 
 
-def _rebuild(line: list[tuple[tuple[str, int], list[Entry]]]) -> State | None:
+def _rebuild(ancestry: list[tuple[tuple[str, int], list[Entry]]]) -> State | None:
     state = None
-    for (conversation, number), entries in line:
-        state = fold(entries, Place(conversation, number, state))
+    for (conversation, number), entries in ancestry:
+        state = fold(entries, Position(conversation, number, state))
     return state

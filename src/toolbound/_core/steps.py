@@ -107,7 +107,7 @@ def setting_aside(state: State) -> list[Ended]:
     """Stop a run that no worker can take up."""
     return (
         [_worker_failure("It could not be taken up. The log says why.")]
-        if state.standing.status == "running" or state.standing.is_due
+        if state.phase.status == "running" or state.phase.is_due
         else []
     )
 
@@ -116,8 +116,8 @@ def reviving(state: State) -> list[Resumed]:
     """The entry that makes a run due again after an API failure, so that a worker resumes it."""
     if state.ended.reason != "api_error":
         raise RunConflict(f"Run {state.id} was not stopped by a failure, or its conversation has continued without it.")
-    terms = state.terms
-    return [Resumed(policy=terms.policy, caller=terms.caller, adjustments=tuple(sorted(terms.adjustments)))]
+    settings = state.settings
+    return [Resumed(policy=settings.policy, caller=settings.caller, adjustments=tuple(sorted(settings.adjustments)))]
 
 
 def _worker_failure(message: str) -> Ended:
@@ -150,7 +150,7 @@ def _result_without_running(state: State, call: Call, ending: Ended | None) -> C
     reason = ending.reason if ending else reason_to_skip(state, call)
     if reason or (call.id in state.calls.writes and not _can_run_again(state, call)):
         return CallFinished(call.id, "not_run", reason, wording.not_run(str(reason)))
-    facts, crashes = state.terms.facts(call), state.crashes[call.id]
+    facts, crashes = state.settings.facts(call), state.crashes[call.id]
     if crashes > max(_RETRIES_AFTER_CRASH, facts.retries):
         attempts = crashes if facts.effect == "read" else 0
         return CallFinished(call.id, "failed", "interrupted", wording.CRASHED, attempts)
@@ -159,7 +159,7 @@ def _result_without_running(state: State, call: Call, ending: Ended | None) -> C
 
 def _can_run_again(state: State, call: Call) -> bool:
     """Whether a started write may be retried. Its tool must have been idempotent at the start, and still be so."""
-    facts, calls = state.terms.facts(call), state.calls
+    facts, calls = state.settings.facts(call), state.calls
     return call.id in calls.repeatable and facts.effect == "idempotent" and calls.starts[call.id] <= facts.retries
 
 
@@ -178,7 +178,7 @@ def _ending(state: State, obstacle: Obstacle | None) -> Ended | None:
 
 def _ending_by_limits(state: State) -> Ended | None:
     limits, replies = state.started.limits, state.replies
-    if (call := state.calls.failed) and state.terms.policy.stop_on_failure:
+    if (call := state.calls.failed) and state.settings.policy.stop_on_failure:
         return Ended("stopped", "tool_failed", Failure(str(call.reason), f"{call.name}: {call.result}"))
     if any(times > limits.repeats for times in state.repeats.times.values()):
         return Ended("stopped", "repeating")
@@ -240,11 +240,11 @@ def reason_to_skip(state: State, call: Call) -> str | None:
         return "tool_choice_none"
     if calls.open[call.id] >= state.started.limits.calls_per_round:
         return "too_many_calls"
-    if state.terms.facts(call).effect != "read" and _has_unknown(state):
+    if state.settings.facts(call).effect != "read" and _has_unknown(state):
         return "earlier_unknown"
     if not state.top.has_unread_message or call.id in calls.writes:
         return None
-    facts = state.terms.facts(call)
+    facts = state.settings.facts(call)
     # A read is harmless, unless it would make the run wait.
     is_harmless = facts.effect == "read" and not (facts.external or call.reason or state.waits_for_someone(call))
     return None if is_harmless else "superseded"
@@ -267,7 +267,7 @@ def _notes(state: State) -> list[str]:
     notes, replies = [wording.ASK_FOR_OUTCOME] if state.has_moved else [], state.replies
     if state.repeats.times:
         notes.append(wording.REPEATED.format(names=", ".join(f"`{name}`" for name in state.repeats.times)))
-    must_ask = replies.verdict == "missed" or ("forcing" in state.terms.adjustments and replies.verdict != "paused")
+    must_ask = replies.verdict == "missed" or ("forcing" in state.settings.adjustments and replies.verdict != "paused")
     if replies.choice and replies.forcing and must_ask:
         name = replies.choice.get("name")
         notes.append(wording.ASK_FOR_CALL.format(name=name) if name else wording.ASK_FOR_ANY_CALL)
@@ -285,4 +285,4 @@ def _tool_choice(state: State) -> Json | None:
     if _is_closing(state):
         return {"type": "none"}
     replies = state.replies
-    return replies.unforced_choice if replies.forcing and "forcing" in state.terms.adjustments else replies.choice
+    return replies.unforced_choice if replies.forcing and "forcing" in state.settings.adjustments else replies.choice

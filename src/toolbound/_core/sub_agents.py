@@ -47,7 +47,7 @@ def outcome_of(child: State, last_words: str | None = None, reason: str | None =
 
 
 def while_waiting(child: State) -> str:
-    said = wording.WAITS_INSIDE if child.standing.phase == "waiting" else wording.DECIDED_INSIDE
+    said = wording.WAITS_INSIDE if child.phase.name == "waiting" else wording.DECIDED_INSIDE
     return said + _listing(child, "ok", "unknown")
 
 

@@ -54,7 +54,7 @@ def tally(state: State, worked: float) -> Tallies:
     for run in state.family:
         _add_run(tallies, run)
     if len(tallies) == 1:
-        tallies["model", _name(state.terms.policy.model)] = Tally()
+        tallies["model", _name(state.settings.policy.model)] = Tally()
     return dict(tallies)
 
 
@@ -63,14 +63,14 @@ def _add_run(tallies: Tallies, run: State) -> None:
     for entry in run.entries:
         if not (isinstance(entry, Replied) or (isinstance(entry, Rewritten) and (entry.model or entry.cost != 0))):
             continue
-        model = tallies["model", _name(entry.model or run.terms.policy.model)]
+        model = tallies["model", _name(entry.model or run.settings.policy.model)]
         whole.spend(entry)
         model.spend(entry)
         if isinstance(entry, Rewritten):
             continue
         model.seconds.append(entry.seconds)
         for call in (calls[block["id"]] for block in entry.content if block["type"] == "tool_use"):
-            exists = call.name in run.terms.known_tools and call.id not in run.terms.hidden_calls
+            exists = call.name in run.settings.known_tools and call.id not in run.settings.hidden_calls
             tool = tallies["tool", call.name if exists else NO_SUCH_TOOL]
             for each in (whole, model, tool):
                 each.count(call, is_write=call.id in calls.writes)

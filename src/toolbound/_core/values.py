@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.money import as_dollars
@@ -216,3 +216,24 @@ class Failure:
         status = f"{self.status} " if self.status else ""
         request = f" (request {self.request_id})" if self.request_id else ""
         return f"{status}{self.type}: {self.message}{request}"
+
+
+class Identity(NamedTuple):
+    """A caller without its scopes, which can change. A run that has no caller has neither an id nor a tenant."""
+
+    id: str | None = None
+    tenant: str | None = None
+
+    @classmethod
+    def of(cls, caller: Caller | None) -> "Identity":
+        return cls(caller.id, caller.tenant) if caller else cls()
+
+    @property
+    def label(self) -> str | None:
+        """A name for display. Two identities can have the same label, so never compare labels."""
+        return f"{self.id} of {self.tenant}" if self.tenant else self.id
+
+
+def within_tenant(caller: Caller | None, *parts: str) -> tuple[str, ...]:
+    """Add the caller's tenant to the parts of a key. Without a tenant the key is unchanged, so old keys still match."""
+    return (*parts, caller.tenant) if caller and caller.tenant else parts

@@ -7,17 +7,17 @@ from functools import cache, partial
 from typing import Protocol
 
 
-class Watcher(Protocol):
+class ForkWatcher(Protocol):
     def before_fork(self) -> None: ...
     def after_fork(self, *, in_child: bool) -> None: ...
 
 
-_watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
-_told: list[Watcher] = []
+_watchers: weakref.WeakSet[ForkWatcher] = weakref.WeakSet()
+_told: list[ForkWatcher] = []
 _forking = threading.Lock()
 
 
-def watch_forks(watcher: Watcher) -> None:
+def watch_forks(watcher: ForkWatcher) -> None:
     with _forking:
         _register()
         _watchers.add(watcher)

@@ -11,10 +11,9 @@ from weakref import WeakValueDictionary
 from toolbound._core.conversation import changes_from
 from toolbound._core.entries import Started
 from toolbound._core.errors import RunConflict, RunNotFound
-from toolbound._core.identity import Identity
-from toolbound._core.letters import Letter
-from toolbound._core.state import Place, State
-from toolbound._core.values import Content
+from toolbound._core.inbox import InboxItem
+from toolbound._core.state import Position, State
+from toolbound._core.values import Content, Identity
 from toolbound._journal import ends, inbox, marks, queued_runs, turns
 from toolbound._journal.database import Database, Execute, off_loop
 from toolbound._journal.leases import Lease, Leases, RunHeld
@@ -24,7 +23,7 @@ from toolbound._journal.turns import WaitBehind
 from toolbound._journal.writing import Amendment, Stale, insert
 
 
-class RunRequest(Protocol):
+class Submission(Protocol):
     """A request for a run.
 
     Attributes:
@@ -57,7 +56,7 @@ class RunRequest(Protocol):
     def end_among(self, found: State | None) -> State | None:
         """The run to continue, given what the journal has for it. Raises if it cannot be continued."""
 
-    def opening(self, end: State | None, letters: list[Letter]) -> tuple[str, Started]:
+    def opening(self, end: State | None, letters: list[InboxItem]) -> tuple[str, Started]:
         """The run's conversation, and its first entry."""
 
 
@@ -66,7 +65,7 @@ class Created(NamedTuple):
     state: State
 
 
-class Joined(NamedTuple):
+class ReadElsewhere(NamedTuple):
     """The request's message was read by a run that was already running, so no new run is needed."""
 
     run_id: str
@@ -91,7 +90,7 @@ class _Creation:
     replaces: int | None = None
 
 
-def _require_same_message(posted: inbox.Posted, new: RunRequest) -> None:
+def _require_same_message(posted: inbox.Posted, new: Submission) -> None:
     if posted.request != new.digest:
         raise RunConflict(f"The run_id {posted.name} is taken by a message with another prompt.")
 
@@ -101,20 +100,20 @@ class Creator:
         self._database, self._leases, self._reader = database, leases, reader
         self._arriving: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
-    async def create(self, new: RunRequest, lease: Lease, wait_behind: WaitBehind) -> Created | Joined | None:
+    async def create(self, new: Submission, lease: Lease, wait_behind: WaitBehind) -> Created | ReadElsewhere | None:
         """Store a run for this process to work on. None if the request was made before."""
         while await self.arrive(new, lease):
             own = None
             if new.queues_in:
                 own = await self._wait_for_turn(new, new.queues_in, lease, wait_behind)
                 if own and own.reader:
-                    return Joined(own.reader)
+                    return ReadElsewhere(own.reader)
             with suppress(Stale):
                 creation = await self._prepare(new, lease.arrived, own)
                 return await self._leases.acquire(self._insert, creation, lease)
         return None
 
-    async def submit(self, new: RunRequest) -> tuple[State | str, bool]:
+    async def submit(self, new: Submission) -> tuple[State | str, bool]:
         """Store a run for any worker: at the end of its conversation, or queued if the conversation is busy.
 
         Returns the run's state or the id of the run that handles the request, and whether the request is new.
@@ -133,12 +132,12 @@ class Creator:
                 creation = await self._prepare(new, None, None)
                 return (await self._database.write(self._insert, creation, None)).state, True
 
-    def _is_busy(self, execute: Execute, new: RunRequest, queued: int | None = None) -> bool:
+    def _is_busy(self, execute: Execute, new: Submission, queued: int | None = None) -> bool:
         assert new.queues_in
         turns.find_own(execute, new.queues_in, new.identity)
         return turns.is_busy(execute, self._leases, new.queues_in, queued)
 
-    async def _submitted_before(self, new: RunRequest) -> str | None:
+    async def _submitted_before(self, new: Submission) -> str | None:
         def find(execute: Execute) -> str | None:
             if not (new.named_id and new.queues_in and (own := inbox.find(execute, new.queues_in, new.named_id))):
                 return None
@@ -152,7 +151,7 @@ class Creator:
         joined = await self._database.read(find) if new.named_id and new.queues_in else None
         return joined or (new.named_id if was_made else None)
 
-    def _enqueue(self, execute: Execute, new: RunRequest, started: Started, body: str) -> str:
+    def _enqueue(self, execute: Execute, new: Submission, started: Started, body: str) -> str:
         assert new.queues_in
         conversation = turns.open_conversation(execute, self._database, new.queues_in, new.identity)
         if not self._is_busy(execute, new) or inbox.find(execute, new.queues_in, started.run_id):
@@ -166,7 +165,7 @@ class Creator:
         inbox.post_message(execute, conversation, new.joins_with, started.run_id, new.digest, arrived)
         return queued_runs.ahead_of(execute, new.queues_in)[0].id
 
-    async def start_queued(self, new: RunRequest, queued: Stored) -> bool:
+    async def start_queued(self, new: Submission, queued: Stored) -> bool:
         """Start a queued run. Returns False if its turn has not come, or if it is no longer queued."""
         summary = queued.summary
 
@@ -182,7 +181,7 @@ class Creator:
                 return True
         return False
 
-    async def arrive(self, new: RunRequest, lease: Lease) -> bool:
+    async def arrive(self, new: Submission, lease: Lease) -> bool:
         """Join the conversation's queue, if there is one to join. False if the request was made before."""
         if not new.queues_in or lease.has_queued:
             return not await self._was_made_before(new)
@@ -194,7 +193,7 @@ class Creator:
         return True
 
     async def _wait_for_turn(
-        self, new: RunRequest, conversation: str, lease: Lease, wait_behind: WaitBehind
+        self, new: Submission, conversation: str, lease: Lease, wait_behind: WaitBehind
     ) -> inbox.Posted | None:
         """Wait until the conversation is free. Returns the request's own message in the inbox, if it has one.
 
@@ -219,7 +218,7 @@ class Creator:
                 await self._database.write(self._post, new, lease, name)
             await wait_behind(1 if new.joins_with else ahead)
 
-    def _post(self, execute: Execute, new: RunRequest, lease: Lease, name: str) -> None:
+    def _post(self, execute: Execute, new: Submission, lease: Lease, name: str) -> None:
         assert new.queues_in and new.joins_with
         number = turns.find_own(execute, new.queues_in, new.identity, self._database.lock_row)
         # The conversation has no row yet if its first run is still being stored.
@@ -229,7 +228,7 @@ class Creator:
         if not execute("SELECT 1 FROM runs WHERE id = ?", [name]).fetchone():
             inbox.post_message(execute, number, new.joins_with, name, new.digest, lease.arrived)
 
-    async def _was_made_before(self, new: RunRequest) -> bool:
+    async def _was_made_before(self, new: Submission) -> bool:
         if not new.named_id or not (found := await self._find(new.named_id)):
             return False
         new.require_same(found.state)
@@ -241,7 +240,7 @@ class Creator:
         return None
 
     async def _prepare(
-        self, new: RunRequest, before: int | None, own: inbox.Posted | None, queued: Stored | None = None
+        self, new: Submission, before: int | None, own: inbox.Posted | None, queued: Stored | None = None
     ) -> _Creation:
         """Build the new run. It reads the letters that arrived `before` a queue number, and `own` is its prompt."""
         if new.queues_in:
@@ -252,8 +251,8 @@ class Creator:
         if found and found.summary.id == new.named_id and new.queues_in:
             raise Stale
         end = ends.closing(found) if new.end_among(found.state if found else None) and found else None
-        letters: list[Letter] = []
-        if end and end.run.summary.has_letters:
+        letters: list[InboxItem] = []
+        if end and end.run.summary.has_unread:
             letters = await self._database.read(inbox.unread, end.run.summary.conversation_number, before)
             letters = [letter for letter in letters if not own or letter.number != own.number]
         opening = partial(new.opening, end.run.state if end else None, letters)
@@ -275,7 +274,7 @@ class Creator:
         """Pass the conversation's last run if it is waiting, because the new branch becomes the end."""
 
         def find(execute: Execute) -> list[Summary]:
-            return [end for end in turns.end_of(execute, conversation) if end.standing.status == "waiting"]
+            return [end for end in turns.end_of(execute, conversation) if end.phase.status == "waiting"]
 
         return next(map(ends.closing, await self._reader.load(find)), None)
 
@@ -308,7 +307,7 @@ class Creator:
         prompt = [own.number] if own and own.request == started.request else []
         if not inbox.claim(execute, creation.letters + prompt, number):
             raise Stale
-        state = State(started, Place(creation.conversation, number, parent))
+        state = State(started, Position(creation.conversation, number, parent))
         insert(execute, number, 0, [creation.body])
         marks.apply(execute, conversation, number, changes_from(state, started), self._leases.is_held)
         if lease:

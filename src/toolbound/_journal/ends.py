@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from toolbound._core.entries import Moved, Started
+from toolbound._core.decisions import overtaking
+from toolbound._core.entries import MovedToEnd, Started
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
-from toolbound._core.waiting import passing
 from toolbound._journal import turns
 from toolbound._journal.database import Execute
 from toolbound._journal.leases import Lease, Leases
@@ -28,7 +28,7 @@ def closing(end: Stored) -> Amendment:
 
     Without them that run could be resumed in place, which would change the history of the run that follows it.
     """
-    return Amendment.of(end, passing if end.state.ended.status == "waiting" else superseding)
+    return Amendment.of(end, overtaking if end.state.ended.status == "waiting" else superseding)
 
 
 def parent_from(end: Amendment | None) -> tuple[int | None, State | None]:
@@ -36,7 +36,7 @@ def parent_from(end: Amendment | None) -> tuple[int | None, State | None]:
     if end is None:
         return None, None
     summary, state, _ = end.run
-    return (summary.parent, state.place.parent) if state.ended.status == "waiting" else (summary.number, state)
+    return (summary.parent, state.position.parent) if state.ended.status == "waiting" else (summary.number, state)
 
 
 def take_turn(
@@ -59,6 +59,6 @@ def take_turn(
         execute("DELETE FROM queue WHERE ticket = ?", [lease.ticket])
 
 
-def has_base(entry: Started | Moved) -> int:
+def has_base(entry: Started | MovedToEnd) -> int:
     """The value of the `has_base` column, which tells a reader that it need not load the earlier runs."""
     return int(entry.footing.base is not None)

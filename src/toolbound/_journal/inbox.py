@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import NamedTuple
 
-from toolbound._core.letters import LateResult, Letter, first_id
+from toolbound._core.inbox import InboxItem, LateResult, first_id
 from toolbound._core.text import to_json
 from toolbound._core.values import Content
 from toolbound._journal import queued_runs
@@ -59,7 +59,7 @@ def find(execute: Execute, conversation: str, name: str) -> Posted | None:
     return Posted(name, *row) if row else None
 
 
-def unread(execute: Execute, conversation: int, before: int | None = None) -> list[Letter]:
+def unread(execute: Execute, conversation: int, before: int | None = None) -> list[InboxItem]:
     """The unread letters: late results first, then the messages that arrived `before` a queue number, in order."""
     query = (
         "SELECT number, body FROM inbox WHERE conversation = ? AND reader IS NULL AND arrived < ? "
@@ -68,11 +68,11 @@ def unread(execute: Execute, conversation: int, before: int | None = None) -> li
     return [_letter(*row) for row in execute(query, [conversation, before or 2**62]).fetchall()]
 
 
-def _letter(number: int, body: str) -> Letter:
+def _letter(number: int, body: str) -> InboxItem:
     data = json.loads(body)
     if "message" in data:
-        return Letter(number, message=data["message"])
-    return Letter(number, late=builder(LateResult)(data))
+        return InboxItem(number, message=data["message"])
+    return InboxItem(number, late=builder(LateResult)(data))
 
 
 def claim(execute: Execute, numbers: Iterable[int], run: int) -> bool:

@@ -44,7 +44,7 @@ class Lease:
     has_queued: bool = False
     arrived: int = 0
     run: int | None = None
-    has_letters: bool = False
+    has_unread: bool = False
     epoch: int = 0
     owner: str = ""
     cancelled: bool = False
@@ -114,8 +114,8 @@ class Leases:
         """Give the run to `lease`. The caller must have checked, in this transaction, that the run is free."""
         self._hold(execute, lease)
         query = f"SELECT epoch, cancel, {HAS_UNREAD} FROM runs WHERE number = ?"
-        epoch, cancel, has_letters = execute(query, [run]).fetchone()
-        lease.run, lease.epoch, lease.cancelled, lease.has_letters = run, epoch + 1, bool(cancel), bool(has_letters)
+        epoch, cancel, has_unread = execute(query, [run]).fetchone()
+        lease.run, lease.epoch, lease.cancelled, lease.has_unread = run, epoch + 1, bool(cancel), bool(has_unread)
         self._by_run[run] = lease
         # An earlier lease on this run may have the same epoch, if its transaction was rolled back. Detach it from the
         # run, so that its pending release does not release the new lease.

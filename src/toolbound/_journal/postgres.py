@@ -11,8 +11,8 @@ import time
 import uuid
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,9 +21,34 @@ from psycopg.conninfo import conninfo_to_dict
 
 from toolbound._core.errors import DefinitionError, JournalError
 from toolbound._journal.database import Database, Execute, Rows, Unreachable
-from toolbound._journal.postgres_pool import Connection, Connections
-from toolbound._journal.postgres_text import escape, unescape
+from toolbound._journal.postgres_pool import BoundedConnection, Connections
 from toolbound._journal.schema import FORMAT, migrate
+
+_NOT_PLAIN = re.compile("[^\x02-\x7f]")
+_ESCAPED = re.compile("\x01([0-9a-f]{6})")
+
+
+def escape(value: Any, codec: str) -> Any:
+    """Make any text fit a database whose encoding, such as LATIN1, lacks most characters.
+
+    A missing character is stored as U+0001 and six hex digits. Other characters are stored unchanged, as in format 1,
+    whose ids and JSON never held a control character. Each text has one stored form, so the database can compare texts.
+    """
+    return _NOT_PLAIN.sub(lambda found: _stored(found[0], codec), value) if isinstance(value, str) else value
+
+
+def unescape(value: Any) -> Any:
+    return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), value) if isinstance(value, str) else value
+
+
+@lru_cache(maxsize=10_000)
+def _stored(character: str, codec: str) -> str:
+    # Check the round trip, because some codecs encode a character and decode it as a different one.
+    with suppress(UnicodeError):
+        if character > "\x01" and character.encode(codec).decode(codec) == character:
+            return character
+    return f"\x01{ord(character):06x}"
+
 
 # How long a statement may take on a server that is alive. Those of a migration have no limit.
 STATEMENT_SECONDS = 30.0
@@ -66,7 +91,7 @@ def _in_dialect(query: str) -> bytes:
     )
 
 
-def _execute(connection: Connection, query: str, values: Sequence[Any]) -> Rows:
+def _execute(connection: BoundedConnection, query: str, values: Sequence[Any]) -> Rows:
     if (codec := connection.info.encoding) == "utf-8":
         return connection.execute(_in_dialect(query), values)
     cursor = connection.cursor(row_factory=lambda _: lambda row: tuple(map(unescape, row)))

@@ -31,7 +31,7 @@ class Silence(OperationalError):
     """The server did not answer in time."""
 
 
-class Connection(psycopg.Connection[Any]):
+class BoundedConnection(psycopg.Connection[Any]):
     """A connection that stops waiting for a silent server.
 
     After each `QUIET_SECONDS` of silence it calls `keeps_waiting` with the total seconds, to ask whether to go on.
@@ -76,7 +76,7 @@ class Connection(psycopg.Connection[Any]):
             return bool(selector.select(0))
 
 
-def _close_all(connections: list[Connection], pid: int) -> None:
+def _close_all(connections: list[BoundedConnection], pid: int) -> None:
     # In a forked child, leave the connections open. Closing them would end the parent's sessions.
     if pid == os.getpid():
         with suppress(IndexError):
@@ -90,14 +90,14 @@ class Connections:
     def __init__(self, settings: dict[str, Any], size: int) -> None:
         self._settings = {"connect_timeout": int(QUIET_SECONDS)} | settings
         self._slots = threading.Semaphore(size)
-        self._idle: list[Connection] = []
+        self._idle: list[BoundedConnection] = []
         self._encoding = "UTF8"
         self._has_connected = self._is_closed = False
         self._shunned = (0.0, "")
         weakref.finalize(self, _close_all, self._idle, os.getpid())
 
     @contextmanager
-    def transaction(self, begin: str, settings: str, patience: float) -> Iterator[Connection]:
+    def transaction(self, begin: str, settings: str, patience: float) -> Iterator[BoundedConnection]:
         """A transaction that commits on success. `settings` is a list of `set_config` calls.
 
         A statement may take up to `patience` seconds, as long as the server is seen to be working on it.
@@ -135,7 +135,7 @@ class Connections:
         finally:
             self._slots.release()
 
-    def _begin(self, statements: bytes) -> tuple[Connection, int]:
+    def _begin(self, statements: bytes) -> tuple[BoundedConnection, int]:
         try:
             return _begin_on(self._idle.pop(), statements)
         except (IndexError, OperationalError):
@@ -143,7 +143,7 @@ class Connections:
             self._drop_idle()
         return _begin_on(self._connect_through_restart(), statements)
 
-    def _put_back(self, connection: Connection) -> None:
+    def _put_back(self, connection: BoundedConnection) -> None:
         with suppress(psycopg.Error):
             connection.rollback()
         if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
@@ -153,7 +153,7 @@ class Connections:
         if self._is_closed:
             self._drop_idle()
 
-    def _connect_through_restart(self) -> Connection:
+    def _connect_through_restart(self) -> BoundedConnection:
         give_up = time.monotonic() + QUIET_SECONDS
         while True:
             try:
@@ -166,11 +166,11 @@ class Connections:
                     raise
             time.sleep(_RETRY_SECONDS)
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> BoundedConnection:
         """Connect in the database's own encoding, because PostgreSQL and Python do not always convert text alike."""
         encoding = self._encoding
         settings: dict[str, Any] = self._settings | {"client_encoding": encoding}
-        connection = Connection.connect(**settings, autocommit=True, prepare_threshold=None)
+        connection = BoundedConnection.connect(**settings, autocommit=True, prepare_threshold=None)
         own = connection.pgconn.parameter_status(b"server_encoding") or b"UTF8"
         self._encoding = "UTF8" if own.decode() in _HOLD_EVERYTHING else own.decode()
         if self._encoding != encoding:
@@ -189,7 +189,7 @@ class Connections:
         return False
 
 
-def _begin_on(connection: Connection, statements: bytes) -> tuple[Connection, int]:
+def _begin_on(connection: BoundedConnection, statements: bytes) -> tuple[BoundedConnection, int]:
     try:
         cursor = connection.execute(statements)
         cursor.nextset()

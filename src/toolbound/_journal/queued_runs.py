@@ -5,7 +5,7 @@ is replaced by one that goes on from the conversation's end.
 """
 
 from toolbound._core.errors import RunConflict
-from toolbound._core.identity import Identity
+from toolbound._core.values import Identity
 from toolbound._journal.database import Execute
 from toolbound._journal.reading import Summary, summaries
 

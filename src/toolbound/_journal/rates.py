@@ -4,9 +4,9 @@ Each use is a row until it leaves its time window. A caller's uses of one subjec
 reached if the Nth most recent use is still in the window, so one lookup is enough for any N.
 """
 
-from toolbound._core.identity import Identity
-from toolbound._core.rates import Charge
+from toolbound._core.recorder import Charge
 from toolbound._core.text import digest
+from toolbound._core.values import Identity
 from toolbound._journal.database import Database, Execute
 
 # Each new row takes up to this many expired ones away, so that they cannot pile up.

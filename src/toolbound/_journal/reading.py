@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from toolbound._core.entries import Started
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
-from toolbound._core.identity import Identity
-from toolbound._core.standing import Phase, Standing
-from toolbound._core.state import Place, State, fold
+from toolbound._core.phase import Phase, PhaseName
+from toolbound._core.state import Position, State, fold
 from toolbound._core.text import printable
-from toolbound._core.values import Reason
+from toolbound._core.values import Identity, Reason
 from toolbound._journal.database import Database, Execute, off_loop
 from toolbound._journal.records import Record, decode
 
@@ -40,7 +39,7 @@ class Summary(NamedTuple):
     id: str
     caller: str | None
     tenant: str | None
-    phase: Phase
+    status: PhaseName
     reason: Reason | None
     created: float
     updated: float
@@ -54,11 +53,11 @@ class Summary(NamedTuple):
     position: int
     expires: float | None
     unsettled: int
-    has_letters: int
+    has_unread: int
 
     @property
-    def standing(self) -> Standing:
-        return Standing(self.phase, self.reason)
+    def phase(self) -> Phase:
+        return Phase(self.status, self.reason)
 
     @property
     def identity(self) -> Identity:
@@ -104,7 +103,7 @@ class Selection:
         before: With `after`, a range of numbers. `since` and `until` are a range of the times at which runs began.
     """
 
-    phases: Sequence[Phase] = ()
+    phases: Sequence[PhaseName] = ()
     caller: str | None = None
     tenant: str | None = None
     conversation: str | None = None
@@ -166,11 +165,11 @@ async def decoding(size: int, decode: Callable[[], T]) -> T:
     return decode() if size <= _MOST_DECODED_IN_PLACE else await off_loop(None, decode)
 
 
-def folded(run_id: str, records: list[Record], place: Place) -> State:
+def folded(run_id: str, records: list[Record], position: Position) -> State:
     if not records or not isinstance(records[0].entry, Started):
         raise JournalError(f"The journal is corrupt: run {run_id} has lost its first entry.")
     try:
-        return fold([record.entry for record in records], place)
+        return fold([record.entry for record in records], position)
     except (ValueError, LookupError):
         raise JournalError(f"The journal is corrupt: the entries of run {run_id} are inconsistent.") from None
 
@@ -193,12 +192,12 @@ class _Fetched:
 class RunReader:
     """Loads runs, and caches the latest ancestor in each conversation, since a continued run never changes.
 
-    With the cache, the next turn reads two runs instead of the whole conversation. With `from_base`, even the first
-    read stops at the last compaction. That is enough to work on a run, but not to show or audit it.
+    With the cache, the next turn reads two runs instead of the whole conversation. With `from_checkpoint`, even the
+    first read stops at the last compaction. That is enough to work on a run, but not to show or audit it.
     """
 
-    def __init__(self, database: Database, *, from_base: bool = False) -> None:
-        self._database, self._from_base = database, from_base
+    def __init__(self, database: Database, *, from_checkpoint: bool = False) -> None:
+        self._database, self._from_checkpoint = database, from_checkpoint
         # The run's creation time is cached too, because a recreated database reuses run numbers.
         self._remembered: dict[int, tuple[float, State, int]] = {}
 
@@ -234,16 +233,16 @@ class RunReader:
         return fetched
 
     def _needs_parent(self, run: Summary) -> bool:
-        return run.parent is not None and not (self._from_base and run.has_base)
+        return run.parent is not None and not (self._from_checkpoint and run.has_base)
 
     def _fetch_line(self, execute: Execute, last: Summary, fetched: _Fetched) -> None:
         created, known, size = self._remembered.get(last.conversation_number, (0.0, None, 0))
-        stop = [known.place.number if known else 0, created]
+        stop = [known.position.number if known else 0, created]
         line = (
             "WITH RECURSIVE line AS (SELECT number, parent, created, has_base, position FROM runs WHERE number = ? "
             "UNION ALL SELECT p.number, p.parent, p.created, p.has_base, p.position "
             "FROM runs p JOIN line ON p.number = line.parent "
-            f"WHERE p.position < line.position {'AND line.has_base = 0' if self._from_base else ''} "
+            f"WHERE p.position < line.position {'AND line.has_base = 0' if self._from_checkpoint else ''} "
             "AND NOT (line.number = ? AND line.created = ?)) SELECT number FROM line"
         )
         for run in summaries(execute, f"r.number IN ({line})", [last.parent, *stop]):
@@ -266,7 +265,7 @@ class RunReader:
             if self._needs_parent(run) and parent is None:
                 raise JournalError(f"The journal is corrupt: run {run.id} continues a run that is lost.")
             records = decode(run.id, fetched.entries[number], parent.started if parent else None)
-            built[number] = Stored(run, folded(run.id, records, Place(run.conversation, number, parent)), records)
+            built[number] = Stored(run, folded(run.id, records, Position(run.conversation, number, parent)), records)
         # Cache only the parent. The wanted runs go to the application, which could modify their calls.
         if len(fetched.wanted) == 1 and (parent_of_wanted := built.get(fetched.wanted[0].parent or 0)):
             self._remember(parent_of_wanted, fetched.known_size + fetched.size)

@@ -7,12 +7,22 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from toolbound._core.conversation import Change, Conversation, Link, changes_from
-from toolbound._core.entries import CallFinished, Ended, Entry, HandedOut, Joined, Replied, Settled, Told, WriteStarted
+from toolbound._core.entries import (
+    CallFinished,
+    Ended,
+    Entry,
+    HandedOut,
+    Joined,
+    LateResultsRead,
+    Replied,
+    Settled,
+    WriteStarted,
+)
 from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.gate import Candidate, open_doubt
-from toolbound._core.letters import LateResult, Letter, late_result
-from toolbound._core.rates import Charge
-from toolbound._core.standing import Standing
+from toolbound._core.inbox import InboxItem, LateResult, late_result
+from toolbound._core.phase import Phase
+from toolbound._core.recorder import Charge
 from toolbound._core.state import State
 from toolbound._journal import inbox, marks, rates, turns
 from toolbound._journal.database import Database, Execute, Unreachable
@@ -46,10 +56,10 @@ class JournalRecorder:
     state: State
     worked: float
     is_durable: bool = True
-    has_letters: bool = False
+    has_unread: bool = False
 
     def __post_init__(self) -> None:
-        self.has_letters = self.lease.has_letters
+        self.has_unread = self.lease.has_unread
         self._charging = asyncio.Lock()
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
@@ -69,7 +79,7 @@ class JournalRecorder:
         # A moved run still answers its old request, so judge it by its old parent. What the user was told while it
         # waited does not count.
         if moved := self.state.first_move:
-            conversation.runs[self.state.place.number] = Link(moved.left)
+            conversation.runs[self.state.position.number] = Link(moved.left)
         return conversation
 
     async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
@@ -80,19 +90,19 @@ class JournalRecorder:
     async def give_back(self, charge: Charge) -> None:
         await self._through_outage(lambda: rates.give_back(self.database, charge))
 
-    async def letters(self) -> list[Letter]:
-        def read() -> list[Letter]:
+    async def letters(self) -> list[InboxItem]:
+        def read() -> list[InboxItem]:
             with self.database.transaction(write=False) as execute:
                 return self._letters(execute)
 
         return await self._through_outage(read)
 
-    def _letters(self, execute: Execute) -> list[Letter]:
+    def _letters(self, execute: Execute) -> list[InboxItem]:
         """The unread letters for this run. A user's message goes only to the conversation's last run."""
         letters = inbox.unread(execute, self.conversation_number)
         if any(letter.message for letter in letters):
-            (end,) = turns.end_of(execute, self.state.place.conversation)
-            return [letter for letter in letters if letter.late or end.number == self.state.place.number]
+            (end,) = turns.end_of(execute, self.state.position.conversation)
+            return [letter for letter in letters if letter.late or end.number == self.state.position.number]
         return letters
 
     async def append(
@@ -115,7 +125,7 @@ class JournalRecorder:
         # On a retry the entry may already be stored: a connection can break after the commit but before its
         # confirmation.
         stored = (is_retry and self._is_there(append)) or self._commit(append)
-        self.has_letters |= append.late is not None
+        self.has_unread |= append.late is not None
         if stored and isinstance(append.entry, Ended):
             self.leases.drop(self.lease)
         return stored
@@ -129,13 +139,15 @@ class JournalRecorder:
         return bool(row and row[0] == append.body)
 
     def _commit(self, append: _Append) -> bool:
-        state, number = self.state, self.state.place.number
+        state, number = self.state, self.state.position.number
         run, entry = state.opened(append.entry)
         # Replies and the results of reads are not flushed. If a power cut loses one, we can simply get it again.
         can_be_got_again = isinstance(entry, Replied) or (
             isinstance(entry, CallFinished) and entry.call_id not in run.calls.writes
         )
-        read = entry.letters if isinstance(entry, Told) else [entry.letter] if isinstance(entry, Joined) else []
+        read = (
+            entry.letters if isinstance(entry, LateResultsRead) else [entry.letter] if isinstance(entry, Joined) else []
+        )
         with self.database.transaction(write=True, flush=not can_be_got_again) as execute:
             if append.changes or append.late or append.unless_joined or read:
                 lock_conversation(execute, self.database, self.conversation_number)
@@ -153,14 +165,14 @@ class JournalRecorder:
             marks.apply(execute, self.conversation_number, number, append.changes, self.leases.is_held)
             inbox.post_late(execute, self.conversation_number, filter(None, [append.late]))
             if isinstance(entry, Ended) and run is state:
-                sum_up(execute, state, Standing(entry.status, entry.reason), append.worked)
+                sum_up(execute, state, Phase(entry.status, entry.reason), append.worked)
             elif isinstance(entry, Settled) or (isinstance(entry, CallFinished) and entry.outcome == "unknown"):
                 unsettled = len(state.unsettled) + (-1 if isinstance(entry, Settled) else 1)
                 execute("UPDATE runs SET unsettled = ? WHERE number = ?", [unsettled, number])
         return True
 
     def _has_message(self, execute: Execute) -> bool:
-        return self.has_letters and any(letter.message for letter in self._letters(execute))
+        return self.has_unread and any(letter.message for letter in self._letters(execute))
 
     def _check_lease(self, execute: Execute) -> None:
         query = f"SELECT epoch, cancel, {inbox.HAS_UNREAD} FROM runs WHERE number = ?{self.database.lock_row}"
@@ -168,7 +180,7 @@ class JournalRecorder:
             raise RunNotFound(f"Run {self.state.id} was erased from the journal while it was running.")
         if row[0] != self.lease.epoch:
             raise RunConflict(f"Run {self.state.id} was taken over by another process.")
-        self.lease.cancelled, self.has_letters = bool(row[1]), bool(row[2])
+        self.lease.cancelled, self.has_unread = bool(row[1]), bool(row[2])
 
     async def _through_outage(self, attempt: Callable[[], T], again: Callable[[], T] | None = None) -> T:
         """Run `attempt`, and retry (with `again`, if given) while the database is down, for up to `OUTAGE_SECONDS`.

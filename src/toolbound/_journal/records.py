@@ -32,9 +32,9 @@ _KINDS: dict[str, type] = {
     "adjusted": entries.Adjusted,
     "rewritten": entries.Rewritten,
     "joined": entries.Joined,
-    "told": entries.Told,
-    "passed": entries.Passed,
-    "moved": entries.Moved,
+    "told": entries.LateResultsRead,
+    "passed": entries.Overtaken,
+    "moved": entries.MovedToEnd,
     "handed_out": entries.HandedOut,
     "settled": entries.Settled,
     "undone": entries.Undone,
@@ -80,7 +80,7 @@ def settings_for(entry: Entry, state: State) -> Started | None:
     """The `Started` entry whose settings this entry may omit: the parent's for a start, otherwise the run's own."""
     if not isinstance(entry, Started):
         return state.started
-    return state.place.parent.started if state.place.parent else None
+    return state.position.parent.started if state.position.parent else None
 
 
 def encode(record: Record, settings: Started | None) -> str:

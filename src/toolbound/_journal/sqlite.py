@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from toolbound._core.errors import JournalError
-from toolbound._journal import file_locks
+from toolbound._journal import sqlite_locks
 from toolbound._journal.database import Database, Execute
-from toolbound._journal.life import SignOfLife, shows_life
 from toolbound._journal.schema import APPLICATION_ID, FORMAT, label_file, migrate
+from toolbound._journal.sqlite_locks import OwnerLock, is_locked
 
 T = TypeVar("T")
 BUSY_SECONDS = 10.0
@@ -46,10 +46,10 @@ class Sqlite(Database):
         self._flushing = True
         self._connection: sqlite3.Connection | None = None
         self._log: os.stat_result | None = None
-        self._life: tuple[str, SignOfLife] | None = None
-        self._pin = file_locks.Pin()
-        weakref.finalize(self, self._pin.release)
-        file_locks.prepare_for_forks()
+        self._life: tuple[str, OwnerLock] | None = None
+        self._wal_lock = sqlite_locks.WalLock()
+        weakref.finalize(self, self._wal_lock.release)
+        sqlite_locks.prepare_for_forks()
         super().__init__()
 
     @contextmanager
@@ -80,7 +80,7 @@ class Sqlite(Database):
     def _begin_writing(self, connection: sqlite3.Connection) -> ExitStack:
         """Begin a write transaction. It ends when the returned stack is closed."""
         with ExitStack() as stack:
-            stack.enter_context(self._pin.writing())
+            stack.enter_context(self._wal_lock.writing())
             connection.execute("BEGIN IMMEDIATE")
             stack.enter_context(connection)
             return stack.pop_all()
@@ -119,7 +119,7 @@ class Sqlite(Database):
                 now = time.monotonic()
                 if now - looked > BUSY_SECONDS / 10:
                     looked = now
-                    excused = now if any(map(shows_life, self._signs_of_upkeep())) else excused
+                    excused = now if any(map(is_locked, self._signs_of_upkeep())) else excused
                 if now - excused > BUSY_SECONDS or now - began > _UPKEEP_SECONDS:
                     raise
                 time.sleep(min(0.001 + (now - began) / 10, 0.02))
@@ -127,16 +127,16 @@ class Sqlite(Database):
     def _signs_of_upkeep(self) -> list[Path]:
         return [path for path in self._path.parent.iterdir() if path.name.startswith(f"{self._path.name}-upkeep-")]
 
-    def _announce_upkeep(self) -> closing[SignOfLife]:
+    def _announce_upkeep(self) -> closing[OwnerLock]:
         """Tell waiting processes that slow maintenance is under way.
 
         Call this only while holding the write lock. Otherwise two waiting processes could each keep waiting for the
         other.
         """
         for path in self._signs_of_upkeep():
-            if not shows_life(path):
+            if not is_locked(path):
                 path.unlink(missing_ok=True)
-        return closing(SignOfLife(Path(f"{self._path}-upkeep-{uuid.uuid4().hex}")))
+        return closing(OwnerLock(Path(f"{self._path}-upkeep-{uuid.uuid4().hex}")))
 
     # Opening
 
@@ -172,7 +172,7 @@ class Sqlite(Database):
         if connection.execute(f"PRAGMA journal_mode{' = WAL' * can_write}").fetchone() == ("wal",):
             # Reading is what opens the log.
             connection.execute("PRAGMA user_version").fetchall()
-            self._pin.hold(self._path)
+            self._wal_lock.hold(self._path)
             self._log = Path(f"{self._path}-wal").stat()
         return found
 
@@ -215,10 +215,10 @@ class Sqlite(Database):
                 self._connection = None
 
     def _close(self, connection: sqlite3.Connection) -> None:
-        self._pin.release()
+        self._wal_lock.release()
         connection.close()
         self._log = None
-        file_locks.close_unused()
+        sqlite_locks.close_unused()
 
     # The file as a whole
 
@@ -288,13 +288,13 @@ class Sqlite(Database):
     def owner(self, execute: Execute) -> str:
         if self._life is None:
             owner = uuid.uuid4().hex
-            self._life = owner, SignOfLife(self._life_path(owner))
+            self._life = owner, OwnerLock(self._life_path(owner))
         return self._life[0]
 
     def is_alive(self, execute: Execute, owner: str) -> bool:
         if not owner.isalnum() or (self._life and self._life[0] == owner):
             return False
-        if shows_life(self._life_path(owner)):
+        if is_locked(self._life_path(owner)):
             return True
         self._life_path(owner).unlink(missing_ok=True)
         return False

@@ -10,7 +10,7 @@ from types import EllipsisType
 from typing import Any, Literal, TypeAlias
 
 from toolbound._core import money
-from toolbound._core.standing import Standing
+from toolbound._core.phase import Phase
 from toolbound._core.tally import Tallies, Tally
 from toolbound._core.values import Json, Usage
 from toolbound._journal.database import Database, Execute
@@ -96,7 +96,7 @@ def figures(by: By, rows: Sequence[Any]) -> list[Json]:
     """One JSON object for each group, in the order of their names."""
     groups: dict[tuple[Any, Any], _Group] = defaultdict(_Group)
     for key, tenant, phase, reason, runs, tallied, priced, times, *sums in rows:
-        group, status = groups[tenant, key], Standing(phase).status
+        group, status = groups[tenant, key], Phase(phase).status
         group.endings[reason or status] += runs
         group.counts.update({name: int(found or 0) for name, found in zip(_COUNTS, sums, strict=True)})
         # A finished or waiting run lacks tallies only if it was already damaged when the journal was upgraded.

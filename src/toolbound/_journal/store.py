@@ -12,21 +12,19 @@ from functools import partial
 from pathlib import Path
 from typing import cast
 
+from toolbound._core.decisions import decision_on, expiring, response_to, settling, settling_itself
 from toolbound._core.entries import Entry, Settled
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
-from toolbound._core.identity import Identity
-from toolbound._core.rates import Charge
-from toolbound._core.recorder import Recorder
-from toolbound._core.state import Place, State
+from toolbound._core.recorder import Charge, Recorder
+from toolbound._core.state import Position, State
 from toolbound._core.steps import cancelling, reviving, setting_aside
 from toolbound._core.text import printable, random_id
-from toolbound._core.values import Content, Json
-from toolbound._core.waiting import decision_on, expiring, response_to, settling, settling_itself
-from toolbound._journal import backup, erasing, queued_runs, rates, reading, stats, turns
-from toolbound._journal.creation import Created, Creator, RunRequest
+from toolbound._core.values import Content, Identity, Json
+from toolbound._journal import backup, queued_runs, rates, reading, stats, turns, upkeep
+from toolbound._journal.broadcast import Broadcast
+from toolbound._journal.creation import Created, Creator, Submission
 from toolbound._journal.database import Database, Execute, off_loop
 from toolbound._journal.leases import Leases, RunHeld
-from toolbound._journal.news import Wire
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
 from toolbound._journal.records import decode, prompt_in
@@ -58,13 +56,13 @@ class Store:
         self.database = database
         self._leases = Leases(database)
         self._reader = RunReader(database)
-        self._workers_reader = RunReader(database, from_base=True)
+        self._workers_reader = RunReader(database, from_checkpoint=True)
         self._creator = Creator(database, self._leases, self._workers_reader)
         self._taker = Taker(database, self._leases, self._workers_reader)
 
-    def wire(self) -> Wire:
+    def broadcast(self) -> Broadcast:
         """A way to tell the journal's other processes what is not in any entry."""
-        return Wire(self.database, random_id("process"))
+        return Broadcast(self.database, random_id("process"))
 
     def close(self) -> None:
         """Close the connections. This blocks, and the next use connects again."""
@@ -85,12 +83,12 @@ class Store:
 
     async def completed(self, state: State) -> State:
         """Load the ancestors of a run that was loaded from a base. If they cannot be read, return the run unchanged."""
-        first = state.line()[0]
-        if first.footing.base:
+        first = state.ancestry()[0]
+        if first.inherited.base:
             with suppress(RunNotFound, JournalError):
                 stored = await self.get(first.id)
-                if stored.place.number == first.place.number and stored.place.parent:
-                    return state.preceded_by(stored.place.parent)
+                if stored.position.number == first.position.number and stored.position.parent:
+                    return state.preceded_by(stored.position.parent)
         return state
 
     async def extended(self, run: Stored) -> Stored:
@@ -201,7 +199,7 @@ class Store:
     # Working on a run
 
     @asynccontextmanager
-    async def start(self, new: RunRequest, resumer: Resumer) -> AsyncIterator[Recorder]:
+    async def start(self, new: Submission, resumer: Resumer) -> AsyncIterator[Recorder]:
         """Store a run, and hold its lease for the block.
 
         If the request was made before, resume the run that it started. If another run has read its message, wait until
@@ -225,7 +223,7 @@ class Store:
                 assert new.named_id
                 yield await self._taker.take_up(new.named_id, resumer, lease)
 
-    async def submit(self, new: RunRequest) -> tuple[State, bool]:
+    async def submit(self, new: Submission) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new.
 
         For a joined message, the state is that of the run that will read it.
@@ -233,7 +231,7 @@ class Store:
         run, is_new = await self._creator.submit(new)
         return await self.get(run) if isinstance(run, str) else run, is_new
 
-    async def start_queued(self, new: RunRequest, queued: Stored) -> bool:
+    async def start_queued(self, new: Submission, queued: Stored) -> bool:
         """Start a queued run at the end of its conversation, if its turn has come."""
         return await self._creator.start_queued(new, queued)
 
@@ -276,7 +274,7 @@ class Store:
         entries = partial(settling, call_id=call_id, happened=happened, by=by, result=result)
         return await self._amend(run_id, entries, number)
 
-    async def settle_own(self, run: Place, run_id: str, entry: Settled) -> Settled:
+    async def settle_own(self, run: Position, run_id: str, entry: Settled) -> Settled:
         """Record the result of a write that finished after its run was released, and return the stored entry.
 
         The run's number is checked too, because the id may belong to another run by now.
@@ -349,16 +347,16 @@ class Store:
     async def prune(self, before: float, *, dry_run: bool = False) -> int:
         """Delete the conversations in which every run ended before a time, and count their runs."""
         if dry_run:
-            return await self.database.read(erasing.count_old_runs, before)
-        return await off_loop(None, erasing.prune, self.database, before)
+            return await self.database.read(upkeep.count_old_runs, before)
+        return await off_loop(None, upkeep.prune, self.database, before)
 
     async def forget(self, *, conversation: str | None = None, caller: Identity | None = None) -> int:
         """Erase a conversation, or all those of a caller, and count their runs."""
         try:
             if caller is None and isinstance(conversation, str):
-                return await off_loop(None, erasing.forget_conversation, self.database, conversation)
+                return await off_loop(None, upkeep.forget_conversation, self.database, conversation)
             if caller is not None and conversation is None:
-                return await off_loop(None, erasing.forget_caller, self.database, caller)
+                return await off_loop(None, upkeep.forget_caller, self.database, caller)
             raise DefinitionError("Say what to forget: the id of either a conversation or a caller.")
         finally:
             self._forget_readings()
@@ -366,7 +364,7 @@ class Store:
     async def delete(self, conversation: str) -> int:
         """Like `forget`, but cheap enough for any caller: it skips the SQLite rewrite, which would block every run."""
         try:
-            return await off_loop(None, erasing.delete_conversation, self.database, conversation)
+            return await off_loop(None, upkeep.delete_conversation, self.database, conversation)
         finally:
             self._forget_readings()
 

@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from toolbound._core.entries import Entry, Moved, Resumed
+from toolbound._core.entries import Entry, MovedToEnd, Resumed
 from toolbound._core.errors import RunConflict
-from toolbound._core.letters import lacking_from
+from toolbound._core.inbox import lacking_from
 from toolbound._core.recorder import Recorder
 from toolbound._core.state import State, fold
 from toolbound._journal import ends, inbox, turns
@@ -20,7 +20,7 @@ from toolbound._journal.records import encode
 from toolbound._journal.turns import WaitBehind
 from toolbound._journal.writing import Amendment, Stale, lock_conversation, read_free
 
-Moving = Callable[[State, State], Moved]
+Moving = Callable[[State, State], MovedToEnd]
 
 
 class Resumer(NamedTuple):
@@ -71,11 +71,11 @@ class Taker:
         while True:
             run = await read_free(self._reader, self._leases, run_id)
             # A queued run has no history to resume from, even if a failure has stopped it in the queue.
-            if run.state.started.is_queued and run.state.standing.can_go_on:
+            if run.state.started.is_queued and run.state.phase.can_go_on:
                 raise RunConflict(f"Run {run_id} is queued in its conversation. The service starts it in its turn.")
             with suppress(Stale):
                 amendment = Amendment.of(run, partial(entries, run))
-                if run.state.is_passed and run.state.ended.status == "running":
+                if run.state.is_overtaken and run.state.ended.status == "running":
                     if await self._wait_to_move(run, lease, resumer.wait_behind):
                         continue
                     run = await self._move(amendment, resumer.moving, lease)
@@ -122,4 +122,4 @@ class Taker:
             self._leases.take(execute, lease, summary.number)
 
         await self._leases.acquire(store)
-        return Stored(summary, fold(state.entries, state.place._replace(parent=parent)), records)
+        return Stored(summary, fold(state.entries, state.position._replace(parent=parent)), records)

@@ -4,8 +4,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 from toolbound._core.errors import RunConflict, RunNotFound
-from toolbound._core.identity import Identity
 from toolbound._core.text import printable
+from toolbound._core.values import Identity
 from toolbound._journal import queued_runs
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.leases import Lease, Leases

@@ -9,7 +9,7 @@ from toolbound._core.blocks import as_blocks
 from toolbound._core.conversation import Change, changes_from
 from toolbound._core.entries import Adjusted, Entry, Started
 from toolbound._core.errors import JournalError
-from toolbound._core.state import Place, State
+from toolbound._core.state import Position, State
 from toolbound._core.tally import tally
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
@@ -40,16 +40,16 @@ def gather_conversations(execute: Execute) -> None:
             before = runs.get(after)
             # A run can be a parent only if it can no longer change, because its child points into its messages.
             parent = before.state if before and not before.state.ended.is_resumable else None
-            if converted := _convert(execute, run_id, Place(name, number, parent), before.until if before else 0.0):
+            if converted := _convert(execute, run_id, Position(name, number, parent), before.until if before else 0.0):
                 runs[number] = converted
-            link = parent.place.number if parent and converted else None
+            link = parent.position.number if parent and converted else None
             execute(
                 "UPDATE runs SET conversation = ?, parent = ?, position = number, unsettled = ? WHERE number = ?",
                 [conversation, link, len(converted.state.calls.unsettled) if converted else 0, number],
             )
         # Apply the changes of all branches in time order, because an approval clears only the doubts that came before
         # it.
-        changes = [(at, run.state.place.number, change) for run in runs.values() for at, change in run.changes]
+        changes = [(at, run.state.position.number, change) for run in runs.values() for at, change in run.changes]
         for _, number, change in sorted(changes, key=lambda each: each[0]):
             marks.apply(execute, conversation, number, [change], is_held=lambda *_: True)
 
@@ -81,16 +81,16 @@ def _origin(execute: Execute, number: int, run_id: str) -> tuple[str | None, str
     return None, ""
 
 
-def _convert(execute: Execute, run_id: str, place: Place, since: float) -> _Converted | None:
+def _convert(execute: Execute, run_id: str, position: Position, since: float) -> _Converted | None:
     """Rewrite the entries that hold a copy of the history. `since` is when the run before it ended."""
-    rows = entry_rows(execute, place.number)
+    rows = entry_rows(execute, position.number)
     try:
         records = decode(run_id, rows, None)
-        if records and isinstance(started := records[0].entry, Started) and place.parent:
+        if records and isinstance(started := records[0].entry, Started) and position.parent:
             whole = [message for message in started.messages if isinstance(message, dict)]
-            parts = as_opening(whole, place.parent.messages())
+            parts = as_opening(whole, position.parent.messages())
             records[0] = replace(records[0], entry=replace(started, messages=parts))
-        state = folded(run_id, records, place)
+        state = folded(run_id, records, position)
     except JournalError:
         # Leave a damaged run as it is, so that the other runs can still be upgraded.
         return None
@@ -102,8 +102,8 @@ def _convert(execute: Execute, run_id: str, place: Place, since: float) -> _Conv
         changes += [(since, change) for change in changes_from(before, entry)]
         if _held_history(entry):
             body = encode(record, settings_for(entry, state))
-            execute("UPDATE entries SET body = ? WHERE run = ? AND seq = ?", [body, place.number, seq])
-    stats.keep(execute, place.number, tally(state, records[-1].worked))
+            execute("UPDATE entries SET body = ? WHERE run = ? AND seq = ?", [body, position.number, seq])
+    stats.keep(execute, position.number, tally(state, records[-1].worked))
     return _Converted(state, changes, since)
 
 

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from toolbound._core.conversation import Change, changes_from
+from toolbound._core.decisions import expiring
 from toolbound._core.entries import Entry
-from toolbound._core.letters import LateResult, late_result
-from toolbound._core.standing import Standing
+from toolbound._core.inbox import LateResult, late_result
+from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.tally import tally
-from toolbound._core.waiting import expiring
 from toolbound._journal import inbox, marks, queued_runs, reading, stats
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.leases import Leases
@@ -33,16 +33,16 @@ def insert(execute: Execute, run: int, first: int, bodies: Iterable[str]) -> Non
         execute("INSERT INTO entries (run, seq, body) VALUES (?, ?, ?)", [run, seq, body])
 
 
-def sum_up(execute: Execute, state: State, standing: Standing, worked: float) -> None:
+def sum_up(execute: Execute, state: State, phase: Phase, worked: float) -> None:
     """Update a run's row and tallies, and clear its owner. A cancel request is kept while the run can still go on."""
-    expires = state.expires if standing.phase in ("waiting", "decided") else None
+    expires = state.expires if phase.name in ("waiting", "decided") else None
     counts = state.replies.rounds, state.usage.total_tokens, expires, len(state.unsettled)
     execute(
         "UPDATE runs SET status = ?, reason = ?, updated = ?, rounds = ?, tokens = ?, expires = ?, unsettled = ?, "
         "owner = NULL, epoch = epoch + 1, cancel = cancel * ? WHERE number = ?",
-        [*standing, time.time(), *counts, int(standing.can_go_on), state.place.number],
+        [*phase, time.time(), *counts, int(phase.can_go_on), state.position.number],
     )
-    stats.keep(execute, state.place.number, tally(state, worked))
+    stats.keep(execute, state.position.number, tally(state, worked))
 
 
 async def read_free(reader: RunReader, leases: Leases, run_id: str) -> Stored:
@@ -96,6 +96,6 @@ class Amendment:
             insert(execute, summary.number, len(records), self.bodies)
             marks.apply(execute, summary.conversation_number, summary.number, self.changes, leases.is_held)
             inbox.post_late(execute, summary.conversation_number, self.late)
-            if summary.phase == "queued" and state.standing.phase != "queued":
+            if summary.phase.name == "queued" and state.phase.name != "queued":
                 queued_runs.withdraw(execute, summary)
-            sum_up(execute, state, state.standing, records[-1].worked)
+            sum_up(execute, state, state.phase, records[-1].worked)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from toolbound._model.reading import Reader
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._threads import Threads
 from toolbound._version import VERSION
 
@@ -52,7 +52,7 @@ class Client(Protocol):
     def secrets(self) -> list[str]:
         """Its credentials, which a server may quote in an error."""
 
-    async def post(self, request: Request, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
+    async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
         """Send the request once, and give the response to the reader. Raises the exceptions of `errors.py`."""
 
     async def close(self) -> None: ...

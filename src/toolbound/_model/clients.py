@@ -7,7 +7,7 @@ from typing import Any
 
 from toolbound._core.errors import DefinitionError
 from toolbound._model.client import Client
-from toolbound._model.environment import Plain, plain_settings
+from toolbound._model.environment import DirectSettings, direct_settings
 
 
 def is_async(client: Any) -> bool:
@@ -32,12 +32,12 @@ def make_client(*, asynchronous: bool, direct: bool = False, **options: Any) -> 
 
 def from_environment(base_url: str | None = None) -> Any:
     """The settings for a direct client if it supports everything in the environment, or else an SDK client."""
-    return plain_settings(base_url) or make_client(asynchronous=True, base_url=base_url)
+    return direct_settings(base_url) or make_client(asynchronous=True, base_url=base_url)
 
 
 def as_client(given: Any) -> Client:
     """Wrap an SDK client or a direct client's settings. Both modules are slow to import, so we import one here."""
-    if isinstance(given, Plain):
+    if isinstance(given, DirectSettings):
         from toolbound._model.direct import DirectClient
 
         return DirectClient(given)
@@ -51,7 +51,7 @@ class Clients:
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        self._is_theirs = given is not None and not isinstance(given, Plain)
+        self._is_theirs = given is not None and not isinstance(given, DirectSettings)
         self._pid = os.getpid()
         self._lock = threading.Lock()
         # Connections belong to the event loop that opened them.

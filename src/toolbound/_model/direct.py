@@ -17,10 +17,10 @@ from yarl import URL
 
 from toolbound._core.errors import DefinitionError
 from toolbound._model.client import PATH, USER_AGENT, Endpoint
-from toolbound._model.environment import Plain
+from toolbound._model.environment import DirectSettings
 from toolbound._model.errors import Disconnected
 from toolbound._model.reading import Reader
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._threads import Threads
 
 # These are the SDK's values.
@@ -35,7 +35,7 @@ _LARGEST_AT_ONCE = 2**20
 class DirectClient:
     """A client that uses aiohttp. It may be used only on the event loop where it was made."""
 
-    def __init__(self, settings: Plain) -> None:
+    def __init__(self, settings: DirectSettings) -> None:
         base = URL(settings.base_url)
         self._url, self._proxies = URL(settings.base_url.rstrip("/") + PATH), settings.proxies
         self.endpoint = Endpoint(host=base.host or "", port=base.port or 0, base_path=base.path)
@@ -69,7 +69,7 @@ class DirectClient:
         # The application's own exit handlers may still use the agent.
         weakref.finalize(self, _abandon, connector, asyncio.get_running_loop(), os.getpid()).atexit = False
 
-    async def post(self, request: Request, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
+    async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
         try:
             async with await self._follow(request.as_bytes(), {**self._headers, **headers}) as response:
                 reader.begin(response.status, response.headers)

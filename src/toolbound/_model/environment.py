@@ -33,7 +33,7 @@ class Proxies:
 
 
 @dataclass(frozen=True)
-class Plain:
+class DirectSettings:
     """The settings of a direct client."""
 
     base_url: str
@@ -41,7 +41,7 @@ class Plain:
     proxies: Proxies = field(default_factory=Proxies)
 
 
-def plain_settings(base_url: str | None = None) -> Plain | None:
+def direct_settings(base_url: str | None = None) -> DirectSettings | None:
     if not all(_UNDERSTOOD.fullmatch(name) for name in os.environ if name.startswith("ANTHROPIC_")):
         return None
     # Given both, the SDK warns that the token is not used.
@@ -49,7 +49,7 @@ def plain_settings(base_url: str | None = None) -> Plain | None:
     url = _BASE_URL.fullmatch(base_url or os.environ.get("ANTHROPIC_BASE_URL", "https://api.anthropic.com"))
     if len(keys) != 1 or not _KEY.fullmatch(keys[0]) or not url or int(url["port"] or 0) > 65535:
         return None
-    return Plain(url[0], keys[0], proxies) if (proxies := _plain_proxies()) else None
+    return DirectSettings(url[0], keys[0], proxies) if (proxies := _plain_proxies()) else None
 
 
 def _plain_proxies() -> Proxies | None:

@@ -1,6 +1,5 @@
 """What a failed request means: whether to try again, when, and whether the request itself must change."""
 
-import random
 import re
 import time
 from collections.abc import Mapping
@@ -8,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 
+from toolbound._clock import backoff
 from toolbound._core.entries import Adjustment
 from toolbound._core.values import Failure
 
 _FIRST_BACKOFF_SECONDS = 0.5
-_LONGEST_BACKOFF_SECONDS = 8.0
 _ABOUT_CACHING = re.compile(r"cache.control|prompt.cach|support\w* caching", re.IGNORECASE)
 _NO_SUCH_THING = r"(not permitted|not support|not allow|unsupported|unknown|unrecogni[sz]ed|unexpected|不支持)"
 # These 400s have no error code of their own, so we recognize them by the field that they name.
@@ -52,8 +51,7 @@ class RequestFailure:
     renews_token: bool = False
 
     def delay(self, attempts: int) -> float:
-        backoff = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_SECONDS)
-        return self.wait if self.wait is not None else backoff * random.uniform(0.75, 1)
+        return backoff(attempts, _FIRST_BACKOFF_SECONDS) if self.wait is None else self.wait
 
     def rejects(self, what: Adjustment) -> bool:
         if what in ("cache", "markers"):

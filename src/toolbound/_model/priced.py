@@ -2,7 +2,7 @@
 
 from toolbound._model.assembly import Emit
 from toolbound._model.failures import RequestFailure
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._model.transport import Response, Transport
 from toolbound._pricing import catalog
 from toolbound._pricing.bill import read_bill
@@ -18,7 +18,7 @@ class PricedTransport:
         self.max_retries = transport.max_retries
         self._is_regional = is_regional
 
-    async def send(self, request: Request, emit: Emit | None) -> Response | RequestFailure:
+    async def send(self, request: ModelRequest, emit: Emit | None) -> Response | RequestFailure:
         response = await self._transport.send(request, emit)
         if not isinstance(response, Response) or not (bill := read_bill(request.as_dict(), response.message)):
             return response

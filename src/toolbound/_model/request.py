@@ -16,17 +16,17 @@ _MARKER = {"type": "ephemeral"}
 _MOST_TOKENS_UNSTREAMED = 21_333
 
 
-class Request:
+class ModelRequest:
     """The request of a run, reused for every round. `prepare` updates it from the run's state."""
 
     def __init__(self, fixed: Json, state: State, *, cache: bool, stream: bool) -> None:
         self.stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
         self._fixed = fixed | {"stream": True} if self.stream else dict(fixed)
         self._container = self._fixed.pop("container", None)
-        if state.terms.system:
-            self._fixed["system"] = state.terms.system
+        if state.settings.system:
+            self._fixed["system"] = state.settings.system
         self.markers_in_history = _markers(state.messages())
-        theirs = _markers([self._fixed.get("tools"), state.terms.system]) + self.markers_in_history
+        theirs = _markers([self._fixed.get("tools"), state.settings.system]) + self.markers_in_history
         self._cache = cache and "cache_control" not in fixed and theirs < MAX_MARKERS
         self._head = b""
         self._encoded: list[tuple[Json, bytes]] = []
@@ -42,10 +42,10 @@ class Request:
             self.varying["container"] = self._container | {"id": state.replies.container}
         elif state.replies.container or self._container:
             self.varying["container"] = state.replies.container or self._container
-        if "markers" in state.terms.adjustments:
+        if "markers" in state.settings.adjustments:
             self._remove_markers()
         elif self._cache and not _markers(messages[-1]):
-            self._add_marker(at_top="cache" not in state.terms.adjustments)
+            self._add_marker(at_top="cache" not in state.settings.adjustments)
 
     def _add_marker(self, *, at_top: bool) -> None:
         last = self._messages[-1]

@@ -13,7 +13,7 @@ from toolbound._core.text import text_of, whole_characters
 from toolbound._core.values import Failure, Json, read_usage
 from toolbound._model.assembly import Emit
 from toolbound._model.failures import RequestFailure
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._model.transport import Response, Transport
 from toolbound.history._repairs.reply import mend_reply
 
@@ -33,7 +33,7 @@ class Model:
         self._call_ids = call_ids
         call_ids.update(block["id"] for block in blocks_in(state.messages()) if block["type"] == "tool_use")
 
-    async def ask(self, request: Request, emit: Emit | None = None) -> Replied | Adjusted | Failure | Interruption:
+    async def ask(self, request: ModelRequest, emit: Emit | None = None) -> Replied | Adjusted | Failure | Interruption:
         """Get a reply. Otherwise returns an adjustment that the request needs, or the reason why there is no reply."""
         clock = self._clock
         began, attempts = time.monotonic(), 0
@@ -57,7 +57,7 @@ class Model:
             if interruption := clock.interruption:
                 return interruption
 
-    def _adjustment(self, problem: RequestFailure, request: Request) -> Adjusted | None:
+    def _adjustment(self, problem: RequestFailure, request: ModelRequest) -> Adjusted | None:
         """An adjustment that avoids this rejection, if any. Each removes its own cause, so none can repeat."""
         state, sent = self._state, request.varying
         helps: dict[Adjustment, Callable[[], object]] = {
@@ -88,7 +88,7 @@ class Model:
             return RequestFailure(Failure(_OVERFLOW, "The prompt is too long.", 400, response.request_id), retry=False)
         self._call_ids.update(block["id"] for block in content if block["type"] == "tool_use")
         has_calls = any(block["type"] == "tool_use" for block in content)
-        unsigned = [] if "unsigned" in self._state.terms.adjustments else list(filter(is_unsigned, content))
+        unsigned = [] if "unsigned" in self._state.settings.adjustments else list(filter(is_unsigned, content))
         details = _fields(message.get("stop_details"))
         detail = ": ".join(str(details[key]) for key in ("category", "explanation") if details.get(key))
         container = _fields(message.get("container")).get("id")
@@ -97,7 +97,7 @@ class Model:
             stop_reason=None if stop_reason is None else whole_characters(str(stop_reason)),
             content=[block for block in content if block not in unsigned],
             unsigned=unsigned,
-            call_as_text=not has_calls and writes_call_as_text(text_of(content), self._state.terms.policy.tools),
+            call_as_text=not has_calls and writes_call_as_text(text_of(content), self._state.settings.policy.tools),
             usage=read_usage(usage),
             cost=response.cost,
             size=_size(usage, content),

@@ -15,7 +15,7 @@ from toolbound._model.assembly import BrokenReply
 from toolbound._model.client import PATH, USER_AGENT, Endpoint, Telemetry
 from toolbound._model.errors import ClientFailed, Disconnected, ErrorReply
 from toolbound._model.reading import Reader
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
@@ -38,14 +38,14 @@ class SdkClient:
     def secrets(self) -> list[str]:
         return [getattr(self._sdk, name, None) or "" for name in ("api_key", "auth_token")]
 
-    async def post(self, request: Request, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
+    async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
         arguments = self._arguments(request, {**self._headers, **headers})
         with translating():
             await (
                 self._post_async(arguments, reader) if self._is_async else threads.run(self._post, arguments, reader)
             )
 
-    def _arguments(self, request: Request, headers: dict[str, str]) -> Json:
+    def _arguments(self, request: ModelRequest, headers: dict[str, str]) -> Json:
         sdk, options = self._sdk, dict[str, Any](max_retries=0, headers=headers)
         arguments: Json = {"path": PATH, "options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if type(sdk) in _TAKE_BYTES and not sdk.middleware:

@@ -12,7 +12,7 @@ from toolbound._model.cures import base_url_cure, max_tokens_cure
 from toolbound._model.errors import Disconnected, request_failure
 from toolbound._model.failures import RequestFailure
 from toolbound._model.reading import Reader
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._threads import Threads
 
 
@@ -25,7 +25,7 @@ class Response(NamedTuple):
 class Transport(Protocol):
     max_retries: int
 
-    async def send(self, request: Request, emit: Emit | None) -> Response | RequestFailure:
+    async def send(self, request: ModelRequest, emit: Emit | None) -> Response | RequestFailure:
         """One attempt. `emit` is given the text as it arrives, from any thread."""
 
 
@@ -42,7 +42,7 @@ class HttpTransport:
         self._client, self._headers, self._threads, self._scrub = client, headers, threads, scrub
         self.max_retries = client.endpoint.max_retries
 
-    async def send(self, request: Request, emit: Emit | None) -> Response | RequestFailure:
+    async def send(self, request: ModelRequest, emit: Emit | None) -> Response | RequestFailure:
         reader = Reader(emit, wants_stream=request.stream)
         try:
             await self._post(request, reader)
@@ -56,14 +56,14 @@ class HttpTransport:
         renews_token = failure.status == 401 and self._client.endpoint.renews_token
         return replace(problem, failure=failure, renews_token=renews_token)
 
-    async def _post(self, request: Request, reader: Reader) -> None:
+    async def _post(self, request: ModelRequest, reader: Reader) -> None:
         try:
             await self._client.post(request, self._headers(), reader, self._threads)
         except Disconnected:
             if not reader.has_enough:
                 raise
 
-    def _with_cure(self, problem: RequestFailure, request: Request) -> RequestFailure:
+    def _with_cure(self, problem: RequestFailure, request: ModelRequest) -> RequestFailure:
         failure, base_path = problem.failure, self._client.endpoint.base_path
         if cure := max_tokens_cure(failure, request.as_dict()["max_tokens"]):
             problem = replace(problem, retry=False)

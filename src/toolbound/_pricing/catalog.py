@@ -21,7 +21,7 @@ _PRICED_AS = {
 _DAY = 86_400
 
 
-class Rates(NamedTuple):
+class TokenPrices(NamedTuple):
     """US dollars for a million of each kind of `Tokens`."""
 
     input: Decimal
@@ -38,7 +38,7 @@ class Rates(NamedTuple):
         cache_read: Decimal | None = None,
         cache_write: Decimal | None = None,
         cache_write_1h: Decimal | None = None,
-    ) -> "Rates":
+    ) -> "TokenPrices":
         """Make rates, filling in any missing cache price from Anthropic's usual ratios."""
         read = input / 10 if cache_read is None else cache_read
         write = input * Decimal("1.25") if cache_write is None else cache_write
@@ -63,10 +63,10 @@ def load() -> None:
     _look_up("claude-opus-5-5", is_fast=False)
 
 
-def list_rates(name: str, prompt_tokens: int, *, is_fast: bool) -> Rates | None:
+def list_rates(name: str, prompt_tokens: int, *, is_fast: bool) -> TokenPrices | None:
     """The list rates for a model's plain name. Some models have higher rates for the whole of a long request."""
     listed = _listed(name, is_fast, int(time.time() // _DAY)) if may_list(name) else None
-    return Rates.of(*(_at_length(price, prompt_tokens) for price in listed)) if listed else None
+    return TokenPrices.of(*(_at_length(price, prompt_tokens) for price in listed)) if listed else None
 
 
 @lru_cache(maxsize=256)
@@ -75,7 +75,7 @@ def _listed(name: str, is_fast: bool, day: int) -> list[Any] | None:
     found = _look_up(name, is_fast=is_fast)
     if found is None and name in _PRICED_AS:
         found = _look_up(_PRICED_AS[name], is_fast=is_fast)
-    prices = [getattr(found, f"{kind}_mtok", None) for kind in Rates._fields]
+    prices = [getattr(found, f"{kind}_mtok", None) for kind in TokenPrices._fields]
     return None if None in prices[:2] else prices
 
 

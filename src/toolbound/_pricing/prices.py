@@ -9,7 +9,7 @@ from toolbound._core.money import ARITHMETIC, as_dollars, tidy
 from toolbound._core.values import Limits
 from toolbound._pricing import catalog
 from toolbound._pricing.bill import Bill, Item, plain_name
-from toolbound._pricing.catalog import Rates
+from toolbound._pricing.catalog import TokenPrices
 
 GivenPrices = Mapping[str, Mapping[str, Decimal | float]]
 
@@ -61,7 +61,7 @@ class Prices:
         is_regional = is_regional or bool(_BEDROCK_REGION.search(item.asked or ""))
         return listed.cost(item.tokens) * (_ONE_REGION if is_regional and not _SAME_IN_A_REGION.match(name) else 1)
 
-    def _own_rates(self, model: str, asked: str | None = None) -> Rates | None:
+    def _own_rates(self, model: str, asked: str | None = None) -> TokenPrices | None:
         """The rates that the application gave for a model. We try several names, since a reply may add a date to it."""
         if not self._own:
             return None
@@ -79,7 +79,7 @@ def require_prices(prices: Prices, limits: Limits, models: Iterable[str]) -> Non
             )
 
 
-def _rates(model: object, given: object) -> Rates:
+def _rates(model: object, given: object) -> TokenPrices:
     where = f"prices[{model!r}]"
     if not isinstance(model, str) or not model.strip():
         raise DefinitionError(f"The keys of prices must be the names of models, not {model!r}.")
@@ -94,4 +94,4 @@ def _rates(model: object, given: object) -> Rates:
     amounts = {kind: as_dollars(f"{where}[{kind!r}]", amount, zero=True) for kind, amount in given.items()}
     if max(amounts.values()) > _DEAREST:
         raise DefinitionError(f"{where} must be in US dollars for a million tokens, and at most {_DEAREST:,}.")
-    return Rates.of(**amounts)
+    return TokenPrices.of(**amounts)

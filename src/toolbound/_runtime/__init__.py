@@ -13,7 +13,7 @@ from toolbound._journal.stats import By, Scope
 from toolbound._journal.store import Store
 from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
 from toolbound._runtime.decisions import Decisions, as_input
-from toolbound._runtime.live import Live
+from toolbound._runtime.live import LiveState
 from toolbound._runtime.log import log_dispatch
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
@@ -27,7 +27,7 @@ __all__ = [
     "Decisions",
     "DepsFactory",
     "EventReader",
-    "Live",
+    "LiveState",
     "LocalDispatcher",
     "QueueFull",
     "RunHeld",

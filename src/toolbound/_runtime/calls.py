@@ -83,7 +83,7 @@ class CallRunner:
                 settle=self._work.shared.late_writes.arrive,
             )
         if entry:
-            is_new_schema = state.terms.schemas.get(call.name) != cleared.tool.held_to
+            is_new_schema = state.settings.schemas.get(call.name) != cleared.tool.held_to
             await self._record(replace(entry, schema=cleared.tool.held_to) if is_new_schema else entry, error)
 
     async def _admit(self, call: Call) -> Cleared | None:

@@ -3,11 +3,11 @@
 from typing import Any, cast
 
 from toolbound._core.blocks import is_programmatic
+from toolbound._core.decisions import decision_on, require_external
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
 from toolbound._core.text import printable, text_of
 from toolbound._core.values import Content, Json
-from toolbound._core.waiting import decision_on, require_external
 from toolbound._journal.database import off_loop
 from toolbound._journal.store import Store
 from toolbound._tools.redaction import scrub
@@ -66,7 +66,7 @@ class Decisions:
         _require_id(call_id)
         state = await self._store.get(run_id)
         name = require_external(state, call_id).name
-        limit = state.owner_of(call_id).terms.known_tools[name].external or Rules.max_result_chars
+        limit = state.owner_of(call_id).settings.known_tools[name].external or Rules.max_result_chars
         content = await off_loop(None, _shown, result, limit, bool(is_error), _is_for_code(state, call_id))
         return await self._store.respond(run_id, call_id, content, by=by, is_error=bool(is_error), number=self._number)
 

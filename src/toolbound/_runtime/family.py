@@ -17,16 +17,16 @@ from toolbound._model.client import Client
 from toolbound._model.clients import as_client
 from toolbound._model.priced import PricedTransport
 from toolbound._model.transport import HttpTransport
-from toolbound._runtime.event_queue import EventQueue
 from toolbound._runtime.late_writes import LateWrites
-from toolbound._runtime.lessons import Lessons
 from toolbound._runtime.loop import drive
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.on_event import EventHook
+from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.run import Finished
 from toolbound._runtime.scribe import Scribe
 from toolbound._runtime.settings import Settings
-from toolbound._runtime.start import NewRun, RunOptions, taking_up
+from toolbound._runtime.start import RunOptions, RunRequest, taking_up
+from toolbound._runtime.streams import EventQueue
 from toolbound._runtime.sub_agent import SubAgent
 from toolbound._runtime.work import Shared, Work
 from toolbound._threads import Threads
@@ -57,7 +57,7 @@ class Family:
         self._threads, self._late_writes, self._deliveries = threads, late_writes, deliveries
         self._hooks: list[EventHook] = []
 
-    async def run(self, agent: Settings, lessons: Lessons, log: Observer, events: EventQueue | None) -> list[object]:
+    async def run(self, agent: Settings, quirks: ModelQuirks, log: Observer, events: EventQueue | None) -> list[object]:
         recorder, clock, state = self._recorder, self._clock, self._recorder.state
         # `shared` points back at this object. Keeping it as an attribute would make a reference cycle.
         shared = Shared(recorder, Scribe(recorder, clock), self._deps, self._threads, self._late_writes, self._delegate)
@@ -65,7 +65,7 @@ class Family:
         clock.start(state.started.limits.seconds, recorder.worked)
         recorder.on_cancel(clock.cancel_from_thread)
         with closing(self._late_writes):
-            return await drive(self._work(shared, state, agent, self._client, lessons, clock, events, log, events))
+            return await drive(self._work(shared, state, agent, self._client, quirks, clock, events, log, events))
 
     async def announce(self, finished: Finished) -> None:
         """Give `on_event` the last event, and wait for every observer to catch up."""
@@ -80,7 +80,7 @@ class Family:
         state: State,
         agent: Settings,
         client: Client,
-        lessons: Lessons,
+        quirks: ModelQuirks,
         clock: Clock,
         events: EventQueue | None,
         *watchers: Observer | None,
@@ -92,11 +92,11 @@ class Family:
         if agent.on_event:
             self._hooks.append(hook := EventHook(agent.on_event, state, shared.deps, shared.threads, self._deliveries))
         tracing = Tracing(client.endpoint, state, agent.max_tokens)
-        observers = Observers(tracing, lessons, *filter(None, [*watchers, hook]))
+        observers = Observers(tracing, quirks, *filter(None, [*watchers, hook]))
         headers = agent.headers
         http = HttpTransport(client, lambda: headers | tracing.headers(), shared.threads, scrub)
         transport = PricedTransport(http, agent.prices, shared.threads, is_regional=client.endpoint.is_regional)
-        return Work(state, agent, lessons, client, transport, clock, observers, events, shared)
+        return Work(state, agent, quirks, client, transport, clock, observers, events, shared)
 
     async def _delegate(self, above: Work, cleared: Cleared) -> CallFinished | None:
         """Start the sub-agent of a call, or go on with it where it was left."""
@@ -104,21 +104,21 @@ class Family:
         assert isinstance(tool, SubAgent)
         agent, began = tool.settings_under(above.agent, state), time.monotonic()
         if not (child := state.children.get(call_id)):
-            options: RunOptions = {"caller": state.terms.caller, "run_id": state.id}
+            options: RunOptions = {"caller": state.settings.caller, "run_id": state.id}
             try:
-                new = NewRun(agent, cleared.arguments.sent["prompt"], options, tool.lessons, has_deps=False)
+                new = RunRequest(agent, cleared.arguments.sent["prompt"], options, tool.quirks, has_deps=False)
                 await above.record(Inside(call_id, new.opening(None, [])[1]))
             except InvalidHistory as error:
                 return CallFinished(call_id, "invalid", "invalid_input", str(error))
             child = state.children[call_id]
-        elif child.ended.status != "stopped" and (entry := taking_up(agent, state.terms.caller, tool.lessons, child)):
+        elif child.ended.status != "stopped" and (entry := taking_up(agent, state.settings.caller, tool.quirks, child)):
             await above.record(child.wrapped(entry))
         if child.ended.status == "running":
             clock = Clock(above.clock)
             clock.start(child.started.limits.seconds, 0.0)
             relay = _Relay(partial(above.observers.happened, state), state, call_id)
             client = above.client if agent.client is above.agent.client else as_client(agent.client)
-            await drive(self._work(above.shared, child, agent, client, tool.lessons, clock, None, tool.log, relay))
+            await drive(self._work(above.shared, child, agent, client, tool.quirks, clock, None, tool.log, relay))
         if child.ended.status in ("running", "waiting"):
             return None
         answer = cut_text(_last_words(child, agent.output), tool.rules.max_result_chars)

@@ -48,7 +48,7 @@ def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool)
     messages += state.unread
     if not has_open_server_calls:
         return messages
-    model = judged_as(state.terms.policy.model, state.terms.adjustments)
+    model = judged_as(state.settings.policy.model, state.settings.adjustments)
     # Which Claude model comes next is not known, so the strictest rules apply.
     return without_unfinished_server_calls(messages, model if is_foreign(model) else None)
 
@@ -58,12 +58,12 @@ def conversation_up_to(whole: State, next_tools: Mapping[str, ToolFacts] | None 
 
     `next_tools` are those of the agent that goes on, which may have a tool that the run's own agent lacked.
     """
-    conversation, tools = Conversation.leading_to(whole), {**(next_tools or {}), **whole.terms.known_tools}
+    conversation, tools = Conversation.leading_to(whole), {**(next_tools or {}), **whole.settings.known_tools}
     # A waiting run that was passed is no ancestor. Its doubts are read from the copy of its messages.
-    if copies := [message for run in whole.line() if _holds_copies(run) for message in run.transcript.said]:
+    if copies := [message for run in whole.ancestry() if _holds_copies(run) for message in run.transcript.said]:
         copied, still = seen_in(copies).doubts(tools), seen_in(_without_seeming_answers(whole)).doubts(tools)
         unknown = tuple(name for name in copied.unknown if name in still.unknown)
-        conversation.inherit(whole.place.number, Doubts(unknown, copied.untrusted, still.writes))
+        conversation.inherit(whole.position.number, Doubts(unknown, copied.untrusted, still.writes))
     return conversation
 
 
@@ -72,27 +72,27 @@ def note_of_hidden(whole: State, history: list[Json]) -> list[Json]:
 
     `whole` is the run with all the runs before it.
     """
-    doubts = conversation_up_to(whole).doubts_after(whole.place.number)
-    return note_of_lost(doubts, seen_in(history).doubts(whole.terms.known_tools))
+    doubts = conversation_up_to(whole).doubts_after(whole.position.number)
+    return note_of_lost(doubts, seen_in(history).doubts(whole.settings.known_tools))
 
 
 def may_hide_doubts(state: State, history: list[Json]) -> bool:
     """Whether `history` may need a note. Most do not, and then no earlier run has to be read or replayed."""
     # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
-    was_compacted = any(run.was_compacted or run.footing.base for run in state.line())
+    was_compacted = any(run.was_compacted or run.inherited.base for run in state.ancestry())
     lacks_writes = was_compacted and state.ended.status != "answered"
     return has_unseen(state) or lacks_writes or hides_untold_write(state, history)
 
 
 def has_unseen(state: State) -> bool:
     """Whether this run or one before it may have left a doubt that no message has ever shown."""
-    return any(run.has_unseen_calls or _inherits_unseen(run) for run in state.line())
+    return any(run.has_unseen_calls or _inherits_unseen(run) for run in state.ancestry())
 
 
 def _inherits_unseen(run: State) -> bool:
     # A run that continues one from outside its journal starts with a copy of that run's doubts.
     copied = run.started.doubts if run.started.after else Doubts()
-    return run.unseen | copied != Doubts() or bool(run.footing.base and run.footing.base.has_unseen)
+    return run.unseen | copied != Doubts() or bool(run.inherited.base and run.inherited.base.has_unseen)
 
 
 def hides_untold_write(state: State, history: list[Json]) -> bool:
@@ -100,7 +100,7 @@ def hides_untold_write(state: State, history: list[Json]) -> bool:
 
     The usual cause is later text that reads like an answer and was none, such as a reply that was cut off.
     """
-    tools, runs = state.terms.known_tools, _since_last_answer(state)
+    tools, runs = state.settings.known_tools, _since_last_answer(state)
     untold = [prints for run in runs for id, prints in run.calls.writes.items() if _may_be_made(run, run.calls[id])]
     inherited = [each for run in runs for each in run.started.doubts.writes]
     if any(map(_holds_copies, runs)):
@@ -111,12 +111,12 @@ def hides_untold_write(state: State, history: list[Json]) -> bool:
 
 
 def _may_be_made(run: State, write: Call) -> bool:
-    return write.outcome != "failed" or run.terms.facts(write).can_fail_partway
+    return write.outcome != "failed" or run.settings.facts(write).can_fail_partway
 
 
 def _holds_copies(run: State) -> bool:
     """Whether the run's messages include calls of another run: those of one that was passed, or late results."""
-    return bool(run.footing.inserted or run.shown)
+    return bool(run.inherited.inserted or run.shown)
 
 
 def _without_seeming_answers(state: State) -> list[Json]:
@@ -128,7 +128,7 @@ def _without_seeming_answers(state: State) -> list[Json]:
 
 
 def _since_last_answer(state: State) -> list[State]:
-    return list(takewhile(lambda run: not _has_told_user(run), reversed(state.line())))
+    return list(takewhile(lambda run: not _has_told_user(run), reversed(state.ancestry())))
 
 
 def _has_told_user(run: State) -> bool:

@@ -86,7 +86,7 @@ def _log(level: int, event: str, summary: str, trace: str | None = None, **facts
 
 def _whose(state: State) -> Json:
     """The facts that only some runs have: a tenant, and for a sub-agent the call that it works for."""
-    facts = {"tenant": state.terms.caller and state.terms.caller.tenant, "inside": state.call_id}
+    facts = {"tenant": state.settings.caller and state.settings.caller.tenant, "inside": state.call_id}
     return {name: value for name, value in facts.items() if value}
 
 
@@ -100,7 +100,7 @@ def _log_round(state: State, reply: Replied) -> None:
         run_id=state.id,
         **_whose(state),
         round=state.replies.rounds,
-        model=state.terms.policy.model,
+        model=state.settings.policy.model,
         stop_reason=reply.stop_reason,
         attempts=reply.attempts,
         duration=round(reply.seconds, 3),

@@ -3,20 +3,20 @@
 from contextlib import suppress
 
 from toolbound._clock import Expired
-from toolbound._core.entries import CallFinished, Joined, Noted, Told
-from toolbound._core.letters import telling
+from toolbound._core.entries import CallFinished, Joined, LateResultsRead, Noted
+from toolbound._core.inbox import telling
 from toolbound._core.steps import Ask, Execute, Obstacle, Step, next_step, takes_messages
+from toolbound._runtime.caller_settings import apply_caller_settings
 from toolbound._runtime.calls import CallRunner
 from toolbound._runtime.rounds import Rounds
 from toolbound._runtime.scribe import Suspended
-from toolbound._runtime.tailoring import tailor
 from toolbound._runtime.work import Work
 
 
 async def drive(work: Work) -> list[object]:
     """Run until the run ends, waits or is suspended. The returned list holds the typed answer, if there is one."""
     with work.observers.during(work.state), suppress(Suspended):
-        work, obstacle = await tailor(work)
+        work, obstacle = await apply_caller_settings(work)
         return await Loop(work).run(obstacle)
     return []
 
@@ -34,11 +34,11 @@ class Loop:
             await self._let_reader_catch_up()
             await self._settle_late_writes()
             step = next_step(state, obstacle := clock.interruption or lasting or obstacle)
-            may_read = self._recorder.has_letters and obstacle in (None, "held")
+            may_read = self._recorder.has_unread and obstacle in (None, "held")
             obstacle = await self._take((await self._read_letters(step) if may_read else None) or step)
         return self._rounds.outputs
 
-    async def _take(self, step: Step | Joined | Told) -> Obstacle | None:
+    async def _take(self, step: Step | Joined | LateResultsRead) -> Obstacle | None:
         match step:
             case Ask():
                 return await self._rounds.ask(step)
@@ -63,7 +63,7 @@ class Loop:
                 await self._work.record(owner.wrapped(entry))
             late_writes.done_with_first()
 
-    async def _read_letters(self, step: Step) -> Joined | Told | None:
+    async def _read_letters(self, step: Step) -> Joined | LateResultsRead | None:
         """The entry that reads the next letters, if any.
 
         A user's message is read at once, because it stops the writes still to come. Late results wait for the next

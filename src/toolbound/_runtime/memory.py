@@ -3,18 +3,18 @@
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts, Entry, Settled, Started, Told, ToolFacts
+from toolbound._core.entries import Doubts, Entry, LateResultsRead, Settled, Started, ToolFacts
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.gate import Candidate, open_doubt
-from toolbound._core.letters import Letter, late_result
-from toolbound._core.rates import Charge, Rates
-from toolbound._core.state import Place, State
+from toolbound._core.inbox import InboxItem, late_result
+from toolbound._core.recorder import Charge, Rates
+from toolbound._core.state import Position, State
 from toolbound._runtime.histories import conversation_up_to
 
-Opening = Callable[[State | None, list[Letter]], tuple[str, Started]]
+Opening = Callable[[State | None, list[InboxItem]], tuple[str, Started]]
 
 # Runs in memory are numbered from here. They may continue a journal's runs, whose marks carry that journal's numbers.
 _ABOVE_ANY_JOURNAL = 2**62
@@ -23,7 +23,7 @@ _ABOVE_ANY_JOURNAL = 2**62
 class SharedConversation:
     """The marks and letters that the runs of one in-memory conversation share, across threads."""
 
-    def __init__(self, value: Conversation | None = None, letters: list[Letter] | None = None) -> None:
+    def __init__(self, value: Conversation | None = None, letters: list[InboxItem] | None = None) -> None:
         self.value, self.letters = value or Conversation(), letters or []
         self.lock = threading.Lock()
 
@@ -36,7 +36,7 @@ class SharedConversation:
 
     def doubts_after(self, run: State) -> Doubts:
         with self.lock:
-            return self.value.doubts_after(run.place.number)
+            return self.value.doubts_after(run.position.number)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedConversation, (self.value, self.letters)
@@ -55,15 +55,15 @@ class MemoryRecorder:
         conversation, started = opening(parent, letters)
         with shared.lock:
             number = max([_ABOVE_ANY_JOURNAL, *shared.value.runs]) + 1
-            self.state = State(started, Place(conversation, number, parent))
+            self.state = State(started, Position(conversation, number, parent))
             shared.value.apply(self.state, started)
             shared.letters = [letter for letter in shared.letters if letter not in letters]
 
     @property
-    def has_letters(self) -> bool:
+    def has_unread(self) -> bool:
         return bool(self._shared.letters)
 
-    async def letters(self) -> list[Letter]:
+    async def letters(self) -> list[InboxItem]:
         return list(self._shared.letters)
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
@@ -98,10 +98,36 @@ class MemoryRecorder:
             state.check(entry)
             if candidate and open_doubt(state.owner_of(candidate.call_id), candidate, shared.value):
                 return False
-            if isinstance(entry, Told):
+            if isinstance(entry, LateResultsRead):
                 shared.letters = [letter for letter in shared.letters if letter.number not in entry.letters]
             if late := late_result(state, entry):
-                shared.letters = [*shared.letters, Letter(hash((state.place.number, len(state.entries))), late=late)]
+                shared.letters = [
+                    *shared.letters,
+                    InboxItem(hash((state.position.number, len(state.entries))), late=late),
+                ]
             shared.value.apply(state, entry)
             state.apply(entry)
         return True
+
+
+if TYPE_CHECKING:
+    from limits.strategies import MovingWindowRateLimiter
+
+
+class MemoryRates:
+    """`Rates` for the runs of one agent, in whichever threads they run."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._limiter: MovingWindowRateLimiter | None = None
+
+    async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
+        # An agent whose tools have no rate need not load these.
+        from limits import RateLimitItemPerSecond
+        from limits.storage import MemoryStorage
+        from limits.strategies import MovingWindowRateLimiter
+
+        with self._lock:
+            self._limiter = self._limiter or MovingWindowRateLimiter(MemoryStorage())
+        ask = self._limiter.hit if spend else self._limiter.test
+        return ask(RateLimitItemPerSecond(charge.amount, charge.seconds), charge.subject, repr(charge.caller))

@@ -4,13 +4,13 @@ from dataclasses import replace
 from functools import partial
 
 from toolbound._clock import Expired
+from toolbound._compaction.fitter import FitSettings, Fitter, Outcome
 from toolbound._core.entries import FellBack, Flaw, Replied
 from toolbound._core.events import Retrying
 from toolbound._core.steps import Ask, Obstacle
 from toolbound._core.values import Failure
-from toolbound._fitting.fitter import FitSettings, Fitter, Outcome
 from toolbound._model.fallback import is_outage
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
 from toolbound._runtime.settings import Settings
@@ -29,8 +29,8 @@ class Rounds:
 
     def _use(self, agent: Settings) -> None:
         work, self._agent = self._work, agent
-        fitting = FitSettings(agent.fixed, agent.compaction, agent.cache, work.lessons.window(agent.model))
-        self._request = Request(fitting.fixed, work.state, cache=agent.cache, stream=work.events is not None)
+        fitting = FitSettings(agent.fixed, agent.compaction, agent.cache, work.quirks.window(agent.model))
+        self._request = ModelRequest(fitting.fixed, work.state, cache=agent.cache, stream=work.events is not None)
         summarizing = partial(work.observers.during, "summary")
         self._fitter = Fitter(fitting, self._model, work.state, work.clock, work.shared.threads, summarizing)
 
@@ -62,18 +62,18 @@ class Rounds:
             return obstacle
         # The settings were written for the first model. If a fallback rejects one, adapt the request instead of
         # failing.
-        if self._state.terms.given_up and (cured := self._agent.cured_of(obstacle)):
+        if self._state.settings.given_up and (cured := self._agent.cured_of(obstacle)):
             _retrying(self._work, str(obstacle))
             self._use(cured)
             return None
         return await self._record_or_return(await self._fitter.after(obstacle))
 
     async def _fall_back(self, failure: Failure) -> Failure | None:
-        work, tried = self._work, {*self._state.terms.given_up, self._agent.model}
+        work, tried = self._work, {*self._state.settings.given_up, self._agent.model}
         if not is_outage(failure) or not (model := next((m for m in work.agent.fallback if m not in tried), None)):
             return failure
         agent = work.agent.falling_back_to(model)
-        await work.record(FellBack(model, str(failure), work.lessons.adjustments(agent)))
+        await work.record(FellBack(model, str(failure), work.quirks.adjustments(agent)))
         self._use(agent)
         return None
 

@@ -59,12 +59,12 @@ class Run(Generic[OutputT]):
 
         `store` has the runs from before a compaction, which were not read for this one.
         """
-        self._store = store if store and state.line()[0].footing.base else None
+        self._store = store if store and state.ancestry()[0].inherited.base else None
         self._state, self._output, self._parsed, self._shared = state, output, parsed, shared or SharedConversation()
         self.id: str = state.id
-        self.conversation: str = state.place.conversation
-        self.caller: Caller | None = state.terms.caller
-        self.model: str = state.terms.policy.model
+        self.conversation: str = state.position.conversation
+        self.caller: Caller | None = state.settings.caller
+        self.model: str = state.settings.policy.model
         self.status: Status = state.ended.status
         self.reason: Reason | None = state.ended.reason
         self.error: Failure | None = state.ended.error

@@ -19,16 +19,15 @@ from toolbound._journal.taking_up import Resumer
 from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log
-from toolbound._runtime.event_queue import EventQueue
 from toolbound._runtime.family import Family
 from toolbound._runtime.job import Job
 from toolbound._runtime.late_writes import LateWrites
-from toolbound._runtime.lessons import Lessons
-from toolbound._runtime.memory import MemoryRecorder, SharedConversation
-from toolbound._runtime.memory_rates import MemoryRates
+from toolbound._runtime.memory import MemoryRates, MemoryRecorder, SharedConversation
+from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.settings import Settings
-from toolbound._runtime.start import NewRun, Prompt, RunOptions, moving, resumption
+from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption
+from toolbound._runtime.streams import EventQueue
 from toolbound._runtime.sub_agent import SubAgent
 from toolbound._threads import Threads
 from toolbound._tools.tool import Tool
@@ -43,7 +42,7 @@ class Runner:
         self.settings = settings
         self.threads = Threads(partial(_clean_up, settings.thread_cleanups))
         self._clients = Clients(settings.client)
-        self._lessons = Lessons()
+        self._quirks = ModelQuirks()
         self._rates = MemoryRates()
         self._log = log.Log(settings.toolbox)
         # Keep the jobs alive. The event loop holds tasks only weakly, and a caller that was cancelled twice holds none.
@@ -65,7 +64,7 @@ class Runner:
     def start(self, prompt: Prompt, options: RunOptions, events: EventQueue | None = None) -> Job:
         """Start a new run. A request that was made before gets its stored run."""
         deps = options.get("deps")
-        new = NewRun(self.settings, prompt, options, self._lessons, has_deps=deps is not None)
+        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=deps is not None)
         client, system = self._clients.get(), options.get("system")
         # The other options are stored with the run, but a function cannot be.
         unstored = {"system": system} if callable(system) else {}
@@ -82,14 +81,14 @@ class Runner:
 
     async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new."""
-        return await self.store.submit(NewRun(self.settings, prompt, options, self._lessons, has_deps=has_deps))
+        return await self.store.submit(RunRequest(self.settings, prompt, options, self._quirks, has_deps=has_deps))
 
     async def start_queued(self, queued: Stored) -> bool:
         """Start a run that `submit` queued, with the agent's current settings, if its turn has come."""
         started, prompt = queued.state.started, queued.state.transcript.prompt["content"]
         options: RunOptions = {"run_id": started.run_id, "caller": started.caller}
         options["conversation"] = queued.summary.conversation
-        new = NewRun(self.settings, prompt, options, self._lessons, has_deps=started.has_deps)
+        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=started.has_deps)
         return await self.store.start_queued(new, queued)
 
     def take_up(
@@ -111,15 +110,15 @@ class Runner:
         return self._kept(Job(work))
 
     def _resumer(
-        self, job: Job, caller: Caller | None, deps: object, *, only_due: bool = False, new: NewRun | None = None
+        self, job: Job, caller: Caller | None, deps: object, *, only_due: bool = False, new: RunRequest | None = None
     ) -> Resumer:
         resuming = partial(self._resuming, caller, deps, only_due)
         return Resumer(resuming, partial(moving, self.settings), partial(_wait_behind, new, job.clock))
 
     def _resuming(self, caller: Caller | None, deps: object, only_due: bool, state: State) -> Resumed | None:
-        if only_due and not state.standing.is_due:
+        if only_due and not state.phase.is_due:
             return None
-        entry = resumption(self.settings, caller, self._lessons, state)
+        entry = resumption(self.settings, caller, self._quirks, state)
         # Do not warn in a worker: it has called its deps function, and None is a valid result.
         if entry and state.started.has_deps and deps is None and not only_due:
             log.log_missing_deps(state)
@@ -148,8 +147,8 @@ class Runner:
                 if job.was_running:
                     late_writes = LateWrites(state.id, partial(self._settle, recorder))
                     family = Family(recorder, job.clock, client, deps, self.threads, late_writes, self._deliveries)
-                    agent = self.settings.having(**{**state.started.own, **unstored})
-                    outputs = await family.run(agent, self._lessons, self._log, events)
+                    agent = self.settings.with_changes(**{**state.started.own, **unstored})
+                    outputs = await family.run(agent, self._quirks, self._log, events)
             run = Run(state, self.settings.output, outputs, shared, self.settings.journal)
         finally:
             finished = Finished(run) if run and run.status != "running" else None
@@ -161,13 +160,13 @@ class Runner:
         return run
 
     def as_tool(self, options: Mapping[str, Any]) -> Tool:
-        return Tool(SubAgent(self.settings, self._lessons, self._log, options))
+        return Tool(SubAgent(self.settings, self._quirks, self._log, options))
 
     def _settle(self, recorder: Recorder, entry: Settled) -> Settled:
         if isinstance(recorder, MemoryRecorder):
             recorder.settle(entry)
             return entry
-        return blocking(self.store.settle_own(recorder.state.place, recorder.state.id, entry))
+        return blocking(self.store.settle_own(recorder.state.position, recorder.state.id, entry))
 
     async def ready(self, *, needs_client: bool = True) -> None:
         """Fail now, rather than in the first run, if there is no key or the journal cannot be used."""
@@ -197,11 +196,11 @@ def _clean_up(cleanups: list[Callable[[], object]]) -> None:
 
 
 @asynccontextmanager
-async def _in_memory(new: NewRun, shared: SharedConversation, rates: MemoryRates) -> AsyncIterator[Recorder]:
+async def _in_memory(new: RunRequest, shared: SharedConversation, rates: MemoryRates) -> AsyncIterator[Recorder]:
     yield MemoryRecorder(shared, new.opening, new.parent_in_memory(), rates)
 
 
-async def _wait_behind(new: NewRun | None, clock: Clock, ahead: int) -> None:
+async def _wait_behind(new: RunRequest | None, clock: Clock, ahead: int) -> None:
     """Sleep for one poll of a busy conversation, or raise if the run must not wait. `new` is None for a resumed run."""
     if new and new.if_busy == "refuse":
         raise RunConflict(f"Conversation {new.queues_in} is busy with another run.")

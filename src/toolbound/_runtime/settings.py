@@ -98,7 +98,7 @@ class Settings:
         """Raise if there is a cost limit and a model that the run may use has no price."""
         require_prices(self.prices, limits, [self.model, *self.fallback])
         for inner in self.sub_agents if limits.cost is not None else ():
-            inner.having(prices=inner.prices.ahead_of(self.prices)).require_prices(limits)
+            inner.with_changes(prices=inner.prices.ahead_of(self.prices)).require_prices(limits)
 
     @property
     def sub_agents(self) -> list["Settings"]:
@@ -111,7 +111,7 @@ class Settings:
         found = [self.thread_cleanup, *(each for inner in self.sub_agents for each in inner.thread_cleanups)]
         return [each for index, each in enumerate(found) if each is not None and each not in found[:index]]
 
-    def having(self, **changes: Any) -> Self:
+    def with_changes(self, **changes: Any) -> Self:
         """Like `dataclasses.replace`, but skips the checks, which are slow when there are many tools."""
         if not changes:
             return self
@@ -120,7 +120,7 @@ class Settings:
         return changed
 
     def falling_back_to(self, model: str) -> Self:
-        return self.having(model=model).without(known_to_reject(model, self.fixed))
+        return self.with_changes(model=model).without(known_to_reject(model, self.fixed))
 
     def cured_of(self, failure: Failure) -> Self | None:
         """These settings without the feature that `failure` says the model lacks, or None if it names no feature."""
@@ -130,11 +130,11 @@ class Settings:
             return None
         # A budget for thinking must be less than `max_tokens`.
         fits = (self.thinking or {}).get("budget_tokens", 0) < most
-        return self.having(max_tokens=most).without(set() if fits else {"thinking"})
+        return self.with_changes(max_tokens=most).without(set() if fits else {"thinking"})
 
     def without(self, tuning: set[str]) -> Self:
         thinking = None if "thinking" in tuning else self.thinking
-        return self.having(thinking=thinking, params=params_without(self.params, tuning)) if tuning else self
+        return self.with_changes(thinking=thinking, params=params_without(self.params, tuning)) if tuning else self
 
     @property
     def betas(self) -> list[str]:

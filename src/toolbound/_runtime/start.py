@@ -6,19 +6,18 @@ from typing import Any, Literal, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
 from toolbound._core.blocks import as_blocks
-from toolbound._core.entries import Footing, Moved, Policy, Resumed, Started
+from toolbound._core.entries import Inherited, MovedToEnd, Policy, Resumed, Started
 from toolbound._core.errors import DefinitionError, RunConflict, RunNotFound
-from toolbound._core.identity import Identity
-from toolbound._core.letters import Letter
+from toolbound._core.inbox import InboxItem
 from toolbound._core.state import State
 from toolbound._core.text import digest, printable, random_id, text_of
 from toolbound._core.transcript import as_opening, as_parts
-from toolbound._core.values import Caller, Content, Json, Limits
+from toolbound._core.values import Caller, Content, Identity, Json, Limits
 from toolbound._model.request import unmarked
-from toolbound._runtime.footing import ground_on
-from toolbound._runtime.lessons import Lessons
+from toolbound._runtime.footing import inherit_from
 from toolbound._runtime.log import log_repair
 from toolbound._runtime.memory import SharedConversation
+from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.run import Run, shared_conversation_of, state_of
 from toolbound._runtime.settings import Settings, System, ToolChoice, require_type, system_prompt
 from toolbound._tools.spec import Spec
@@ -50,10 +49,10 @@ class RunOptions(TypedDict, total=False):
     limits: Limits
 
 
-class NewRun:
+class RunRequest:
     """A request for a run, checked as far as it can be before the run that it continues is known.
 
-    It is the store's `RunRequest`.
+    It is the store's `Submission`.
     """
 
     def __init__(
@@ -61,7 +60,7 @@ class NewRun:
         settings: Settings,
         prompt: Prompt,
         options: RunOptions,
-        lessons: Lessons,
+        quirks: ModelQuirks,
         *,
         has_deps: bool,
     ) -> None:
@@ -70,7 +69,7 @@ class NewRun:
         self._own = {name: plain(given) for name in ("model", "params") if (given := options.get(name)) is not None}
         require_type("params", self._own.get("params", {}), dict)
         settings = replace(settings, **self._own) if self._own else settings
-        self._settings, self._options, self._lessons, self._has_deps = settings, options, lessons, has_deps
+        self._settings, self._options, self._quirks, self._has_deps = settings, options, quirks, has_deps
         self._policy = _policy(settings)
         self.named_id = _name("run_id", options.get("run_id"))
         self.queues_in = _name("conversation", options.get("conversation"))
@@ -129,7 +128,7 @@ class NewRun:
         return digest(as_blocks(self._prompt["content"]), *place)
 
     def require_same(self, stored: State) -> None:
-        owner = Identity.of(stored.terms.caller)
+        owner = Identity.of(stored.settings.caller)
         inherits_caller = self.caller is None and self._after is not None
         if self.digest != stored.started.request or not (inherits_caller or owner == self.identity):
             raise RunConflict(f"The run_id {self._id} is taken by a run with another prompt or caller.")
@@ -168,21 +167,21 @@ class NewRun:
             raise RunConflict(f"Run {parent.id} is still {status}. Resume or cancel it first.")
         return parent
 
-    def opening(self, end: State | None, letters: list[Letter]) -> tuple[str, Started]:
+    def opening(self, end: State | None, letters: list[InboxItem]) -> tuple[str, Started]:
         """The new run's conversation id and first entry.
 
         `end` is None if the previous run is stored somewhere else. That run's history and doubts are then copied.
         """
         before = end or (state_of(self._after) if isinstance(self._after, Run) else None)
         if before:
-            history, stored, footing = ground_on(before, letters, self._policy.model, is_elsewhere=end is None)
+            history, stored, footing = inherit_from(before, letters, self._policy.model, is_elsewhere=end is None)
         else:
-            history, stored, footing = self._with_dropped_doubts(self._history), [], Footing()
+            history, stored, footing = self._with_dropped_doubts(self._history), [], Inherited()
         # A system prompt function is called later, once the run is held. Its result is stored only if it differs from
         # the inherited prompt.
         inherits_system = callable(self._system) or (self._system is None and "system" not in self._options)
-        system = (before.terms.system_to_inherit if before else None) if inherits_system else self._system
-        adjustments = self._lessons.adjustments(self._settings, before)
+        system = (before.settings.system_to_inherit if before else None) if inherits_system else self._system
+        adjustments = self._quirks.adjustments(self._settings, before)
         asked = {"model": judged_as(self._policy.model, adjustments), "system": system}
         body = _mended(self._settings.fixed | asked | {"messages": [*history, self._prompt]}, self._id)
         doubts = seen_in(body["messages"][len(history) if before else 0 :]).doubts(self._policy.tools)
@@ -209,7 +208,7 @@ class NewRun:
             own=self._own | ({"system": None} if callable(self._options.get("system")) else {}),
             asks_system=callable(self._system),
         )
-        return self.queues_in or (before.place.conversation if before else random_id("conv")), started
+        return self.queues_in or (before.position.conversation if before else random_id("conv")), started
 
     def _with_dropped_doubts(self, history: list[Json]) -> list[Json]:
         """Add a note to a trimmed history about the doubts that `trim` dropped, so that later turns still see them.
@@ -222,13 +221,13 @@ class NewRun:
 
 def _identity(run: State) -> tuple[object, ...]:
     """Values that identify a run. Its id is not enough, since it can be reused after erasure or in another journal."""
-    return run.started.request, Identity.of(run.terms.caller), run.place.conversation
+    return run.started.request, Identity.of(run.settings.caller), run.position.conversation
 
 
-def resumption(settings: Settings, caller: Caller | None, lessons: Lessons, state: State) -> Resumed | None:
+def resumption(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:
     """The entry that resumes a stored run with the current agent, or None if the run has nothing to do."""
-    settings = settings.having(**state.started.own)
-    if not (entry := taking_up(settings, _same_caller(state, caller), lessons, state)):
+    settings = settings.with_changes(**state.started.own)
+    if not (entry := taking_up(settings, _same_caller(state, caller), quirks, state)):
         return None
     settings.require_prices(state.started.limits)
     approved = (call for run in state.family for call in run.calls.approved_to_start)
@@ -242,27 +241,27 @@ def resumption(settings: Settings, caller: Caller | None, lessons: Lessons, stat
     return entry
 
 
-def taking_up(settings: Settings, caller: Caller | None, lessons: Lessons, state: State) -> Resumed | None:
+def taking_up(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:
     """The part of `resumption` that a sub-agent's run needs too."""
     # An approver can decide on a held call, but an external result has to come from outside.
-    is_stuck = state.standing.phase == "waiting" and (not settings.approver or state.pending[0].reason == "external")
+    is_stuck = state.phase.name == "waiting" and (not settings.approver or state.pending[0].reason == "external")
     if not state.ended.is_resumable or is_stuck:
         return None
-    return Resumed(caller=caller, policy=_policy(settings), adjustments=lessons.adjustments(settings, state))
+    return Resumed(caller=caller, policy=_policy(settings), adjustments=quirks.adjustments(settings, state))
 
 
-def moving(settings: Settings, state: State, end: State) -> Moved:
+def moving(settings: Settings, state: State, end: State) -> MovedToEnd:
     """The entry that moves a passed run to the end of its conversation."""
-    settings = settings.having(**state.started.own)
-    history, stored, footing = ground_on(end, [], settings.model)
-    asked = {"model": judged_as(settings.model, state.terms.adjustments), "system": state.terms.system}
+    settings = settings.with_changes(**state.started.own)
+    history, stored, footing = inherit_from(end, [], settings.model)
+    asked = {"model": judged_as(settings.model, state.settings.adjustments), "system": state.settings.system}
     body = _mended(settings.fixed | asked | {"messages": [*history, {"role": "user", "content": "."}]}, state.id)
-    newest = end.terms.system_to_inherit
-    return Moved(
+    newest = end.settings.system_to_inherit
+    return MovedToEnd(
         messages=as_parts(body["messages"][:-1], stored),
         footing=footing,
         container=end.replies.container,
-        system=None if newest == state.terms.system else newest or "",
+        system=None if newest == state.settings.system else newest or "",
     )
 
 
@@ -302,7 +301,7 @@ def _name(option: str, given: object) -> str | None:
 
 def _same_caller(run: State, caller: Caller | None) -> Caller | None:
     """Raise unless `caller` owns the run. Returns `caller`, who has the current scopes, or else the stored one."""
-    owner = run.terms.caller
+    owner = run.settings.caller
     if caller is not None:
         require_type("caller", caller, Caller)
         if Identity.of(owner) != Identity.of(caller):

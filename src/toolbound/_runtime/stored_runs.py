@@ -4,10 +4,9 @@ from collections.abc import AsyncIterator, Awaitable
 from typing import get_args
 
 from toolbound._core.errors import DefinitionError
-from toolbound._core.identity import Identity
-from toolbound._core.standing import phases_with
+from toolbound._core.phase import phases_with
 from toolbound._core.state import State
-from toolbound._core.values import Caller, Status
+from toolbound._core.values import Caller, Identity, Status
 from toolbound._journal.reading import Selection
 from toolbound._runtime.conversation import Conversation
 from toolbound._runtime.decisions import Decisions

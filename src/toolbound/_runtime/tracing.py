@@ -56,7 +56,7 @@ class Tracing(observers.Observer):
 
     @property
     def _about(self) -> Json:
-        return self._about_client | {"gen_ai.request.model": self._state.terms.policy.model}
+        return self._about_client | {"gen_ai.request.model": self._state.settings.policy.model}
 
     def _learnt(self) -> Masker:
         """The run's masker, brought up to date. It is reused, so that each span searches only the new entries."""
@@ -85,7 +85,7 @@ class Tracing(observers.Observer):
 
     @contextmanager
     def _span(self, operation: str, of: str, kind: SpanKind, attributes: Json) -> Iterator[Span]:
-        if (caller := self._state.terms.caller) and caller.tenant:
+        if (caller := self._state.settings.caller) and caller.tenant:
             attributes = attributes | {"toolbound.tenant": caller.tenant}
         # An exception's text and traceback may hold secrets, so only its class is recorded.
         with self._tracer.start_as_current_span(
@@ -124,7 +124,7 @@ class Tracing(observers.Observer):
         number, sent = state.replies.rounds + 1, (state.transcript.own or [state.transcript.prompt])[-1]
         where = {"server.address": endpoint.host, "server.port": endpoint.port}
         attributes = self._about | where | {"gen_ai.request.max_tokens": self._max_tokens, "toolbound.round": number}
-        with self._span("chat", state.terms.policy.model, SpanKind.CLIENT, attributes) as span:
+        with self._span("chat", state.settings.policy.model, SpanKind.CLIENT, attributes) as span:
             yield
             reply = state.replies.last
             if reply is None or state.replies.rounds < number:
@@ -151,14 +151,14 @@ class Tracing(observers.Observer):
 
     @contextmanager
     def _summary(self) -> Iterator[None]:
-        with self._span("summarize", self._state.terms.policy.model, SpanKind.CLIENT, self._about):
+        with self._span("summarize", self._state.settings.policy.model, SpanKind.CLIENT, self._about):
             yield
 
     @contextmanager
     def _call(self, call_id: str) -> Iterator[None]:
         state = self._state
         # Do not record the name of a tool that does not exist, because the model could have written anything.
-        name = name if (name := state.calls[call_id].name) in state.terms.policy.tools else "unknown"
+        name = name if (name := state.calls[call_id].name) in state.settings.policy.tools else "unknown"
         attributes = {"gen_ai.tool.name": name, "gen_ai.tool.call.id": call_id, "gen_ai.tool.type": "function"}
         with self._span("execute_tool", name, SpanKind.INTERNAL, attributes) as span:
             yield

@@ -11,12 +11,12 @@ from toolbound._core.recorder import Recorder
 from toolbound._core.state import State
 from toolbound._model.client import Client
 from toolbound._model.transport import Transport
-from toolbound._runtime.event_queue import EventQueue
 from toolbound._runtime.late_writes import LateWrites
-from toolbound._runtime.lessons import Lessons
 from toolbound._runtime.observers import Observers
+from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.scribe import Scribe
 from toolbound._runtime.settings import Settings
+from toolbound._runtime.streams import EventQueue
 from toolbound._threads import Threads
 from toolbound._tools.guard import Cleared
 
@@ -47,7 +47,7 @@ class Work:
 
     state: State
     agent: Settings
-    lessons: Lessons
+    quirks: ModelQuirks
     client: Client
     transport: Transport
     clock: Clock

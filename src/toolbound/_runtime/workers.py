@@ -13,11 +13,11 @@ from toolbound._core.state import State
 from toolbound._core.values import Caller
 from toolbound._journal.leases import RunHeld
 from toolbound._runtime import log
-from toolbound._runtime.board import Board
-from toolbound._runtime.event_queue import EventQueue
 from toolbound._runtime.job import Job
+from toolbound._runtime.live import LiveHub
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
+from toolbound._runtime.streams import EventQueue
 
 SWEEP_SECONDS = 3.0
 _DEPS_SECONDS = 30
@@ -35,7 +35,7 @@ class Worker:
 
     def __init__(self, runner: Runner, deps: DepsFactory | None, on_rest: OnRest | None = None) -> None:
         self.runner = runner
-        self.board = Board(runner.store.wire())
+        self.hub = LiveHub(runner.store.broadcast())
         self.has_deps = deps is not None
         self._deps = deps
         self._failures: Counter[str] = Counter()
@@ -67,7 +67,7 @@ class Worker:
         """At shutdown, give `on_event` a moment to deliver its last events. No other process would deliver them."""
         if self._reporting:
             await asyncio.wait(self._reporting, timeout=_LAST_EVENTS_SECONDS)
-        await self.board.close()
+        await self.hub.close()
 
     async def _deps_for(self, state: State) -> object:
         started = state.started
@@ -80,10 +80,10 @@ class Worker:
     async def _advance(self, run_id: str, wake: Wake) -> float | None:
         # Reading the run expires its overdue calls. A timer often finds that there is nothing left to do.
         stored = await self.runner.store.read(run_id)
-        state, is_queued = stored.state, stored.summary.phase == "queued"
+        state, is_queued = stored.state, stored.summary.phase.name == "queued"
         if is_queued and not await self.runner.start_queued(stored):
             return None
-        if not is_queued and not state.standing.is_due and (_expiry(state) or math.inf) > time.time():
+        if not is_queued and not state.phase.is_due and (_expiry(state) or math.inf) > time.time():
             return _expiry(state)
         deps, events = await self._deps_for(state), EventQueue()
         job = self.runner.take_up(run_id, deps, None, events, only_due=True)
@@ -94,16 +94,16 @@ class Worker:
         except asyncio.CancelledError:
             await job.stop(suspend=True)
             raise
-        for queued in await self.runner.store.next_in(state.place.conversation):
+        for queued in await self.runner.store.next_in(state.position.conversation):
             await wake(queued)
         return _expiry(job.state)
 
     async def _follow(self, job: Job, events: EventQueue) -> None:
-        number, event, before = job.state.place.number, None, job.state.cost
-        with self.board.holding(number, job.state.replies.rounds + 1) as live:
+        number, event, before = job.state.position.number, None, job.state.cost
+        with self.hub.holding(number, job.state.replies.rounds + 1) as live:
             while arrived := await events.take():
                 for event in arrived:
-                    self.board.publish(number, live.updates_for(event))
+                    self.hub.publish(number, live.updates_for(event))
             run = event.run if isinstance(event, Finished) else await asyncio.shield(job.task)
             # The job now only waits for `on_event`, which must not hold up a decision or an expiry.
             self._reporting.add(job.task)

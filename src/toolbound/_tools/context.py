@@ -6,10 +6,9 @@ from typing import Any, Generic
 
 from typing_extensions import TypeVar
 
-from toolbound._core.identity import within_tenant
 from toolbound._core.state import State
 from toolbound._core.text import digest, shorten, whole_characters
-from toolbound._core.values import Call, Caller
+from toolbound._core.values import Call, Caller, within_tenant
 
 Deps = TypeVar("Deps", default=Any)
 _LONGEST_PROGRESS = 2000
@@ -55,7 +54,7 @@ class Context(Generic[Deps]):
 
 
 def context_of(state: State, deps: object, call: Call | None, report: Callable[[str], None] | None = None) -> Context:
-    call_id, key = (call.id, digest(*within_tenant(state.terms.caller, state.id, call.id))) if call else ("", "")
-    context = Context(caller=state.terms.caller, deps=deps, run_id=state.id, call_id=call_id, idempotency_key=key)
+    call_id, key = (call.id, digest(*within_tenant(state.settings.caller, state.id, call.id))) if call else ("", "")
+    context = Context(caller=state.settings.caller, deps=deps, run_id=state.id, call_id=call_id, idempotency_key=key)
     vars(context)[_REPORT] = report
     return context

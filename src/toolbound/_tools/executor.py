@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import random
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
@@ -11,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from toolbound._clock import Clock, Expired
+from toolbound._clock import Clock, Expired, backoff
 from toolbound._core import wording
 from toolbound._core.entries import CallFinished, Settled
 from toolbound._core.errors import (
@@ -30,7 +29,6 @@ from toolbound._tools.redaction import scrub
 from toolbound._tools.results import Rendering, cut_text
 
 _FIRST_BACKOFF_SECONDS = 0.2
-_LONGEST_BACKOFF_SECONDS = 5.0
 # After these failures a write may have happened. With any other, the tool itself has said that it did not.
 _UNCERTAIN = ("timeout", "deadline", "cancelled", "transient", "exception")
 # A result, and the exception behind it that only the log may hold.
@@ -141,7 +139,7 @@ def _settle_late(cleared: Cleared, was_only: bool, settle: Callable[[Settled], N
 
 async def _back_off(clock: Clock, attempts: int) -> bool:
     """Wait before the next attempt, and return whether to make it."""
-    delay = min(_FIRST_BACKOFF_SECONDS * 2 ** min(attempts - 1, 10), _LONGEST_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+    delay = backoff(attempts, _FIRST_BACKOFF_SECONDS)
     if delay >= clock.left:
         return False
     await clock.sleep(delay)

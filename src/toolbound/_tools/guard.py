@@ -11,12 +11,11 @@ from toolbound._core.entries import CallFinished
 from toolbound._core.errors import JournalError
 from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints
 from toolbound._core.gate import Candidate
-from toolbound._core.identity import Identity
-from toolbound._core.rates import Charge, Rates
+from toolbound._core.recorder import Charge, Rates
 from toolbound._core.state import State
 from toolbound._core.sub_agents import DEEPEST
 from toolbound._core.text import digest, shorten
-from toolbound._core.values import Call
+from toolbound._core.values import Call, Identity
 from toolbound._threads import MOST_HUNG, Threads
 from toolbound._tools.context import Context, context_of
 from toolbound._tools.spec import Arguments, Rule, Spec
@@ -101,13 +100,16 @@ class Guard:
     def charge_for(self, call: Call, tool: Spec) -> Charge | None:
         if tool.rate is None:
             return None
-        caller, ticket = Identity.of(self.state.terms.caller), digest(self.state.place.number, self.state.id, call.id)
+        caller, ticket = (
+            Identity.of(self.state.settings.caller),
+            digest(self.state.position.number, self.state.id, call.id),
+        )
         return Charge(caller, f"tool {tool.name}", tool.rate.amount, tool.rate.get_expiry(), ticket)
 
     def _known_tool(self, call: Call) -> Spec:
         # A call that belongs to a toolset must not reach one of our tools with the same name.
         is_foreign = self.state.calls.asked[call.id].get("toolset_name")
-        if call.name not in self.toolbox.tools or is_foreign or call.id in self.state.terms.hidden_calls:
+        if call.name not in self.toolbox.tools or is_foreign or call.id in self.state.settings.hidden_calls:
             known = shorten(", ".join(self.toolbox.tools), 2000) or "none"
             raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}.")
         return self.toolbox.tools[call.name]
@@ -137,9 +139,9 @@ class Guard:
         if tool.facts.delegates and self.state.depth >= DEEPEST:
             raise denied(call, "too_deep", f"no more than {DEEPEST} sub-agents may work inside one another")
         # A sub-agent may still be called. It inherits read-only mode, so its own writes are refused.
-        if self.state.terms.policy.read_only and tool.facts.effect != "read" and not tool.facts.delegates:
+        if self.state.settings.policy.read_only and tool.facts.effect != "read" and not tool.facts.delegates:
             raise denied(call, "read_only", "this run is read-only, and the tool makes changes")
-        if missing := tool.scopes - (self.state.terms.caller.scopes if self.state.terms.caller else frozenset()):
+        if missing := tool.scopes - (self.state.settings.caller.scopes if self.state.settings.caller else frozenset()):
             raise denied(call, "missing_scope", f"the caller lacks the scope {', '.join(sorted(missing))}")
         if call.name in self.state.calls.out_of_quota:
             raise denied(call, "quota_exceeded", "its quota is used up for the rest of this run")

@@ -12,7 +12,7 @@ from typing import Any
 
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
-from toolbound._tools.records import Record, attributes, declared_fields, has, unwrapped
+from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, unwrapped
 
 UNREAD = "[cut: more items were not read]"
 _DEEPEST_OBJECT = 32
@@ -53,7 +53,7 @@ class Walk:
             return value if math.isfinite(value) else json.dumps(value)
         if type(value) is dict:
             return self._fields(value.items())
-        if type(value) is Record:
+        if type(value) is RowOfPairs:
             return self._fields(value)
         if type(value) in (list, tuple):
             return [self.convert(item) for item in value]
@@ -100,7 +100,7 @@ class Walk:
             data[name] = self.convert(item)
         return data
 
-    def _object(self, value: Any, record: Record) -> Any:
+    def _object(self, value: Any, record: RowOfPairs) -> Any:
         """Convert an object's fields.
 
         Cycles, depth and repeats are cut short, or linked objects could take for ever.

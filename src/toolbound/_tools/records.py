@@ -17,7 +17,7 @@ _MOST_LABELS = 1000
 _LOGIN = re.compile(r"://[^\s/@]{1,400}@")
 
 
-class Record(list[tuple[Any, Any]]):
+class RowOfPairs(list[tuple[Any, Any]]):
     """Names with their values. Unlike a dict, it can hold the two `id` columns of a join."""
 
 
@@ -38,7 +38,7 @@ def unwrapped(value: Any) -> Any:
         return _frame_rows(value)
     if is_a(value, "pandas", "Series"):
         if len(value) <= _MOST_LABELS and value.index.is_unique:
-            return Record((label, _cell(item)) for label, item in value.items())
+            return RowOfPairs((label, _cell(item)) for label, item in value.items())
         return _frame_rows(value.to_frame("value" if value.name is None else value.name))
     if is_a(value, "numpy", "ndarray"):
         # Each row of a `matrix` is a matrix again.
@@ -61,20 +61,20 @@ def _row(value: Any) -> Any:
     if isinstance(value, Sequence):
         names = value.keys() if has(value, "keys") else getattr(value, "_fields", None)  # type: ignore[attr-defined]
         if names and len(names := list(names)) == len(value) and not isinstance(value, Mapping):
-            return Record(zip(names, value, strict=True))
+            return RowOfPairs(zip(names, value, strict=True))
     elif has(value, "keys", "__getitem__") and callable(value.keys):
-        return Record((key, value[key]) for key in value.keys())  # noqa: SIM118 (some rows iterate over values)
+        return RowOfPairs((key, value[key]) for key in value.keys())  # noqa: SIM118 (some rows iterate over values)
     return value
 
 
-def _frame_rows(frame: Any) -> Iterator[Record]:
+def _frame_rows(frame: Any) -> Iterator[RowOfPairs]:
     index = frame.index
     only_counts = is_a(index, "pandas", "RangeIndex") and index.name is None and (index.start, index.step) == (0, 1)
     levels = [] if only_counts else ["index" if name is None else name for name in index.names]
     names = [*levels, *frame.columns]
     for label, *cells in frame.itertuples(name=None):
         labels = label if len(levels) > 1 else [label][: len(levels)]
-        yield Record(zip(names, map(_cell, [*labels, *cells]), strict=True))
+        yield RowOfPairs(zip(names, map(_cell, [*labels, *cells]), strict=True))
 
 
 def _cell(value: Any) -> Any:
@@ -84,7 +84,7 @@ def _cell(value: Any) -> Any:
 
 def _numpy_scalar(value: Any) -> Any:
     if value.dtype.names:
-        return Record((name, value[name]) for name in value.dtype.names)
+        return RowOfPairs((name, value[name]) for name in value.dtype.names)
     # `item()` would turn a time into a count of nanoseconds, and a float32 0.1 into 0.10000000149.
     if value.dtype.kind in "Mmc":
         return None if str(value) == "NaT" else str(value)
@@ -118,15 +118,15 @@ async def _async_cursor_rows(cursor: Any) -> AsyncIterator[Any]:
 
 def _named(row: Any, cursor: Any) -> Any:
     names = (column[0] for column in cursor.description)
-    return Record(zip(names, row, strict=True)) if type(row) in (tuple, list) else row
+    return RowOfPairs(zip(names, row, strict=True)) if type(row) in (tuple, list) else row
 
 
-def declared_fields(value: Any) -> Record | None:
+def declared_fields(value: Any) -> RowOfPairs | None:
     """The fields of an ORM instance or a dataclass."""
     if has(value, "_sa_class_manager") and (state := vars(value).get("_sa_instance_state")):
         return _public(_loaded(state).items())
     if is_dataclass(value):
-        return Record((field.name, getattr(value, field.name)) for field in fields(value))
+        return RowOfPairs((field.name, getattr(value, field.name)) for field in fields(value))
     return None
 
 
@@ -140,18 +140,18 @@ def _loaded(state: Any) -> dict[str, Any]:
     return found | {field.key: state.dict[field.key] for field in mapper.attrs if field.key in state.dict}
 
 
-def attributes(value: Any) -> Record:
+def attributes(value: Any) -> RowOfPairs:
     """The public attributes of an object that has no `__str__` or `__repr__`. Properties are not run."""
     kind: Any = type(value)
     if not isinstance(value, SimpleNamespace) and (kind.__str__, kind.__repr__) != (object.__str__, object.__repr__):
-        return Record()
+        return RowOfPairs()
     slots = (name for base in kind.__mro__ for name, member in vars(base).items() if ismemberdescriptor(member))
     found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
     return _public((found | getattr(value, "__dict__", {})).items())
 
 
-def _public(pairs: Iterable[tuple[str, Any]]) -> Record:
+def _public(pairs: Iterable[tuple[str, Any]]) -> RowOfPairs:
     """Drop private fields and mask secrets. Unlike a dict's keys, these fields were not chosen for the model."""
     public = {name: item for name, item in pairs if not name.startswith("_")}
     public |= {name: scrub(item) for name, item in public.items() if isinstance(item, str) and _LOGIN.search(item)}
-    return Record(without_fields(public, ("password_hash", "hashed_password")).items())
+    return RowOfPairs(without_fields(public, ("password_hash", "hashed_password")).items())

@@ -15,7 +15,7 @@ import typer
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.money import as_dollars
-from toolbound._core.standing import phases_with
+from toolbound._core.phase import phases_with
 from toolbound._core.values import Caller
 from toolbound._runtime import Runner, RunOptions, Selection, Settings, Store, open_store, system_prompt
 from toolbound.cli._keyboard import Keyboard, readable

@@ -10,7 +10,7 @@ from toolbound._core.values import Json
 from toolbound._runtime.portal import loop_thread
 from toolbound.mcp._sending import NO_ANSWER, NotSent, Report, SessionLost, send
 from toolbound.mcp._session import Session
-from toolbound.mcp._targets import Command, Endpoint, ServerUnavailable, log
+from toolbound.mcp._targets import CommandTarget, HttpTarget, ServerUnavailable, log
 
 if TYPE_CHECKING:
     from mcp.types import CallToolResult
@@ -21,7 +21,7 @@ CLOSED = "The tool's server has been closed, so the call was not sent."
 
 
 class Connection:
-    def __init__(self, target: Command | Endpoint, start_timeout: float) -> None:
+    def __init__(self, target: CommandTarget | HttpTarget, start_timeout: float) -> None:
         self._target, self._start_timeout = target, start_timeout
         self._session: Session | None = None
         self._expired: list[Session] = []

@@ -17,7 +17,7 @@ from toolbound._tools.tool import Tool
 from toolbound.mcp._connection import CLOSED, Connection
 from toolbound.mcp._schemas import legal_names
 from toolbound.mcp._sending import NotSent, Report
-from toolbound.mcp._targets import Command, Endpoint
+from toolbound.mcp._targets import CommandTarget, HttpTarget
 from toolbound.mcp._tool import ServerSpec, hinted_effect
 
 if TYPE_CHECKING:
@@ -63,13 +63,13 @@ class MCPServer:
     ) -> None:
         if find_spec("mcp") is None:
             raise DefinitionError("MCP needs an extra: pip install 'toolbound[mcp]'")
-        self._target: Command | Endpoint
+        self._target: CommandTarget | HttpTarget
         if url and not command:
             if args or env or cwd:
                 raise DefinitionError("`args`, `env` and `cwd` go with `command`, not with `url`.")
             if not _is_http(url):
                 raise DefinitionError("`url` must start with http:// or https:// and name a host.")
-            self._target = Endpoint(url, _sendable(headers or {}))
+            self._target = HttpTarget(url, _sendable(headers or {}))
         elif command and not url:
             if headers or "://" in os.fspath(command):
                 raise DefinitionError("For an HTTP server, give `url` and no `command`.")
@@ -78,7 +78,7 @@ class MCPServer:
             if not all(isinstance(value, str | os.PathLike) for value in (*args, *(env or {}).values())):
                 raise DefinitionError("Each of `args`, and each value of `env`, must be text.")
             folder = os.fspath(cwd) if cwd else None
-            self._target = Command(os.fspath(command), [os.fspath(arg) for arg in args], dict(env or {}), folder)
+            self._target = CommandTarget(os.fspath(command), [os.fspath(arg) for arg in args], dict(env or {}), folder)
         else:
             raise DefinitionError("An MCP server needs either `command` or `url`.")
         require_number("start_timeout", start_timeout, whole=False)

@@ -12,7 +12,7 @@ from toolbound._core.values import Json
 from toolbound._tools.redaction import scrub
 from toolbound.mcp._schemas import enforceable
 from toolbound.mcp._statuses import Status, watching
-from toolbound.mcp._targets import Command, Endpoint, ServerUnavailable, Signs
+from toolbound.mcp._targets import CommandTarget, HttpTarget, ServerUnavailable, Signs
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -32,7 +32,7 @@ class Session:
     client: "Client"
     listing: list["Listed"]
 
-    def __init__(self, target: Command | Endpoint, start_timeout: float) -> None:
+    def __init__(self, target: CommandTarget | HttpTarget, start_timeout: float) -> None:
         self._target, self._start_timeout = target, start_timeout
         self.in_doubt = self.expired = False
         self._calls = 0

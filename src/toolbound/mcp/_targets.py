@@ -35,7 +35,7 @@ class Signs:
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandTarget:
     command: str
     args: list[str] = field(repr=False)
     env: dict[str, str] = field(repr=False)
@@ -87,7 +87,7 @@ def _process_of(transport: AbstractAsyncContextManager[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class HttpTarget:
     url: str = field(repr=False)
     headers: dict[str, str] = field(repr=False)
 

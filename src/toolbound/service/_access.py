@@ -5,8 +5,7 @@ from typing import Literal, TypeAlias, get_args
 
 from fastapi import HTTPException
 
-from toolbound._core.identity import Identity
-from toolbound._core.values import Caller
+from toolbound._core.values import Caller, Identity
 from toolbound._runtime import Selection
 
 APPROVE, CONFIRM = "runs:approve", "runs:confirm"

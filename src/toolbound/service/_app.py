@@ -81,7 +81,7 @@ def create_app(
         yield
         sweeping.pop().cancel()
         await dispatcher.drain(drain_seconds)
-        await worker.board.close()
+        await worker.hub.close()
 
     async def identify(token: str) -> Access | None:
         try:

@@ -12,12 +12,12 @@ from pydantic import BaseModel, Field
 from toolbound import RunConflict, RunNotFound
 from toolbound._audit import Masker
 from toolbound._core.blocks import as_blocks
-from toolbound._core.standing import phases_with
+from toolbound._core.phase import phases_with
 from toolbound._core.text import digest
 from toolbound._core.values import Call, Content, Json
 from toolbound._runtime import Selection, Stored, Summary
 from toolbound.service._access import Access
-from toolbound.service._chat_message import PROMPT, Reply, user_message, user_part
+from toolbound.service._chat_message import PROMPT, ChatReply, user_message, user_part
 from toolbound.service._chat_request import AssistantMessage, ChatRequest, ReplyPart, UserMessage
 from toolbound.service._chat_stream import ChatStream
 from toolbound.service._events import Streams
@@ -60,7 +60,7 @@ def chat_routes(runs: Runs, streams: Streams) -> APIRouter:
 
 class Chats:
     def __init__(self, runs: Runs, streams: Streams) -> None:
-        self._runs, self._streams, self._lanes = runs, streams, runs.reading.lanes
+        self._runs, self._streams, self._throttle = runs, streams, runs.reading.throttle
 
     async def send(self, request: ChatRequest, access: Access) -> Response:
         # Check the stream limit first, so that a refused request changes nothing.
@@ -97,13 +97,13 @@ class Chats:
             masker, messages = Masker(*(run.state for run in runs)), list[Json]()
             for run in runs:
                 view = View(run.state, access, masker)
-                messages += user_message(run.summary.id, view), Reply.of(run, view).message()
+                messages += user_message(run.summary.id, view), ChatReply.of(run, view).message()
             return messages
 
         cursor = found[limit - 1].number if len(found) > limit else None
-        async with self._lanes.of(access):
+        async with self._throttle.of(access):
             loaded = await self._runs.store.load(found[:limit][::-1])
-            return {"messages": await self._lanes.compute(lambda: show(loaded)), "next": cursor}
+            return {"messages": await self._throttle.compute(lambda: show(loaded)), "next": cursor}
 
     async def _runs_of(self, chat: str, access: Access, limit: int, **wanted: Any) -> list[Summary]:
         """The caller's runs in a chat, newest first. Even an approver gets only their own."""
@@ -148,7 +148,7 @@ class Chats:
         """
         if not (stored := await self._runs.reading.read(run)).state.pending:
             return
-        reply = await self._lanes.compute_for(access, lambda: Reply.of(stored, View(stored.state, access)))
+        reply = await self._throttle.compute_for(access, lambda: ChatReply.of(stored, View(stored.state, access)))
         given = {part.tool_call_id: part for part in parts}
         # Go from last to first. Answering the first call resumes the run, and a running run accepts no more answers.
         for call in reversed(stored.state.pending):
@@ -161,7 +161,7 @@ class Chats:
                 if call in (await self._runs.reading.read(run)).state.pending:
                     raise
 
-    async def _pass_on(self, call: Call, hold: int, part: ReplyPart, reply: Reply, access: Access) -> None:
+    async def _pass_on(self, call: Call, hold: int, part: ReplyPart, reply: ChatReply, access: Access) -> None:
         if call.reason == "external":
             if part.state in ("output-available", "output-error"):
                 failed = part.state == "output-error"
@@ -174,7 +174,7 @@ class Chats:
                 await self._runs.decide(reply.id, decision, access)
 
     def _stream(self, run: Summary, access: Access, has: list[ReplyPart], not_again: Collection[str]) -> Response:
-        stream = ChatStream(Reply(run.id, may_approve="approve" in access.actions(run.identity)), has, not_again)
+        stream = ChatStream(ChatReply(run.id, may_approve="approve" in access.actions(run.identity)), has, not_again)
 
         async def chunks() -> AsyncIterator[str]:
             yield stream.start()
@@ -183,7 +183,7 @@ class Chats:
                     # Parsing a tool's result is slow, so it runs in a thread. Text alone does not need one.
                     is_light = all(event.kind == "text" for event in events)
                     tell = partial(stream.tell, events)
-                    yield (tell() if is_light else await self._lanes.compute_for(access, tell)) or KEEP_ALIVE
+                    yield (tell() if is_light else await self._throttle.compute_for(access, tell)) or KEEP_ALIVE
             yield stream.end()
 
         return as_stream(chunks(), {"x-vercel-ai-ui-message-stream": "v1"})

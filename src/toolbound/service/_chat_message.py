@@ -64,7 +64,7 @@ def _for_browser(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _ChatCall:
     """One call of a reply. `facts` holds the latest value of each field of its events."""
 
     facts: Json
@@ -106,7 +106,7 @@ class Step:
     joined: list[Json] = field(default_factory=list)
 
 
-class Reply:
+class ChatReply:
     """The assistant's message for one run.
 
     Attributes:
@@ -119,13 +119,13 @@ class Reply:
         self.id, self._may_approve = run_id, may_approve
         self.steps, self.changed = [Step()], set[int]()
         self.run: Json | None = None
-        self._calls: dict[str, _Call] = {}
+        self._calls: dict[str, _ChatCall] = {}
         self._step_of_call: dict[str, int] = {}
         self._step_of_round: dict[int, int] = {}
         self._delegating: set[str] = set()
 
     @classmethod
-    def of(cls, stored: Stored, view: View) -> "Reply":
+    def of(cls, stored: Stored, view: View) -> "ChatReply":
         run = view.run()
         reply = cls(run["id"], may_approve="approve" in run["may"])
         for step in view.steps(stored):
@@ -207,7 +207,7 @@ class Reply:
             self.steps[-1].calls.append(call_id)
         known = self._calls[call_id].facts if call_id in self._calls else {}
         given = {name: about[name] for name in ("id", "name", "input") if about.get(name) is not None}
-        self._calls[call_id] = _Call(known | given | news, self._may_approve)
+        self._calls[call_id] = _ChatCall(known | given | news, self._may_approve)
         self.changed.add(self._step_of_call[call_id])
 
     def part(self, call_id: str) -> Json | None:

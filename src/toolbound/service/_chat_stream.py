@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from toolbound._core.text import printable_json
 from toolbound._core.values import Json
-from toolbound.service._chat_message import Reply, Step
+from toolbound.service._chat_message import ChatReply, Step
 from toolbound.service._chat_request import ReplyPart
 from toolbound.service._events import Event
 
@@ -23,7 +23,7 @@ _FINISH_REASONS = {
 }
 
 
-class _Standing(NamedTuple):
+class _PartState(NamedTuple):
     """The parts of a call's state that decide whether to send the call again."""
 
     state: str | None
@@ -31,8 +31,8 @@ class _Standing(NamedTuple):
     question: str | None = None
 
 
-class _Shown(NamedTuple):
-    standing: _Standing
+class _SentCall(NamedTuple):
+    standing: _PartState
     input: Any
     step: int
     was_denied: bool = False
@@ -40,10 +40,10 @@ class _Shown(NamedTuple):
 
 @dataclass
 class _Copy:
-    """What the client has. `texts` has one for each step, as in `Reply.steps`."""
+    """What the client has. `texts` has one for each step, as in `ChatReply.steps`."""
 
     texts: list[str] = field(default_factory=lambda: [""])
-    calls: dict[str, _Shown] = field(default_factory=dict)
+    calls: dict[str, _SentCall] = field(default_factory=dict)
     joined: set[str | None] = field(default_factory=set)
 
     @property
@@ -59,15 +59,15 @@ class _Copy:
             self.joined.add(part.id)
         elif part.tool_call_id:
             question = part.approval.id if part.approval and part.state == "approval-requested" else None
-            standing = _Standing(part.state, part.provider_executed, question)
+            standing = _PartState(part.state, part.provider_executed, question)
             was_denied = part.approval is not None and part.approval.approved is False
-            self.calls[part.tool_call_id] = _Shown(standing, part.input, self.last_step, was_denied)
+            self.calls[part.tool_call_id] = _SentCall(standing, part.input, self.last_step, was_denied)
 
 
 class ChatStream:
     """Streams one reply. `has` is the client's copy. The client is not asked to run the calls in `not_again`."""
 
-    def __init__(self, reply: Reply, has: list[ReplyPart], not_again: Collection[str] = ()) -> None:
+    def __init__(self, reply: ChatReply, has: list[ReplyPart], not_again: Collection[str] = ()) -> None:
         self._reply, self._copy = reply, _Copy()
         # A call that the client already holds as its own is not sent again anyway, and must stay its own.
         self._not_again = {*not_again} - {part.tool_call_id for part in has if not part.provider_executed}
@@ -144,7 +144,7 @@ class ChatStream:
     def _call(self, part: Json) -> Iterator[Json]:
         call_id, state, last_step = part["toolCallId"], part["state"], self._copy.last_step
         is_ours = part["providerExecuted"] or call_id in self._not_again
-        standing = _Standing(state, is_ours, part["approval"]["id"] if state == "approval-requested" else None)
+        standing = _PartState(state, is_ours, part["approval"]["id"] if state == "approval-requested" else None)
         shown = self._copy.calls.get(call_id)
         # Only the client can put a call into `approval-responded`, and it then stays so while it runs.
         is_under_way = shown and state == "input-available" and is_ours and not self._reply.run
@@ -158,10 +158,10 @@ class ChatStream:
             name = part["type"].removeprefix("tool-")
             yield {"type": "tool-input-available", "toolName": name, "input": part["input"]} | about
         yield from _outcome(part, about, was_denied=bool(shown and shown.was_denied))
-        self._copy.calls[call_id] = _Shown(standing, part["input"], shown.step if shown else last_step)
+        self._copy.calls[call_id] = _SentCall(standing, part["input"], shown.step if shown else last_step)
 
 
-def _differs(part: Json, shown: _Shown) -> bool:
+def _differs(part: Json, shown: _SentCall) -> bool:
     """Whether the input has changed. A hidden input does not count, so the user keeps the one that they decided on."""
     return bool(part["input"]) and part["input"] != shown.input
 

@@ -1,7 +1,7 @@
 """A run as a stream of events.
 
 An event from the journal has its entry's number as its id, so any instance can resume the stream. Events from the run's
-`Live` have no id. A stream reads each entry once, and reads only when the `Live` signals a change.
+`LiveState` have no id. A stream reads each entry once, and reads only when the `LiveState` signals a change.
 """
 
 import asyncio
@@ -14,10 +14,9 @@ from fastapi import HTTPException
 
 from toolbound import JournalError, RunNotFound
 from toolbound._audit import Masker
-from toolbound._core.identity import Identity
 from toolbound._core.text import printable_json
-from toolbound._core.values import Json
-from toolbound._runtime import Live, Stored, Summary
+from toolbound._core.values import Identity, Json
+from toolbound._runtime import LiveState, Stored, Summary
 from toolbound.service._access import Access
 from toolbound.service._runs import Runs
 from toolbound.service._views import View
@@ -61,7 +60,7 @@ class Streams:
         self._open[who := access.identity] += 1
         try:
             # If the journal is unreachable, the stream just ends and the client resumes it.
-            with suppress(JournalError, RunNotFound), self._runs.worker.board.following(run.number) as live:
+            with suppress(JournalError, RunNotFound), self._runs.worker.hub.following(run.number) as live:
                 async for events in EventStream(self._runs, run, live, access, last_seen):
                     yield events
         finally:
@@ -74,11 +73,11 @@ class EventStream:
     _stored: Stored
     _view: View
 
-    def __init__(self, runs: Runs, run: Summary, live: Live, access: Access, last_seen: int) -> None:
+    def __init__(self, runs: Runs, run: Summary, live: LiveState, access: Access, last_seen: int) -> None:
         self._runs, self._run, self._live, self._access, self._last_seen = runs, run, live, access, last_seen
         self._masker: Masker | None = None
         self._round, self._text = 1, ""
-        # How much of the `Live` has been sent.
+        # How much of the `LiveState` has been sent.
         self._pieces, self._pieces_sent, self._activity_sent = list[str](), 0, 0
         self._started: set[str] = set()
         self._at_rest = False
@@ -107,7 +106,7 @@ class EventStream:
                     yield []
 
     async def _in_lane(self, activity: list[tuple[int, str, str | None]]) -> list[Event]:
-        async with self._runs.reading.lanes.of(self._access):
+        async with self._runs.reading.throttle.of(self._access):
             return await self._from_journal(activity)
 
     async def _from_journal(self, activity: list[tuple[int, str, str | None]]) -> list[Event]:
@@ -119,7 +118,7 @@ class EventStream:
             if not (is_new or activity or len(stored.records) > length):
                 return []
         self._stored, self._masker = stored, Masker() if is_new else self._masker
-        return await self._runs.reading.lanes.compute(lambda: list(self._news(activity)))
+        return await self._runs.reading.throttle.compute(lambda: list(self._news(activity)))
 
     def _news(self, activity: list[tuple[int, str, str | None]]) -> Iterator[Event]:
         assert self._masker
@@ -142,7 +141,7 @@ class EventStream:
         self._activity_sent = activity[-1][0] if activity else self._activity_sent
         if self._round != state.replies.rounds + 1:
             self._round, self._text = state.replies.rounds + 1, ""
-        self._at_rest = state.standing.served_status != "running"
+        self._at_rest = state.phase.served_status != "running"
         if self._at_rest:
             yield Event("run", self._view.run())
 

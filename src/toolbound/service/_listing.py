@@ -10,7 +10,7 @@ from toolbound._core.text import shorten, to_json
 from toolbound._core.values import Json
 from toolbound._runtime import Selection, Store, Stored, Summary
 from toolbound.service._access import Access
-from toolbound.service._lanes import Lanes
+from toolbound.service._throttle import CallerThrottle
 from toolbound.service._views import listed, prompt_of
 
 # A search that cannot use an index scans at most this many runs per transaction, and per request.
@@ -26,7 +26,7 @@ class Listing:
     """Builds one page of runs. Use it inside the caller's lane, and only with a selection that the caller may see."""
 
     store: Store
-    lanes: Lanes
+    throttle: CallerThrottle
     access: Access
     with_prompts: bool
     _prompts_read: int = 0
@@ -97,7 +97,7 @@ class Listing:
         conversations = list(others.values())
         for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
             some = [run for each in conversations[start : start + _CONVERSATIONS_AT_ONCE] for run in each]
-            prompts |= await self.lanes.compute(partial(dict, _masked_prompts(await self.store.load(some))))
+            prompts |= await self.throttle.compute(partial(dict, _masked_prompts(await self.store.load(some))))
         return prompts
 
 
@@ -107,6 +107,6 @@ def _masked_prompts(newest_first: list[Stored]) -> Iterator[tuple[int, str]]:
         # Learning a run also learns its ancestors, so skip those.
         if summary.number not in learnt:
             maskers[summary.conversation].learn(state)
-            learnt.update(run.place.number for run in state.line())
+            learnt.update(run.position.number for run in state.ancestry())
     for summary, state, _ in newest_first:
         yield summary.number, maskers[summary.conversation].text(prompt_of(state))

@@ -205,16 +205,16 @@ class ConversationPage(BaseModel):
     next: int | None
 
 
-class Message(BaseModel):
+class TranscriptMessage(BaseModel):
     role: Literal["user", "assistant"]
     content: Annotated[list[dict[str, Any]], Field(description="Blocks: `text`, `image`, `document` and `call`.")]
 
 
 class Turn(WholeRun):
-    messages: list[Message]
+    messages: list[TranscriptMessage]
 
 
-class Transcript(BaseModel):
+class TranscriptPage(BaseModel):
     id: str
     caller: str | None
     tenant: str | None

@@ -1,7 +1,7 @@
 """Callers choose the names of their conversations, and the journal needs ids that are unique among all callers."""
 
-from toolbound._core.identity import Identity
 from toolbound._core.text import digest
+from toolbound._core.values import Identity
 from toolbound._runtime import Store
 
 LONGEST_NAME = 160

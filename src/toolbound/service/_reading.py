@@ -8,14 +8,13 @@ from fastapi import HTTPException
 
 from toolbound import RunNotFound
 from toolbound._audit import Masker, fragment, timeline
-from toolbound._core.identity import Identity
 from toolbound._core.state import State
-from toolbound._core.values import Json
+from toolbound._core.values import Identity, Json
 from toolbound._runtime import By, Scope, Selection, Store, Stored, Summary
 from toolbound.service._access import Access
-from toolbound.service._lanes import Lanes
 from toolbound.service._listing import Listing
 from toolbound.service._names import id_of
+from toolbound.service._throttle import CallerThrottle
 from toolbound.service._views import View
 
 T = TypeVar("T")
@@ -23,7 +22,7 @@ T = TypeVar("T")
 
 class Reading:
     def __init__(self, store: Store) -> None:
-        self._store, self.lanes = store, Lanes()
+        self._store, self.throttle = store, CallerThrottle()
 
     async def find(self, run_id: str, access: Access, *, own: bool = False) -> Summary:
         """Find a run that the caller may see. Another caller's run looks exactly like one that does not exist."""
@@ -41,7 +40,7 @@ class Reading:
 
     async def view(self, state: State, access: Access) -> Json:
         """The caller's view of a run that has just been started or changed."""
-        return await self.lanes.compute_for(access, lambda: View(state, access).run())
+        return await self.throttle.compute_for(access, lambda: View(state, access).run())
 
     async def run(self, run_id: str, access: Access) -> Json:
         return await self._show(run_id, access, lambda run: View(run.state, access).whole(run.summary))
@@ -60,9 +59,9 @@ class Reading:
         return await self._show(run_id, access, page)
 
     async def _show(self, run_id: str, access: Access, show: Callable[[Stored], T]) -> T:
-        async with self.lanes.of(access):
+        async with self.throttle.of(access):
             stored = await self.read(await self.find(run_id, access))
-            return await self.lanes.compute(lambda: show(stored))
+            return await self.throttle.compute(lambda: show(stored))
 
     # Lists
 
@@ -71,14 +70,14 @@ class Reading:
             wanted = replace(wanted, conversation=await self._id_for(wanted.conversation, access, wanted))
         if not (selection := access.narrowed(wanted)):
             return {"runs": [], "next": None}
-        async with self.lanes.of(access):
-            return await Listing(self._store, self.lanes, access, with_prompts).page(selection, limit)
+        async with self.throttle.of(access):
+            return await Listing(self._store, self.throttle, access, with_prompts).page(selection, limit)
 
     async def stats(self, by: By, wanted: Selection, access: Access) -> list[Json]:
         if not (selection := access.narrowed(wanted)):
             return []
         tenant = ... if selection.any_tenant and selection.tenant is None else selection.tenant
-        async with self.lanes.of(access):
+        async with self.throttle.of(access):
             return await self._store.stats(by, Scope(tenant=tenant, caller=selection.caller, since=selection.since))
 
     # Conversations
@@ -121,8 +120,8 @@ class Reading:
             views = ((View(state, access, masker), summary) for summary, state, _ in runs if summary.number in shown)
             return [view.whole(summary) | {"messages": list(view.messages())} for view, summary in views]
 
-        async with self.lanes.of(access):
+        async with self.throttle.of(access):
             runs = await self._store.load([*reversed(found), *(run for run in newest if run.number not in shown)])
-            turns = await self.lanes.compute(lambda: show(runs))
+            turns = await self.throttle.compute(lambda: show(runs))
         about = {"id": name if access.owns(owner) else conversation, "caller": owner.id, "tenant": owner.tenant}
         return about | {"runs": turns, "next": found[-1].number if has_more else None}

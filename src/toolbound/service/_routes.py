@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query
 from fastapi.responses import HTMLResponse, StreamingResponse
 
-from toolbound._core.standing import phases_with
+from toolbound._core.phase import phases_with
 from toolbound._core.values import Reason, Status
 from toolbound._runtime import By, Selection
 from toolbound.service import _models as models
@@ -138,7 +138,7 @@ def conversation_routes(runs: Runs) -> APIRouter:
         """List the conversations that you may see. The one with the newest run comes first."""
         return as_json(await reading.conversations(Selection(before=cursor, caller=caller, tenant=tenant), limit, who))
 
-    @router.get("/{conversation:path}", response_model=models.Transcript)
+    @router.get("/{conversation:path}", response_model=models.TranscriptPage)
     async def get_conversation(
         conversation: str, who: Who, limit: Limit = 20, cursor: Cursor = None, caller: Name = None, tenant: Name = None
     ) -> Any:

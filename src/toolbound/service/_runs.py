@@ -14,19 +14,18 @@ from pydantic import TypeAdapter, ValidationError
 from toolbound import DefinitionError, JournalError, RunNotFound
 from toolbound._audit import for_approver, unmasked
 from toolbound._core.blocks import text_block
-from toolbound._core.identity import within_tenant
-from toolbound._core.rates import Charge
+from toolbound._core.recorder import Charge
 from toolbound._core.state import State
 from toolbound._core.text import digest, printable, random_id
-from toolbound._core.values import Call, Json
+from toolbound._core.values import Call, Json, within_tenant
 from toolbound._runtime import Decisions, QueueFull, RunHeld, RunOptions, Selection, Summary, Worker, as_input
 from toolbound._tools.results import are_blocks
 from toolbound.service._access import Access, Action
 from toolbound.service._metrics import Metrics
 from toolbound.service._models import Blocks, Decision, NewRun, Result, Settlement
 from toolbound.service._names import id_of
-from toolbound.service._places import Places
 from toolbound.service._reading import Reading
+from toolbound.service._slots import RunSlots
 
 _PATIENCE_SECONDS = 5.0
 _BLOCKS = TypeAdapter(Blocks)
@@ -48,7 +47,7 @@ class Runs:
         self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
         self.store = worker.runner.store
         self.reading = Reading(self.store)
-        self._places, self._rate = Places(dispatcher.load, max_runs), rate
+        self._slots, self._rate = RunSlots(dispatcher.load, max_runs), rate
 
     async def start(self, new: NewRun, access: Access, key: str | None) -> tuple[Json, bool]:
         """Start a run. Returns its view, and whether the request is new."""
@@ -79,10 +78,10 @@ class Runs:
 
     async def _wake_after_submitting(self, state: State, options: RunOptions) -> None:
         """Wake the run if it is due. A queued run is woken only in its turn, or it would take a place just to wait."""
-        if state.standing.is_due:
+        if state.phase.is_due:
             await self.dispatcher.wake(state.id)
         if "conversation" in options:
-            await self._wake_next_in(state.place.conversation)
+            await self._wake_next_in(state.position.conversation)
 
     async def _wake_next_in(self, conversation: str) -> None:
         # The change is stored, so the request has succeeded. The sweep finds the run too.
@@ -96,9 +95,9 @@ class Runs:
         if access is None:
             yield
             return
-        async with self._places.reserve() as has_place:
+        async with self._slots.reserve() as has_place:
             if not has_place:
-                raise self._refusal("runs", f"{self._places.most} runs are in progress, which is the limit.", 0)
+                raise self._refusal("runs", f"{self._slots.most} runs are in progress, which is the limit.", 0)
             charge = Charge(access.identity, "runs", self._rate.amount, self._rate.get_expiry(), random_id("start"))
             if wait := await self.store.charge(charge):
                 raise self._refusal("rate", f"Your limit on starting runs is {self._rate}.", wait)
@@ -116,7 +115,7 @@ class Runs:
                 return await decisions.deny(run_id, decision.call_id, by=by, reason=decision.reason)
             edit, state = decision.input, (await self.reading.read(run)).state
             if edit is not None and (call := state.owner_of(decision.call_id).calls.all.get(decision.call_id)):
-                edit = await self.reading.lanes.compute(partial(_with_real_values, edit, state, call))
+                edit = await self.reading.throttle.compute(partial(_with_real_values, edit, state, call))
             return await decisions.approve(run_id, decision.call_id, by=by, input=edit, hold=decision.hold)
 
         shown = await self._change(run, access, decide)
@@ -169,7 +168,7 @@ class Runs:
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                async with self.reading.lanes.of(access):
+                async with self.reading.throttle.of(access):
                     state = await change(decisions)
                 break
             except DefinitionError as error:

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from toolbound._audit import Masker, call_view, for_approver, moment, overview, steps
 from toolbound._core.blocks import as_blocks
 from toolbound._core.entries import Ended, Joined, Replied
-from toolbound._core.identity import Identity
 from toolbound._core.state import State
 from toolbound._core.text import text_of
-from toolbound._core.values import Call, Content, Json
+from toolbound._core.values import Call, Content, Identity, Json
 from toolbound._runtime import Stored, Summary
 from toolbound.service._access import Access
 from toolbound.service._names import name_of
@@ -21,13 +20,13 @@ def listed(run: Summary, access: Access) -> Json:
     return {
         "id": run.id,
         "conversation": _conversation(run.conversation, run.identity, access),
-        "status": run.standing.served_status,
+        "status": run.phase.served_status,
         "reason": run.reason,
         "caller": run.caller,
         "tenant": run.tenant,
         "created": moment(run.created),
         "updated": moment(run.updated),
-        "queued": run.phase == "queued",
+        "queued": run.phase.name == "queued",
         "unsettled": run.unsettled,
     }
 
@@ -49,7 +48,7 @@ class View:
 
     def __init__(self, state: State, access: Access, masker: Masker | None = None) -> None:
         self._state, self._access, self._masker = state, access, masker or Masker(state)
-        self._owner = Identity.of(state.terms.caller)
+        self._owner = Identity.of(state.settings.caller)
         self.is_owner = access.owns(self._owner)
 
     def run(self) -> Json:
@@ -61,9 +60,9 @@ class View:
         if state.ended.reason == "tool_failed" and not access.sees_calls:
             shown["error"] = shown["error"] | {"message": "A tool failed."}
         return shown | {
-            "conversation": _conversation(state.place.conversation, owner, access),
-            "status": state.standing.served_status,
-            "queued": state.standing.phase == "queued",
+            "conversation": _conversation(state.position.conversation, owner, access),
+            "status": state.phase.served_status,
+            "queued": state.phase.name == "queued",
             "caller": owner.id,
             "tenant": owner.tenant,
             "after": state.started.after,

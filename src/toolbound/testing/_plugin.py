@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from toolbound._core.errors import DefinitionError
-from toolbound.testing._record import Recorder
+from toolbound.testing._record import RecordingProxy
 from toolbound.testing._recording import parse_recording
 from toolbound.testing._replay import Player
 from toolbound.testing._script_file import read_json
@@ -60,7 +60,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
     try:
         yield
     except BaseException as error:
-        if isinstance(fake := item.stash.get(_FAKE, None), Recorder):
+        if isinstance(fake := item.stash.get(_FAKE, None), RecordingProxy):
             fake.spoiled = True
         if report := _new_rejections(item):
             error.add_note(report)
@@ -89,7 +89,7 @@ def _maker(request: pytest.FixtureRequest) -> Callable[..., FakeClaude]:
         first = request.config.stash.setdefault(_RECORDERS, {}).setdefault(path.resolve(), request.node.nodeid)
         if first != request.node.nodeid:
             raise DefinitionError(f"{path.name} is recorded by {first} already. Give each test a file of its own.")
-        return partial(Recorder, path, None)
+        return partial(RecordingProxy, path, None)
     if not path.exists():
         raise DefinitionError(f"{path} does not exist. To record it from the real API, run pytest --record-claude.")
     return partial(FakeClaude, then=Player(parse_recording(read_json(path), str(path)), str(path)))

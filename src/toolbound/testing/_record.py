@@ -28,10 +28,10 @@ def record(path: str | PathLike[str], *, client: Any = None) -> FakeClaude:
         path: The file to write, for `replay` to read.
         client: The `anthropic.Anthropic` to send requests through. By default one is made from the environment at once.
     """
-    return Recorder(Path(path), client)
+    return RecordingProxy(Path(path), client)
 
 
-class Recorder(FakeClaude):
+class RecordingProxy(FakeClaude):
     # Set when the test fails, so that half a conversation does not overwrite a good recording.
     spoiled = False
 

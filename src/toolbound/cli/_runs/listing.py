@@ -9,10 +9,9 @@ import typer
 from toolbound._audit.lines import status_tone
 from toolbound._audit.timeline import moment
 from toolbound._core.errors import JournalError, RunNotFound
-from toolbound._core.identity import Identity
-from toolbound._core.standing import phases_with
+from toolbound._core.phase import phases_with
 from toolbound._core.text import counted
-from toolbound._core.values import Call, Json
+from toolbound._core.values import Call, Identity, Json
 from toolbound._runtime import Selection, Store, Summary, blocking
 from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal
 from toolbound.cli._terminal import STYLES, aligned, print_json, say
@@ -49,7 +48,7 @@ async def _listing(store: Store, limit: int, selection: Selection) -> list[Json]
     for overdue in await store.due(before=0):
         await _held(store, overdue)
     runs = await store.summaries(limit, selection)
-    return [_listed(run, await _held(store, run.id) if run.standing.status == "waiting" else []) for run in runs]
+    return [_listed(run, await _held(store, run.id) if run.phase.status == "waiting" else []) for run in runs]
 
 
 async def _held(store: Store, run_id: str) -> list[Call]:
@@ -65,9 +64,9 @@ def _listed(run: Summary, held: list[Call]) -> Json:
         "conversation": run.conversation,
         "caller": run.caller,
         "tenant": run.tenant,
-        "status": run.standing.status,
+        "status": run.phase.status,
         # An operator needs to see which of the waiting runs only has to be resumed.
-        "reason": run.phase if run.phase == "decided" else run.reason,
+        "reason": run.phase.name if run.phase.name == "decided" else run.reason,
         "created": moment(run.created),
         "updated": moment(run.updated),
         "rounds": run.rounds,

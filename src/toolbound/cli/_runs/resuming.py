@@ -51,7 +51,7 @@ def resume(
     if not (tools or agent or mcp):
         raise DefinitionError("Resuming needs the run's tools. Give --tools FILE.py or --agent MODULE:NAME.")
     if not agent and not model:
-        model = blocking(existing_journal(journal or DEFAULT_JOURNAL).get(run_id)).terms.policy.model
+        model = blocking(existing_journal(journal or DEFAULT_JOURNAL).get(run_id)).settings.policy.model
     with (
         reserved_stdout() as stdout,
         loaded_settings(tools, agent, mcp, model, base_url, max_tokens) as settings,
@@ -62,6 +62,6 @@ def resume(
         state = blocking(runner.store.get(run_id))
         if state.started.has_deps and state.ended.is_resumable and not deps:
             raise DefinitionError("The run was started with deps, which its tools may need. Give --deps MODULE:NAME.")
-        made = loop.run(runner.threads.call(load_function(deps), state.terms.caller)) if deps else None
+        made = loop.run(runner.threads.call(load_function(deps), state.settings.caller)) if deps else None
         run = loop.run(watcher.watch(partial(runner.take_up, run_id, made, None)))
     raise typer.Exit(exit_status(run.status))

@@ -9,8 +9,7 @@ import typer
 
 from toolbound._audit.lines import duration
 from toolbound._core import money
-from toolbound._core.identity import Identity
-from toolbound._core.values import Json
+from toolbound._core.values import Identity, Json
 from toolbound._runtime import Scope, blocking
 from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal, seconds_in
 from toolbound.cli._terminal import aligned, print_json, say

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from toolbound._core.errors import DefinitionError
-from toolbound._core.identity import Identity
 from toolbound._core.text import counted
+from toolbound._core.values import Identity
 from toolbound._runtime import blocking
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from toolbound.history._files.captured import Captured, read_body
-from toolbound.history._files.shell import Command, read_command, read_word
+from toolbound.history._files.shell import ShellCommand, read_command, read_word
 from toolbound.history._files.syntax import Unreadable
 
 _CURL = r"""(?P<curl>curl(?:\.exe)?)\s++(?=[-\\^`'"$]|[\w.-]++[/:])"""
@@ -50,7 +50,7 @@ def _as_for_sh(text: str) -> str:
     return text
 
 
-def _printing(command: Command, text: str, known: dict[str, str]) -> Command:
+def _printing(command: ShellCommand, text: str, known: dict[str, str]) -> ShellCommand:
     """Note what `echo` or `cat` writes to a file, or give it to the curl that it is piped into."""
     words = " ".join(command.words[1:])
     printed = command.stdin if command.words[0] == "cat" else words.rpartition(" >")[0] or command.words[-1]
@@ -62,7 +62,7 @@ def _printing(command: Command, text: str, known: dict[str, str]) -> Command:
     return command
 
 
-def _request(command: Command, known: dict[str, str], line: int) -> Iterator[Captured]:
+def _request(command: ShellCommand, known: dict[str, str], line: int) -> Iterator[Captured]:
     words = command.words
     url = next(filter(_URL.fullmatch, words), "")
     pairs = zip(map(_DATA.fullmatch, words), [*words[1:], ""], strict=True)

@@ -26,7 +26,7 @@ _ANSI_ESCAPE = re.compile(
 )
 
 
-class Command(NamedTuple):
+class ShellCommand(NamedTuple):
     """`end` lies past the heredoc, if there is one. `is_open` says that a quote was never closed."""
 
     words: list[str]
@@ -36,7 +36,7 @@ class Command(NamedTuple):
     is_open: bool = False
 
 
-def read_command(text: str, at: int) -> Command:
+def read_command(text: str, at: int) -> ShellCommand:
     words, stdin, heredoc = [], None, None
     while True:
         at = _skip(_GAP, text, at)
@@ -50,9 +50,9 @@ def read_command(text: str, at: int) -> Command:
         else:
             break
     if text.startswith(("'", '"', "$'"), at):
-        return Command(words, stdin, len(text), len(text), is_open=True)
+        return ShellCommand(words, stdin, len(text), len(text), is_open=True)
     stdin, end = _heredoc(text, heredoc, at) if heredoc else (stdin, at)
-    return Command(words, stdin, at, end)
+    return ShellCommand(words, stdin, at, end)
 
 
 def read_word(text: str, at: int) -> tuple[str, int]:

@@ -9,7 +9,7 @@ from toolbound._core.values import Json
 from toolbound.history._files.syntax import Unreadable
 
 
-class Transcript(NamedTuple):
+class EventLog(NamedTuple):
     """`sources` holds the index of the event at which each message starts."""
 
     messages: list[Json]
@@ -26,7 +26,7 @@ def is_transcript(records: list[Any]) -> bool:
     )
 
 
-def read_transcript(records: list[Any]) -> Transcript:
+def read_transcript(records: list[Any]) -> EventLog:
     events = [record if isinstance(record, dict) else {} for record in records]
     spoken = [n for n, event in enumerate(events) if _message(event)]
     if not spoken:
@@ -40,7 +40,7 @@ def read_transcript(records: list[Any]) -> Transcript:
         description = f"the latest branch of {description}, {len(kept):,} of {len(spoken):,} message lines"
     if not is_whole:
         description += ", back to a line whose parent is missing"
-    return Transcript(*_joined(events, kept), description)
+    return EventLog(*_joined(events, kept), description)
 
 
 def _message(event: Json) -> Json:

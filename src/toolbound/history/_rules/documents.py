@@ -2,9 +2,7 @@
 
 import base64
 import codecs
-import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 from toolbound._core.blocks import text_block
 from toolbound._core.values import Json
@@ -16,9 +14,7 @@ from toolbound.history._values import wrong_type
 _PDF, _TEXT = "application/pdf", "text/plain"
 # Readers look for a PDF's header in its first 1,024 bytes, so a large file need not be decoded.
 _HEAD_CHARACTERS = 2048
-# Excel saves Chinese text as GBK, whose common part is GB2312. Two accented Western letters can look like one such
-# character, so we require two characters in a row.
-_has_chinese_word = re.compile(rb"[\xa1-\xfe]{4}").search
+_UNREADABLE = "the API cannot read it, since it is not a PDF, an image or text saved as UTF-8"
 
 
 def document_faults(block: Json, path: Path) -> Iterator[Fault]:
@@ -69,13 +65,13 @@ def _as_what_it_is(block: Json, path: Path) -> Fix:
     if text.strip():
         return put(at, {"type": "text", "media_type": _TEXT, "data": text}, "Made it a text document.")
     name = f" {quote(block['title'])}" if block.get("title") else ""
-    note = f"[The document{name}, labelled {quote(source.get('media_type'))}, was removed: the API cannot read it.]"
+    note = f"[The document{name}, labelled {quote(source.get('media_type'))}, was removed: {_UNREADABLE}.]"
     return put(path, text_block(note), "Replaced the document with a note.")
 
 
 def _as_text(data: bytes) -> str:
-    encodings = ["utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"]
-    for encoding in [*encodings, "gb2312"] if _has_chinese_word(data) else encodings:
-        with suppress(UnicodeDecodeError):
-            return "" if "\0" in (text := data.decode(encoding)) else text
-    return ""
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError:
+        return ""
+    return "" if "\0" in text else text

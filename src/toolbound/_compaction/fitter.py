@@ -8,20 +8,18 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias, TypeVar
 
 from toolbound._clock import Clock
+from toolbound._compaction import thinking
+from toolbound._compaction.estimate import clip_text, estimate
+from toolbound._compaction.plan import Plan, Pressure, make_plan
+from toolbound._compaction.summary import GivenUp, Summarizer
+from toolbound._compaction.summary_message import earlier_summary, summary_message
+from toolbound._compaction.trigger import MOST_REFUSALS, Refusal, Trigger, read_refusal
 from toolbound._core import money
 from toolbound._core.blocks import as_blocks, blocks_in, is_programmatic
 from toolbound._core.entries import Adjusted, Interruption, Replied, Rewrite, Rewritten, Undone
 from toolbound._core.state import State
 from toolbound._core.transcript import as_parts
 from toolbound._core.values import Failure, Json, Usage
-from toolbound._fitting import thinking
-from toolbound._fitting.clipping import clip_text
-from toolbound._fitting.lead import earlier_summary, lead
-from toolbound._fitting.plan import Plan, Pressure, make_plan
-from toolbound._fitting.refusals import Refusal, read_refusal
-from toolbound._fitting.summarizer import GivenUp, Summarizer
-from toolbound._fitting.trigger import MOST_REFUSALS, Trigger
-from toolbound._fitting.weights import weight
 from toolbound._model.retry import Model
 from toolbound._threads import Threads
 from toolbound.history import check, repair
@@ -72,7 +70,7 @@ class Fitter:
         self._trigger = Trigger(settings.fixed, state, settings.window)
         self._looked_at = 0
         self._repaired_for = ""
-        self._is_new_model = bool(state.terms.given_up)
+        self._is_new_model = bool(state.settings.given_up)
 
     async def ahead_of(self, messages: list[Json]) -> Outcome | None:
         """Check the history before a request, and rewrite it if necessary. None means that it can be sent."""
@@ -155,7 +153,9 @@ class Fitter:
     def _has_lost_its_container(self, messages: list[Json]) -> bool:
         """Whether code that waited for a call's result is gone with its container, so the model must get the result."""
         replies = self._state.replies
-        is_lost = replies.open_server_calls and not replies.container and "container" in self._state.terms.adjustments
+        is_lost = (
+            replies.open_server_calls and not replies.container and "container" in self._state.settings.adjustments
+        )
         return bool(is_lost) and not self._count("container") and any(map(is_programmatic, blocks_in(messages)))
 
     async def _compact(self, messages: list[Json], pressure: Pressure) -> Outcome | None:
@@ -172,12 +172,14 @@ class Fitter:
                 summary, is_whole, replies = await self._summary(plan, earlier)
             except GivenUp as given_up:
                 return given_up.outcome
-            tools = self._state.terms.known_tools
-            first = lead(summary, is_whole=is_whole, dropped=plan.dropped, kept=after, tools=tools, room=plan.room / 10)
+            tools = self._state.settings.known_tools
+            first = summary_message(
+                summary, is_whole=is_whole, dropped=plan.dropped, kept=after, tools=tools, room=plan.room / 10
+            )
             how, after = "summarized" if is_whole or summary != earlier else "trimmed", [first, *after]
         if after == messages:
             return None
-        left = int(pressure.tokens - (weight(messages) - weight(after)) * plan.scale)
+        left = int(pressure.tokens - (estimate(messages) - estimate(after)) * plan.scale)
         rewritten = _paid_with(replies, self._rewritten(how, messages, after))
         return replace(rewritten, before=pressure.tokens, after=left, seconds=time.monotonic() - began)
 
@@ -200,7 +202,7 @@ class Fitter:
 
     @property
     def _judged_as(self) -> str:
-        return judged_as(self._name, self._state.terms.adjustments)
+        return judged_as(self._name, self._state.settings.adjustments)
 
     def _count(self, how: Rewrite) -> int:
         return sum(rewrite.how == how for rewrite in self._state.rewrites)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
-from toolbound._core.identity import Identity
+from toolbound._core.values import Identity
 from toolbound._threads import Threads
 from toolbound.service._access import Access
 
@@ -13,16 +13,16 @@ T = TypeVar("T")
 _WIDTH = 2
 
 
-class Lanes:
+class CallerThrottle:
     """Limits how many of one caller's requests read the journal and mask at once. Each caller has its own lane."""
 
     def __init__(self) -> None:
-        self._lanes: WeakValueDictionary[Identity, asyncio.Semaphore] = WeakValueDictionary()
+        self._throttle: WeakValueDictionary[Identity, asyncio.Semaphore] = WeakValueDictionary()
         self._threads = Threads()
 
     def of(self, access: Access) -> asyncio.Semaphore:
         """The caller's lane. Do not enter it while already inside it, because that can deadlock."""
-        return self._lanes.setdefault(access.identity, asyncio.Semaphore(_WIDTH))
+        return self._throttle.setdefault(access.identity, asyncio.Semaphore(_WIDTH))
 
     async def compute_for(self, access: Access, function: Callable[[], T]) -> T:
         """Enter the caller's lane, and run a function there."""

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from toolbound._compaction.estimate import estimate
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, text_block
 from toolbound._core.entries import ToolFacts
 from toolbound._core.text import printable_json, shorten, text_of
 from toolbound._core.values import Json
-from toolbound._fitting.weights import weight
 from toolbound._tools.redaction import without_fields
 from toolbound.history._repairs.doubts import edits_in, note_of_lost, seen_in
 
@@ -20,11 +20,11 @@ _MORE = re.compile(r"- and (\d{1,9}) more")
 _UNDECLARED = ToolFacts("write")
 
 
-def is_lead_message(message: Json) -> bool:
-    return all(map(is_lead_block, blocks_in([message])))
+def is_summary_message(message: Json) -> bool:
+    return all(map(is_summary_block, blocks_in([message])))
 
 
-def is_lead_block(block: Json) -> bool:
+def is_summary_block(block: Json) -> bool:
     return text_of([block]).startswith((wording.SUMMARY, wording.WRITES, wording.DROPPED))
 
 
@@ -36,7 +36,7 @@ def earlier_summary(dropped: list[Json]) -> str:
     return next(filter(None, reversed(found)), "")
 
 
-def lead(
+def summary_message(
     summary: str, *, is_whole: bool, dropped: list[Json], kept: list[Json], tools: Mapping[str, ToolFacts], room: float
 ) -> Json:
     """The first message of a compacted history.
@@ -60,7 +60,7 @@ def _writes(dropped: list[Json], tools: Mapping[str, ToolFacts], room: float) ->
     )
     # Unknown outcomes matter most, and then the newest writes.
     ranked = sorted(range(len(lines)), key=lambda n: (not lines[n].startswith(_MADE), n), reverse=True)[:_MOST_WRITES]
-    while len(ranked) > _FEWEST_WRITES and weight([lines[n] for n in ranked]) > room:
+    while len(ranked) > _FEWEST_WRITES and estimate([lines[n] for n in ranked]) > room:
         ranked.pop()
     more = len(lines) - len(ranked) + (int(found[1]) if (found := _MORE.fullmatch(earlier[-1])) else 0)
     shown = [lines[n] for n in sorted(ranked)] + ([f"- and {more} more"] if more else [])

@@ -14,31 +14,31 @@ KEPT_SECONDS = 30.0
 _MOST_IN_A_QUERY = 500
 
 
-class News(NamedTuple):
+class Message(NamedTuple):
     """A message between processes.
 
-    With `is_wish`, the sender asks for updates on the runs numbered in `items`. Otherwise `items` are updates.
+    With `is_subscription`, the sender asks for updates on the runs numbered in `items`. Otherwise `items` are updates.
     """
 
     number: int
-    is_wish: bool
+    is_subscription: bool
     items: list[Any]
 
 
-class Wire:
+class Broadcast:
     """Sends and receives news for one process. A process never receives its own news."""
 
     def __init__(self, database: Database, name: str) -> None:
         self._database, self._name = database, name
 
-    async def send(self, items: list[Any], *, is_wish: bool) -> None:
+    async def send(self, items: list[Any], *, is_subscription: bool) -> None:
         def post() -> None:
             with database.transaction(write=True, flush=False) as execute:
                 # The lock makes rows visible in the order of their numbers, so that a reader skips none.
                 database.lock_name(execute, "news")
                 now = database.now(execute)
                 execute("DELETE FROM news WHERE at < ?", [now - KEPT_SECONDS])
-                values = [now, self._name, int(is_wish), body]
+                values = [now, self._name, int(is_subscription), body]
                 execute("INSERT INTO news (at, sender, is_wish, body) VALUES (?, ?, ?, ?)", values)
 
         # Encode as ASCII, because a piece of text may end in half a character, which no database accepts.
@@ -55,12 +55,12 @@ class Wire:
 
         return await self._database.read(look)
 
-    async def receive(self, after: int, *, only_wishes: bool) -> list[News]:
+    async def receive(self, after: int, *, only_subscriptions: bool) -> list[Message]:
         query = "SELECT number, is_wish, body FROM news WHERE number > ? AND sender != ? AND is_wish >= ? ORDER BY 1"
         rows = await self._database.read(
-            lambda execute: execute(query, [after, self._name, int(only_wishes)]).fetchall()
+            lambda execute: execute(query, [after, self._name, int(only_subscriptions)]).fetchall()
         )
-        return [News(number, bool(is_wish), json.loads(body)) for number, is_wish, body in rows]
+        return [Message(number, bool(is_subscription), json.loads(body)) for number, is_subscription, body in rows]
 
     async def lengths(self, runs: Sequence[int]) -> dict[int, int]:
         """How many entries each run has. One that is erased is left out."""

@@ -5,19 +5,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from toolbound._clock import Clock
+from toolbound._compaction.estimate import BYTES, as_words, clip_text, estimate, fair_share
+from toolbound._compaction.plan import Plan
+from toolbound._compaction.summary_message import is_summary_block
+from toolbound._compaction.trigger import compacts, read_refusal, server_edits
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, text_block
 from toolbound._core.entries import Adjusted, Interruption, Replied
 from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Failure, Json
-from toolbound._fitting.clipping import as_words, clip_text
-from toolbound._fitting.lead import is_lead_block
-from toolbound._fitting.plan import Plan
-from toolbound._fitting.refusals import read_refusal
-from toolbound._fitting.trigger import compacts, server_edits
-from toolbound._fitting.weights import BYTES, fair_share, weight
-from toolbound._model.request import Request
+from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound.history._rules.settings import is_custom
 
@@ -54,7 +52,7 @@ class Summarizer:
     def __init__(self, model: Model, fixed: Json, state: State, clock: Clock, plan: Plan, *, cache: bool) -> None:
         self._model, self._state, self._clock, self._plan = model, state, clock, plan
         tokens = min(plan.summary_tokens, fixed["max_tokens"])
-        self._request = Request(_for_summary(fixed), state, cache=cache, stream=False)
+        self._request = ModelRequest(_for_summary(fixed), state, cache=cache, stream=False)
         self._instruction = wording.ASK_FOR_SUMMARY.format(words=max(tokens * 3 // 5, 50))
         self._server_runs_tools = "mcp_servers" in fixed or not all(map(is_custom, fixed.get("tools", ())))
         self.text, self.is_whole = "", False
@@ -145,7 +143,7 @@ def _for_summary(fixed: Json) -> Json:
 def _as_script(messages: list[Json], room: float) -> str:
     """The messages as plain text. To fit `room`, the longest passages are cut first, and then the oldest."""
     lines = list(_lines(messages))
-    cap = max(fair_share(map(weight, lines), room * 0.9), 50)
+    cap = max(fair_share(map(estimate, lines), room * 0.9), 50)
     script = "\n".join(clip_text(line, cap) for line in lines)
     return script.encode()[-int(room * 0.95 * BYTES) :].decode(errors="ignore")
 
@@ -153,7 +151,7 @@ def _as_script(messages: list[Json], room: float) -> str:
 def _lines(messages: list[Json]) -> Iterator[str]:
     for message in messages:
         for block in blocks_in([message]):
-            if not is_lead_block(block) and block["type"] != "compaction" and (words := as_words(block)):
+            if not is_summary_block(block) and block["type"] != "compaction" and (words := as_words(block)):
                 speaker = (
                     "tool error" if block.get("is_error") else "tool" if "tool_use_id" in block else message["role"]
                 )

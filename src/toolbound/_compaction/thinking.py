@@ -45,4 +45,4 @@ def with_thinking(state: State, messages: list[Json]) -> list[Json]:
 
 
 def _replies(state: State) -> list[Replied]:
-    return [entry for run in state.line() for entry in run.entries if isinstance(entry, Replied)]
+    return [entry for run in state.ancestry() for entry in run.entries if isinstance(entry, Replied)]

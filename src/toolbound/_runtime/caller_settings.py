@@ -21,16 +21,16 @@ _NO_PROMPT = Failure(SETUP_ERROR, "The system prompt could not be made. The log 
 _FORCES_HIDDEN = Failure(SETUP_ERROR, "tool_choice asks for a tool that this caller does not have.")
 
 
-async def tailor(work: Work) -> tuple[Work, Obstacle | None]:
+async def apply_caller_settings(work: Work) -> tuple[Work, Obstacle | None]:
     """Hide the tools that this caller may not see, and make the system prompt. Also returns any obstacle."""
     state, obstacle = work.state, None
     try:
         if hidden := await _hidden_tools(work):
-            work = replace(work, agent=work.agent.having(toolbox=work.agent.toolbox.without(hidden)))
+            work = replace(work, agent=work.agent.with_changes(toolbox=work.agent.toolbox.without(hidden)))
         has_none_left = hidden and not work.agent.toolbox.definitions
         if state.replies.forcing and (has_none_left or (state.replies.choice or {}).get("name") in hidden):
             obstacle = _FORCES_HIDDEN
-        elif state.terms.asks_system:
+        elif state.settings.asks_system:
             obstacle = await _instruct(work)
     except Expired as expired:
         return work, expired.interruption
@@ -92,5 +92,5 @@ async def _instruct(work: Work) -> Failure | None:
     except Exception as error:
         log.log_setup_failure(state, "the system prompt could not be made", error)
         return _NO_PROMPT
-    await work.record(Instructed(None if system == state.terms.system else system or ""))
+    await work.record(Instructed(None if system == state.settings.system else system or ""))
     return None

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 
-from toolbound._core.identity import Identity
+from toolbound._core.values import Identity
 from toolbound._journal import rates
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.reading import can_be_stored

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from toolbound._core.entries import FellBack, InputSchema, Instructed, Moved, Replied, Resumed, Started, ToolFacts
+from toolbound._core.entries import FellBack, InputSchema, Instructed, MovedToEnd, Replied, Resumed, Started, ToolFacts
 from toolbound._core.values import Call, Content
 
 # A call of a tool that does not exist is refused, so it changes nothing.
 _NO_TOOL = ToolFacts("read")
 
 
-class Terms:
+class RunSettings:
     """The current caller, policy and system prompt of a run.
 
     `known_tools` also includes tools that have since been removed. `schemas` has the last recorded schema of each tool.
@@ -18,7 +18,7 @@ class Terms:
     exist.
     """
 
-    def __init__(self, started: Started, earlier: "Terms | None") -> None:
+    def __init__(self, started: Started, earlier: "RunSettings | None") -> None:
         self.policy = started.policy
         self.caller = started.caller
         self.system, self.asks_system = started.system, started.asks_system
@@ -35,7 +35,7 @@ class Terms:
         """The system prompt for the next run. A moved run keeps its own older prompt, but passes on the newer one."""
         return self.system if self._newer_system is None else self._newer_system or None
 
-    def move(self, entry: Moved) -> None:
+    def move(self, entry: MovedToEnd) -> None:
         self._newer_system = entry.system
 
     def facts(self, call: Call) -> ToolFacts:

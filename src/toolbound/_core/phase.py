@@ -5,26 +5,26 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 from toolbound._core.values import Reason, Status
 
 # A "decided" run has got its approval or result, and only needs to be resumed. A "queued" run waits for its turn.
-Phase: TypeAlias = Literal["queued", "running", "decided", "waiting", "answered", "stopped"]
+PhaseName: TypeAlias = Literal["queued", "running", "decided", "waiting", "answered", "stopped"]
 
 
-class Standing(NamedTuple):
-    phase: Phase
+class Phase(NamedTuple):
+    name: PhaseName
     reason: Reason | None = None
 
     @property
     def is_due(self) -> bool:
         """Whether there is work to do now."""
-        return self.phase in ("running", "decided")
+        return self.name in ("running", "decided")
 
     @property
     def can_go_on(self) -> bool:
-        return self.phase not in ("answered", "stopped") or self.reason == "api_error"
+        return self.name not in ("answered", "stopped") or self.reason == "api_error"
 
     @property
     def status(self) -> Status:
         """The status in the library, where a decided run is "waiting" until the application resumes it."""
-        return "waiting" if self.phase == "decided" else "running" if self.phase == "queued" else self.phase
+        return "waiting" if self.name == "decided" else "running" if self.name == "queued" else self.name
 
     @property
     def served_status(self) -> Status:
@@ -32,7 +32,7 @@ class Standing(NamedTuple):
         return "running" if self.is_due else self.status
 
 
-def phases_with(status: str | None, *, served: bool) -> list[Phase]:
+def phases_with(status: str | None, *, served: bool) -> list[PhaseName]:
     """The phases that are shown as `status`. None stands for every status, and gives an empty list."""
-    standings = map(Standing, get_args(Phase))
-    return [each.phase for each in standings if (each.served_status if served else each.status) == status]
+    standings = map(Phase, get_args(PhaseName))
+    return [each.name for each in standings if (each.served_status if served else each.status) == status]

@@ -144,7 +144,7 @@ def test_a_secret_that_a_summary_carries_over_stays_masked(one, journal, tmp_pat
 
     script(one, call("check", card="6222-0099-1234"), summary="The card is 6222-0099-1234.")
     run = talk(one, one.agent([check], limits=SMALL, journal=journal), 40)
-    assert len(state_of(run).line()) < 15
+    assert len(state_of(run).ancestry()) < 15
     for same in (run, one.ask(one.agent([check], journal=f"{tmp_path}/other.db"), after=run)):
         assert "6222" not in Masker(state_of(same)).text("It is 6222-0099-1234.")
     shown = cli("runs", "show", "--conversation", run.conversation, "--journal", journal, "--json").stdout

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 
-class Places:
+class RunSlots:
     """Admits new runs while the load is below the limit.
 
     The dispatcher's `load` counts a run only once it is stored, so a burst of requests could all get in. We therefore

@@ -1,10 +1,58 @@
-"""Cuts prompts and results short, where dropping whole turns is not enough."""
+"""Guesses at tokens. No tokenizer is right for every endpoint, so a guess is scaled by what the endpoint has counted.
 
-from toolbound._core.blocks import as_blocks, blocks_in, text_block
+A weight is a token for every four bytes of UTF-8.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from toolbound._core.blocks import THINKING, as_blocks, blocks_in, text_block
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
-from toolbound._fitting.weights import BYTES, fair_share, weight
 from toolbound._tools.results import render
+
+BYTES = 4
+_PICTURE = 1_500
+# A page of a PDF is some 2,000 tokens, and some 100 KB of base64.
+_PDF_BYTES = 50
+_UNREAD = ("signature", "cache_control")
+
+
+def estimate(value: Any) -> int:
+    return _bytes(value, media=True) // BYTES
+
+
+def fewest_tokens(messages: Iterable[Json]) -> int:
+    """A count that errs low, so that it never starts a compaction that was not needed."""
+    read = [block for block in blocks_in(messages) if block["type"] not in THINKING]
+    return _bytes(read, media=False) // 5
+
+
+def _bytes(value: Any, *, media: bool) -> int:
+    if isinstance(value, str):
+        return len(value) if value.isascii() else len(value.encode(errors="replace"))
+    if isinstance(value, list):
+        return sum(_bytes(item, media=media) for item in value)
+    if not isinstance(value, dict):
+        return BYTES
+    match value:
+        case {"type": "image", "source": dict()} | {"type": "document", "source": {"type": "url" | "file"}}:
+            return _PICTURE * BYTES * media
+        case {"type": "base64", "data": str(data)}:
+            return max(_PICTURE, len(data) // _PDF_BYTES) * BYTES * media
+    counted = (key for key in value if key not in _UNREAD and (media or not key.startswith("encrypted_")))
+    return sum(len(key) + _bytes(value[key], media=media) for key in counted)
+
+
+def fair_share(estimates: Iterable[int], room: float) -> int:
+    """The largest cap such that the weights, each cut to that cap, fit into `room` together."""
+    ordered = sorted(estimates)
+    for n, lightest in enumerate(ordered):
+        if lightest * (left := len(ordered) - n) > room:
+            return int(room / left)
+        room -= lightest
+    return ordered[-1] if ordered else 0
+
 
 # The smallest size that a block is cut to. It fits an id, an error's cause, or the words that mark an unknown outcome.
 _LEAST = 80
@@ -13,7 +61,7 @@ _CUT = "\n[Cut: only the start fits into the context.]"
 
 def clip(messages: list[Json], which: list[int], room: float) -> list[Json]:
     """The history, with the largest blocks of these messages cut to one size, so that together they fit `room`."""
-    cap = fair_share(map(weight, blocks_in(messages[n] for n in which)), room)
+    cap = fair_share(map(estimate, blocks_in(messages[n] for n in which)), room)
     clipped = list(messages)
     for n in which:
         blocks = as_blocks(messages[n]["content"])
@@ -23,7 +71,7 @@ def clip(messages: list[Json], which: list[int], room: float) -> list[Json]:
 
 
 def _clip_block(block: Json, cap: int) -> Json:
-    if weight(block) <= cap:
+    if estimate(block) <= cap:
         return block
     if block["type"] == "tool_result":
         words = as_words(block.get("content"))

@@ -18,7 +18,7 @@ class _Learned:
     most_accepted: int = 0
 
 
-class Lessons(Observer):
+class ModelQuirks(Observer):
     def __init__(self) -> None:
         self._by_model: defaultdict[str, _Learned] = defaultdict(_Learned)
 
@@ -35,19 +35,19 @@ class Lessons(Observer):
         if forcing_fault(settings.fixed, restrictions(model)):
             needed.add("forcing")
         # If the endpoint asked an earlier run for unsigned thinking, keep sending it, even from a new agent.
-        was_asked = earlier and earlier.terms.policy.model == model and "unsigned" in earlier.terms.adjustments
+        was_asked = earlier and earlier.settings.policy.model == model and "unsigned" in earlier.settings.adjustments
         if was_asked or is_foreign(model):
             needed.add("unsigned")
         return tuple(sorted(needed))
 
     def recorded(self, state: State, entry: Entry, error: BaseException | None) -> None:
-        learned = self._by_model[state.terms.policy.model]
+        learned = self._by_model[state.settings.policy.model]
         if isinstance(entry, Adjusted) and entry.lasting:
             learned.adjustments |= {entry.what}
         elif isinstance(entry, Rewritten) and entry.stated:
             learned.window = entry.window
         elif isinstance(entry, Replied):
-            learned.adjustments |= state.terms.adjustments & {"unsigned"}
+            learned.adjustments |= state.settings.adjustments & {"unsigned"}
             learned.most_accepted = max(learned.most_accepted, state.size.tokens - entry.usage.output_tokens)
         # Ignore a window smaller than a request that succeeded. The figure may come from a caller's text, quoted in an
         # error.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from toolbound._core import sub_agents, wording
 from toolbound._core.blocks import result_block
-from toolbound._core.entries import CallFinished, Decided, Entry, Passed, Settled
+from toolbound._core.entries import CallFinished, Decided, Entry, Overtaken, Settled
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.state import State
@@ -111,7 +111,7 @@ def expiring(state: State, now: float) -> Iterator[Entry]:
             yield owner.wrapped(CallFinished(call.id, "denied", "expired", wording.EXPIRED))
 
 
-def passing(state: State) -> list[Passed]:
+def overtaking(state: State) -> list[Overtaken]:
     """The entry that lets a conversation go on while a run waits. Its open calls get placeholder results."""
     calls = state.calls
 
@@ -131,13 +131,13 @@ def passing(state: State) -> list[Passed]:
     waiting = {call.id: _prints_of_open(run, call) for run in state.family for call in run.calls.unanswered}
     # If the run was passed before for the same calls, their placeholders are already in the history.
     if calls.late:
-        return [Passed(waiting, [])]
+        return [Overtaken(waiting, [])]
     # A call that is out may take effect at any time, so the note of its edit cannot wait for its result.
     notes = calls.edit_notes(call for call in calls.unanswered if call.id in calls.handed_out)
-    return [Passed(waiting, [*map(so_far, calls.of_last_reply), *notes])]
+    return [Overtaken(waiting, [*map(so_far, calls.of_last_reply), *notes])]
 
 
 def _prints_of_open(run: State, call: Call) -> tuple[str, ...]:
-    # Keep the fingerprints from an earlier `Passed` entry, so that the call's result removes all its marks.
-    earlier = run.top.passed_calls.get(call.id, ())
+    # Keep the fingerprints from an earlier `Overtaken` entry, so that the call's result removes all its marks.
+    earlier = run.top.overtaken_calls.get(call.id, ())
     return tuple(dict.fromkeys([*earlier, fingerprint_as_sent(call.name, call.input), *run.calls.prints(call.id)]))

@@ -11,7 +11,7 @@ from operator import or_
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, result_block, text_block
 from toolbound._core.conversation import doubts_left_by
-from toolbound._core.entries import CallFinished, Doubts, Entry, Settled, Shown, Told, WriteId, shown_as
+from toolbound._core.entries import CallFinished, Doubts, Entry, LateResultsRead, Settled, Shown, WriteId, shown_as
 from toolbound._core.state import State
 from toolbound._core.text import digest, text_of, to_json
 from toolbound._core.values import Content, Json
@@ -43,7 +43,7 @@ class LateResult:
 
 
 @dataclass(frozen=True, slots=True)
-class Letter:
+class InboxItem:
     """One item in the inbox: a user's `message` or a `late` result. `number` is its id there."""
 
     number: int
@@ -59,12 +59,12 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
         note, is_error, settles = wording.LATE_RESULT, entry.outcome != "ok", None
     elif isinstance(entry, Settled) and calls.is_in_history(entry.call_id):
         note = wording.SETTLED_HAPPENED if entry.happened else wording.SETTLED_NOT_HAPPENED
-        is_error, settles = not entry.happened, (state.place.number, entry.call_id)
+        is_error, settles = not entry.happened, (state.position.number, entry.call_id)
     else:
         return None
     call, result = calls[entry.call_id], entry.result
     made = settles is not None and not is_error
-    name = shown_as(state.place.number, call.id, made=made)
+    name = shown_as(state.position.number, call.id, made=made)
     shows = (name, calls.writes[call.id]) if call.id in calls.writes else None
     reports, unseen = _report_of(child) if (child := run.children.get(call.id)) else ((), Doubts())
     if run.above:
@@ -75,7 +75,10 @@ def late_result(state: State, entry: Entry) -> LateResult | None:
         while run.above:
             call, run = run.above.calls[run.call_id], run.above
         note, is_error = wording.SETTLED_INSIDE, False
-    again: Json = {"type": "tool_use", "id": wording.LATE_ID + digest(state.id, state.place.number, len(state.entries))}
+    again: Json = {
+        "type": "tool_use",
+        "id": wording.LATE_ID + digest(state.id, state.position.number, len(state.entries)),
+    }
     again |= {"name": call.name, "input": run.calls.inputs[call.id]}
     note = note.format(name=call.name, id=call.id) + (f" {wording.LATE_EDITED}" if call.asked is not None else "")
     return LateResult(note, again, result_block(again, result, is_error=is_error), settles, shows, reports, unseen)
@@ -112,7 +115,7 @@ def first_id(call: Json) -> str:
     return str(call["id"]).partition(_AGAIN)[0]
 
 
-def as_messages(letters: Iterable[Letter], *, ends_turn: bool) -> list[Json]:
+def as_messages(letters: Iterable[InboxItem], *, ends_turn: bool) -> list[Json]:
     """Turn letters into messages.
 
     With `ends_turn`, a short assistant message follows each result, so that the next message begins a new turn.
@@ -132,20 +135,20 @@ def _noting(note: str) -> Json:
     return {"role": "user", "content": [text_block(f"{wording.NOTE} {note}")]}
 
 
-def settled_by(letters: Iterable[Letter]) -> tuple[WriteId, ...]:
+def settled_by(letters: Iterable[InboxItem]) -> tuple[WriteId, ...]:
     return tuple(letter.late.settles for letter in letters if letter.late and letter.late.settles)
 
 
-def shown_by(letters: Iterable[Letter]) -> tuple[Shown, ...]:
+def shown_by(letters: Iterable[InboxItem]) -> tuple[Shown, ...]:
     results = (letter.late for letter in letters if letter.late)
     return tuple(write for late in results for write in (late.shows, *late.reports) if write)
 
 
-def unseen_behind(letters: Iterable[Letter]) -> Doubts:
+def unseen_behind(letters: Iterable[InboxItem]) -> Doubts:
     return reduce(or_, (letter.late.unseen for letter in letters if letter.late), Doubts())
 
 
-def telling(letters: list[Letter], *, thinks_manually: bool) -> Told:
+def telling(letters: list[InboxItem], *, thinks_manually: bool) -> LateResultsRead:
     """The entry that shows late results to a run that is about to ask the model.
 
     With manual thinking, the API requires an unfinished turn to begin with signed thinking. We cannot sign any, so we
@@ -153,4 +156,4 @@ def telling(letters: list[Letter], *, thinks_manually: bool) -> Told:
     """
     messages = as_messages(letters, ends_turn=thinks_manually) + ([_noting(wording.GO_ON)] if thinks_manually else [])
     numbers = tuple(letter.number for letter in letters)
-    return Told(numbers, messages, settled_by(letters), shown_by(letters), unseen_behind(letters))
+    return LateResultsRead(numbers, messages, settled_by(letters), shown_by(letters), unseen_behind(letters))
