@@ -203,17 +203,21 @@ def in_sqlite(name, parts):
         (FOLDER / f"{name}.db").write_bytes(Path(journal).read_bytes())
 
 
+def dump_of(journal):
+    program, schema = Path(os.environ["POSTGRES_BIN"], "pg_dump"), journal.rpartition("%3D")[2]
+    dump = subprocess.check_output([program, "--inserts", "--no-owner", journal], encoding="utf-8")
+    # So that a plain connection can load it into any schema.
+    dump = re.sub(r"(?m)^(--|\\|SET |SELECT pg_catalog.set_config|CREATE SCHEMA).*\n|^\n", "", dump)
+    return dump.replace(f"{schema}.", "")
+
+
 def in_postgres(name, parts):
     from servers import Postgres
 
     with Postgres() as server:
         write(journal := server.new_journal(), parts)
         keep_reading(f"{name}-postgres", journal)
-        program, schema = Path(os.environ["POSTGRES_BIN"], "pg_dump"), journal.rpartition("%3D")[2]
-        dump = subprocess.check_output([program, "--inserts", "--no-owner", journal], encoding="utf-8")
-    # So that a plain connection can load it into any schema.
-    dump = re.sub(r"(?m)^(--|\\|SET |SELECT pg_catalog.set_config|CREATE SCHEMA).*\n|^\n", "", dump)
-    keep(f"{name}-postgres.sql", dump.replace(f"{schema}.", ""))
+        keep(f"{name}-postgres.sql", dump_of(journal))
 
 
 if __name__ == "__main__":
