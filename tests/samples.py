@@ -98,14 +98,24 @@ def restore(name, journal):
             connection.execute(gzip.decompress((FOLDER / f"{name}.sql.gz").read_bytes()))
     else:
         shutil.copy(FOLDER / f"{name}.db", journal)
-    return json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    then = json.loads(gzip.decompress((FOLDER / f"{name}.json.gz").read_bytes()))
+    # A run that only had to be resumed was called waiting.
+    for reading in then.get("decided", {}).values():
+        reading["status"] = "running"
+    return then
 
 
 def as_far_as(then, now):
-    """`now` without the fields that have been added since `then`. Messages must not gain any."""
+    """`now` without what has been added since `then`: fields, and a last note that carries the ledger's doubts."""
     if isinstance(then, dict) and isinstance(now, dict):
-        return {key: now[key] if key == "messages" else as_far_as(then[key], now[key]) for key in then if key in now}
+        fit = {"messages": _without_last_note}
+        return {key: fit.get(key, as_far_as)(then[key], now[key]) for key in then if key in now}
     if isinstance(then, list) and isinstance(now, list) and len(then) == len(now):
         return list(map(as_far_as, then, now))
     # Working times are now stored to the microsecond.
     return then if isinstance(then, float) and isinstance(now, float) and abs(then - now) < 1e-6 else now
+
+
+def _without_last_note(then, now):
+    has_note = len(now) == len(then) + 1 and "For the application's own checks" in str(now[-1])
+    return now[:-1] if has_note else now

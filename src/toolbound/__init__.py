@@ -25,8 +25,8 @@ from toolbound._core.events import (
 )
 from toolbound._core.values import Call, Caller, Failure, Limits, Usage
 from toolbound._runtime.agents import Agent, AsyncAgent
-from toolbound._runtime.conversation import Conversation
 from toolbound._runtime.run import Event, Finished, Run
+from toolbound._runtime.stored import Conversation
 from toolbound._runtime.streams import AsyncStream, Stream
 from toolbound._tools.context import Context
 from toolbound._tools.tool import Tool, tool

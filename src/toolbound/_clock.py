@@ -70,6 +70,10 @@ class Clock:
         self._seconds, self._origin = seconds, time.monotonic() - worked
 
     @property
+    def top(self) -> "Clock":
+        return self._above.top if self._above else self
+
+    @property
     def worked(self) -> float:
         return time.monotonic() - self._origin
 

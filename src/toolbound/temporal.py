@@ -70,7 +70,7 @@ class TemporalDispatcher:
         return self._temporal
 
     async def load(self) -> int:
-        return await self._runner.store.count_due()
+        return await self._runner.store.count_due(self._runner.settings.name)
 
     async def wake(self, run_id: str) -> None:
         """Start or signal the run's workflow.

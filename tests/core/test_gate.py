@@ -1,9 +1,10 @@
 import pytest
 from entries import asks, decides, gets, says, starts, state_after
 
-from toolbound._core.conversation import Conversation
+from toolbound._core.commit import commit_of
 from toolbound._core.entries import BackedUp, CallFinished, Ended, Held
 from toolbound._core.gate import AskApprover, Candidate, at_gate, open_doubt
+from toolbound._runtime.memory import MemoryStore
 
 ANSWERED, STOPPED = [says(), Ended("answered")], [Ended("stopped", "cancelled")]
 WROTE = [asks("write"), starts(), gets("write")]
@@ -11,14 +12,14 @@ UNKNOWN = [asks("write"), starts(), gets("write", "unknown")]
 SAME, OTHER = Candidate("write", "write", ("print",), None), Candidate("write", "write", ("other",), None)
 
 
-def conversation_of(*runs):
-    """Each run is the number of its parent, and its entries. Returns the conversation, and the last run."""
-    conversation, states = Conversation(), {}
+def ledger_of(*runs):
+    """Each run is the number of its parent, and its entries. Returns the ledger, and the last run."""
+    memory, states = MemoryStore(), {}
     for number, (parent, entries) in enumerate(runs, 1):
         states[number] = state_after(*entries, number=number, parent=states.get(parent))
         for before, entry in states[number].replay():
-            conversation.apply(before, entry)
-    return conversation, states[len(runs)]
+            memory.store(before, commit_of(before, entry))
+    return memory.ledger, states[len(runs)]
 
 
 @pytest.mark.parametrize(
@@ -49,8 +50,8 @@ def conversation_of(*runs):
     ],
 )
 def test_what_the_conversation_makes_doubtful(earlier, parent, same, other):
-    conversation, state = conversation_of(*earlier, (parent, [asks("write")]))
-    assert [open_doubt(state, candidate, conversation) for candidate in (SAME, OTHER)] == [same, other]
+    ledger, state = ledger_of(*earlier, (parent, [asks("write")]))
+    assert [open_doubt(state, candidate, ledger) for candidate in (SAME, OTHER)] == [same, other]
 
 
 @pytest.mark.parametrize(
@@ -67,8 +68,8 @@ def test_what_the_conversation_makes_doubtful(earlier, parent, same, other):
 )
 def test_an_approval_does_not_cover_a_double_that_nobody_was_told_of(told_of, repeats, on_another_branch, doubt):
     ours = [asks("write"), Held("write", told_of, repeats), decides()]
-    conversation, state = conversation_of((0, ANSWERED), (1, on_another_branch), (1, ours))
-    assert open_doubt(state, SAME, conversation) == doubt
+    ledger, state = ledger_of((0, ANSWERED), (1, on_another_branch), (1, ours))
+    assert open_doubt(state, SAME, ledger) == doubt
 
 
 @pytest.mark.parametrize(
@@ -85,6 +86,6 @@ def test_an_approval_does_not_cover_a_double_that_nobody_was_told_of(told_of, re
     ],
 )
 def test_what_happens_at_the_gate(approval, entries, decider, step):
-    conversation, state = conversation_of((0, [asks("write"), *entries]))
-    found = at_gate(state, Candidate("write", "write", ("print",), approval), conversation, decider)
+    ledger, state = ledger_of((0, [asks("write"), *entries]))
+    found = at_gate(state, Candidate("write", "write", ("print",), approval), ledger, decider)
     assert (found.reason if isinstance(found, CallFinished) else found) == step

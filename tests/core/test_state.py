@@ -44,19 +44,19 @@ def test_an_entry_that_cannot_follow_is_refused_and_changes_nothing(before, entr
 
 
 @pytest.mark.parametrize(
-    ("entries", "phase", "status", "served"),
+    ("entries", "name", "status"),
     [
-        ([], "running", "running", "running"),
-        (WAITING, "waiting", "waiting", "waiting"),
-        ([*WAITING, decides()], "decided", "waiting", "running"),
-        ([*WAITING, decides(), BackedUp()], "waiting", "waiting", "waiting"),
-        ([FAILED], "stopped", "stopped", "stopped"),
-        ([says(), Ended("answered")], "answered", "answered", "answered"),
+        ([], "running", "running"),
+        (WAITING, "waiting", "waiting"),
+        ([*WAITING, decides()], "decided", "running"),
+        ([*WAITING, decides(), BackedUp()], "waiting", "waiting"),
+        ([FAILED], "stopped", "stopped"),
+        ([says(), Ended("answered")], "answered", "answered"),
     ],
 )
-def test_how_a_run_stands(entries, phase, status, served):
+def test_how_a_run_stands(entries, name, status):
     phase = state_after(*entries).phase
-    assert (phase.name, phase.status, phase.served_status) == (phase, status, served)
+    assert (phase.name, phase.status) == (name, status)
 
 
 EARLIER = [user("a"), assistant("b"), user("c"), assistant("d")]

@@ -10,7 +10,7 @@ from backing_up import back_up_in_little_room, kill_at_each_step
 from crashing import PROCESSES, start
 from samples import as_far_as, make_tools, read_run, restore
 from support import cli, outcomes
-from upgrading import raw
+from upgrading import open_once, raw
 
 from toolbound import DefinitionError, JournalError, ToolboundError, tool
 from toolbound._runtime import blocking, open_store
@@ -60,6 +60,7 @@ def restored(one, live, copy, made):
 
 def test_the_copy_is_one_private_file_with_every_run(one, tmp_path, copy):
     then = restore("format-2", live := str(tmp_path / "runs.db"))
+    open_once(live)
     before = raw(live, "SELECT * FROM runs"), raw(live, "SELECT * FROM entries")
     done = cli("runs", "backup", copy, "--journal", live, "--json")
     assert json.loads(done.stdout) == {"file": str(copy), "unfinished": len(UNFINISHED)}

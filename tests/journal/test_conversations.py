@@ -234,7 +234,7 @@ def test_runs_are_listed_newest_first(both, journal, monkeypatch):
     both.wait(agent.approve("d", "p", by="ops"))
     selections = [{}, {"caller": ANN}, {"caller": "bob"}, {"conversation": "x"}, {"status": "waiting"}]
     selections += [{"status": "running"}, {"status": "answered", "caller": "ann"}]
-    assert ["".join(listed(both, agent, **each)) for each in selections] == ["edcba", "ca", "db", "ca", "ed", "", "a"]
+    assert ["".join(listed(both, agent, **each)) for each in selections] == ["edcba", "ca", "db", "ca", "e", "d", "a"]
     with pytest.raises(DefinitionError, match="status must be"):
         agent.runs(status="done")
 

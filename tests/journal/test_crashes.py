@@ -54,7 +54,7 @@ def test_a_write_that_was_cut_off_is_unknown_and_the_next_one_waits(fake, journa
     with make_agent(fake.url, journal, ledger) as agent:
         before = agent.get("r")
         assert (before.status, before.verify().ok) == ("running", False)
-        assert before.messages[-1]["content"][2]["content"].startswith("Outcome unknown")
+        assert before.messages[-2]["content"][2]["content"].startswith("Outcome unknown")
         run = once_free(lambda: agent.resume("r"), patience_for(journal))
         assert outcomes(run)[:3] == [("ok", None), ("ok", None), ("unknown", "interrupted")]
         agent.approve("r", "pay1", by="tester")

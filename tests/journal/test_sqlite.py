@@ -62,7 +62,7 @@ def overwrite(file, at, data):
         (lambda file: file.write_text("my notes\n" * 200), "not a toolbound journal"),
         (lambda file: file.write_text("x"), "not a toolbound journal"),
         (lambda file: file.unlink() or sql(file, "CREATE TABLE runs (id)"), "not a toolbound journal"),
-        (lambda file: sql(file, "PRAGMA user_version = 3"), "newer journal format 3"),
+        (lambda file: sql(file, "PRAGMA user_version = 4"), "newer journal format 4"),
         (lambda file: file.write_bytes(file.read_bytes()[:9000]), "corrupt"),
         (lambda file: overwrite(file, file.stat().st_size - 4096, b"\xff" * 4096), "corrupt"),
     ],
@@ -85,7 +85,7 @@ def test_a_file_that_cannot_be_trusted_is_refused_and_left_alone(one, file, dama
         ("DELETE FROM entries WHERE seq = 2", "corrupt at entry 2"),
         ("DELETE FROM entries", "lost its first entry"),
         ("UPDATE entries SET body = json_replace(body, '$.call_id', 'x')", "are inconsistent"),
-        ("UPDATE entries SET body = json_set(body, '$.format', 3)", "newer toolbound"),
+        ("UPDATE entries SET body = json_set(body, '$.format', 4)", "newer toolbound"),
         ("UPDATE entries SET body = json_set(body, '$.kind', 'dreamt') WHERE seq = 2", "newer toolbound"),
     ],
 )

@@ -165,7 +165,7 @@ def test_no_tenant_is_not_every_tenant(busy):
 def test_the_figures_follow_what_happens_to_a_run_later(one, busy, journal):
     busy.settle("unknown", "o", happened=True, by="ops")
     busy.approve("waits", "p", by="ops")
-    assert figures(journal, "tenant", "endings")["店"] == ({"waiting": 1},)
+    assert figures(journal, "tenant", "endings")["店"] == ({"running": 1},)
     one.fake.add(paid("Paid."))
     busy.resume("waits")
     found = figures(journal, "tenant", "endings", "cost", "failed_calls", "unsettled")
@@ -197,7 +197,9 @@ def test_no_entry_is_read_and_pruning_leaves_no_tally(busy, journal):
     assert command(journal, "stats", "--by", "tool") == before
     sql(busy, "UPDATE runs SET updated = 1")
     command(journal, "prune", "--older-than", "1d")
-    assert sql(busy, "SELECT DISTINCT run FROM tallies") == sql(busy, "SELECT number FROM runs WHERE id = 'waits'")
+    assert sql(busy, "SELECT DISTINCT run FROM tallies ORDER BY 1") == sql(
+        busy, "SELECT number FROM runs WHERE id IN ('unknown', 'waits') ORDER BY 1"
+    )
 
 
 def test_percentiles_are_over_every_call_of_every_run(busy, journal):

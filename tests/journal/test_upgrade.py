@@ -99,7 +99,7 @@ def test_a_message_is_no_longer_stored_for_each_later_run(agent, journal):
 def test_a_conversation_goes_on_from_its_end(one, agent, then, last, caller):
     one.fake.add("Done.")
     run = agent.run("And?", conversation=agent.get(last).conversation, caller=caller)
-    assert (run.text, run.messages[:-2]) == ("Done.", then[last]["run"]["messages"])
+    assert (run.text, one.requests[-1]["messages"][:-1]) == ("Done.", then[last]["run"]["messages"])
 
 
 @pytest.mark.parametrize(

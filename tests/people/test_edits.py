@@ -14,7 +14,7 @@ from shopping import (
 from support import FOUND, SEARCH, SEARCHING, cli, outcomes
 from windowed import said
 
-from toolbound import DefinitionError, RunConflict, Tool, tool
+from toolbound import DefinitionError, Tool, tool
 from toolbound.testing import HttpError, Reply, call
 
 ASKED, EDITED = {"order": 7, "amount": 500, "card": "6222-1111"}, {"order": 7, "amount": 300, "card": "6222-2222"}
@@ -56,15 +56,17 @@ def test_an_invalid_input_is_refused_at_once_and_the_call_still_waits(both, jour
 
 
 @pytest.mark.parametrize(
-    ("edit", "outcome"),
-    [({"order": "seven"}, ("invalid", "invalid_input")), ({"order": 7, "amount": 5000}, ("denied", "not_authorized"))],
+    ("edit", "cause"), [({"order": "seven"}, "invalid_input"), ({"order": 7, "amount": 5000}, "not_authorized")]
 )
-def test_the_guard_judges_an_input_that_was_approved_without_the_tool(one, journal, desk, edit, outcome):
-    agent, run, call_id = waiting(one, journal, desk, "No.")
+def test_an_edit_that_the_guard_refuses_is_taken_back_and_the_call_waits_again(one, journal, desk, edit, cause):
+    agent, run, call_id = waiting(one, journal, desk, "Done.")
     one.agent([], journal=journal).approve(run.id, call_id, by="operator", input=edit)
-    assert outcomes(one.resume(agent, run)) == [outcome] and not desk.refunds
-    with pytest.raises(RunConflict):
-        agent.approve(run.id, call_id, by="operator", input=EDITED)
+    (again,) = one.resume(agent, run).pending
+    assert (again.input, again.asked, desk.refunds) == (run.pending[0].input, None, []) and cause in again.cause
+    assert agent.get(run.id).pending == [again]
+    agent.approve(run.id, call_id, by="operator", input=EDITED)
+    (done,) = one.resume(agent, run).calls
+    assert (done.outcome, done.input, done.cause, len(desk.refunds)) == ("ok", EDITED, None, 1)
 
 
 @pytest.mark.parametrize("by_history", [False, True])

@@ -34,7 +34,7 @@ def skip(monkeypatch):
     """Moves the time of day on."""
 
     def by(seconds):
-        for module in ("store", "writing"):
+        for module in ("store", "append"):
             monkeypatch.setattr(
                 f"toolbound._journal.{module}.time", SimpleNamespace(time=lambda: time.time() + seconds)
             )

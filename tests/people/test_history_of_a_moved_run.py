@@ -41,11 +41,11 @@ def test_its_messages_carry_the_writes_that_they_do_not_show(one, agent, moved, 
 
 
 @pytest.mark.parametrize("turns", [1, 2])
-@pytest.mark.parametrize(("step", "reason"), [(HttpError(404), "repeated_write"), ("On its way.", "external")])
-def test_later_turns_carry_them_until_one_is_answered(one, agent, moved, step, reason, turns):
+@pytest.mark.parametrize("step", [HttpError(404), "On its way."])
+def test_later_turns_carry_a_write_for_as_long_as_it_is_out(one, agent, moved, step, turns):
     one.fake.add(*[step] * turns, call("ship", order=1))
     *_, last = (agent.run("And now?", conversation="c") for _ in range(turns))
-    assert outcomes(agent.run("Again.", history=last.messages)) == [("pending", reason)]
+    assert outcomes(agent.run("Again.", history=last.messages)) == [("pending", "repeated_write")]
 
 
 @pytest.mark.parametrize("is_passed_again", [False, True])

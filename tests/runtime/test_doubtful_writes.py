@@ -11,7 +11,7 @@ from serving import until
 from shopping import Pause
 from support import FOUND, SEARCH, SEARCHING, assistant, outcomes, result, store_of, use, user
 
-from toolbound import Limits, TransientError, history, tool
+from toolbound import TransientError, history, tool
 from toolbound._runtime import blocking
 from toolbound.testing import HttpError, Reply, call
 
@@ -198,9 +198,6 @@ def test_text_that_was_refused_or_cut_off_is_no_answer_in_a_history(one, stop_re
     assert (reasons(one.ask(agent, history=saved(messages))), len(one.shop.orders)) == ([REPEAT], 1)
 
 
-@pytest.mark.parametrize(("last", "role"), [("Ordered.", "assistant"), (HttpError(404), "user")])
-def test_messages_that_show_their_doubts_get_no_note(one, last, role):
-    one.fake.add(call("order", qty=1), last)
-    run = one.ask(one.agent(limits=Limits(rounds=2, wrap_up=True)))
-    assert run.status == "stopped" and run.messages[-1]["role"] == role
-    assert "were dropped" not in str(run.messages)
+def test_messages_without_a_doubt_get_no_note(one):
+    run = one.play(call("lookup"), call("order", qty=1), "Ordered.")
+    assert (type(run.messages), len(run.messages)) == (list, 6) and "Automatic note" not in str(run.messages)

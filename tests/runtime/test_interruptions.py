@@ -8,9 +8,9 @@ from unittest.mock import Mock
 
 import pytest
 from crashing import read_and_die, start
-from support import outcomes, use
+from support import outcomes, records_of, use
 
-from toolbound import RunConflict, ToolError, tool
+from toolbound import DefinitionError, RunConflict, ToolError, tool
 from toolbound.testing import HttpError, Reply, call
 
 
@@ -133,12 +133,12 @@ from toolbound import Agent, tool
 from toolbound.testing import FakeClaude, call
 
 @tool
-def order() -> str:
+def order(n: int) -> str:
     "Order."
     gevent.sleep(0.01)
     return "placed"
 
-fake = FakeClaude(then=lambda request: "Done." if request.results else call("order"))
+fake = FakeClaude(then=lambda request: "Done." if request.results else call("order", n=len(request["messages"])))
 
 def request(n):
     with Agent("m", [order], client=fake.client(), journal=sys.argv[1]) as agent:
@@ -155,10 +155,14 @@ def test_under_gevent_every_agent_works(tmp_path):
     assert (done.stdout.split(), done.stderr) == (["Done."] * 5, "")
 
 
-@pytest.mark.parametrize(("then", "now", "warned"), [("db", None, True), ("db", "db", False), (None, None, False)])
-def test_resuming_without_the_deps_that_the_run_had_is_warned_of(one, journal, caplog, then, now, warned):
+@pytest.mark.parametrize("way", ["resume", "run"])
+def test_resuming_without_the_deps_that_the_run_had_raises_and_changes_nothing(one, journal, way):
     agent = one.agent([tool(lambda: "bought", name="buy", description="Buy.", approval=True)], journal=journal)
     one.fake.add(use("p", "buy"), "Done.")
-    run = agent.approve(agent.run("Go.", deps=then).id, "p", by="ops")
-    agent.resume(run.id, deps=now)
-    assert ("Pass deps= again" in caplog.text) == warned
+    run = agent.approve(agent.run("Go.", deps="db", run_id="r").id, "p", by="ops")
+    before = records_of(agent, "r")
+    with pytest.raises(DefinitionError, match="Pass deps= again"):
+        agent.resume("r") if way == "resume" else agent.run("Go.", run_id="r")
+    assert records_of(agent, "r") == before
+    assert outcomes(agent.resume(run.id, deps="db")) == [("ok", None)]
+    assert agent.resume(run.id).text == "Done."

@@ -9,8 +9,9 @@ from serving import Deployment, until
 
 from toolbound import RunConflict
 from toolbound._core.steps import cancelling
+from toolbound._journal.append import Commits
+from toolbound._journal.database import Stale
 from toolbound._journal.leases import Leases
-from toolbound._journal.writing import Amendment, Stale
 from toolbound._runtime import Runner, runner_of
 from toolbound.testing import FakeClaude, call
 
@@ -33,7 +34,7 @@ def test_queued_runs_start_in_order_and_hold_no_place(chats):
 
 
 def test_the_queue_is_bounded_and_a_retry_is_not_queued_twice(chats, monkeypatch):
-    monkeypatch.setattr("toolbound._journal.queued_runs.MOST_IN_A_CONVERSATION", 2)
+    monkeypatch.setattr("toolbound._journal.queue.MOST_IN_A_CONVERSATION", 2)
     chats.busy()
     body = {"prompt": "More.", "conversation": "c"}
     sent = [chats.ann.post("/v1/runs", json=body, headers={"Idempotency-Key": key}) for key in "aabcb"]
@@ -95,7 +96,7 @@ def test_a_cancellation_that_the_start_overtakes_is_worked_out_again(chats, jour
         return False
 
     async def main():
-        stale = Amendment.of(await store.read(queued), cancelling)
+        stale = Commits.of(await store.read(queued), cancelling)
         assert await start_queued(runner, await store.read(queued))
         with pytest.raises(Stale):
             await store.database.write(stale.store, store.database, Leases(store.database))
@@ -106,7 +107,7 @@ def test_a_cancellation_that_the_start_overtakes_is_worked_out_again(chats, jour
     queued = chats.ann.start("Two.", conversation="c")
     chats.go.set()
     chats.ann.rest(first)
-    monkeypatch.setattr(Runner, "take_up", None)
+    monkeypatch.setattr(Runner, "start_resuming", None)
     asyncio.run(main())
 
 

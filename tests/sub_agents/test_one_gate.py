@@ -134,7 +134,7 @@ def test_children_side_by_side_each_wait_for_their_own_result(both, journal):
 
 def test_the_chat_goes_on_while_the_child_waits(both, journal, pay, paid):
     agent = both.agent([helper(both, [pay, both.shop.order]), pay], journal=journal)
-    both.fake.add(ASK, [PAY, call("order")], [ASK, PAY], "Still open.", "Paid.", "Done.")
+    both.fake.add(ASK, [PAY, call("order")], ASK, PAY, "Still open.", "Paid.", "Done.")
     waiting = both.ask(agent, conversation="c")
     assert outcomes(both.ask(agent, conversation="c")) == [("denied", "already_waiting")] * 2
     both.wait(agent.approve(waiting.id, waiting.pending[0].id, by="boss"))

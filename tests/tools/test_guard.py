@@ -58,7 +58,7 @@ def test_a_hand_written_schema_is_enforced(every):
     got = []
     order = Tool.from_schema({"name": "order", "description": "Order.", "input_schema": schema}, got.append)
     inputs = [{"qty": -5}, {"qty": 1, "extra": 1}, {}, {"qty": True}, {"qty": 2}]
-    run = every.play([call("order", **input) for input in inputs], "Done.", tools=[order])
+    run = every.play(*(call("order", **input) for input in inputs), "Done.", tools=[order])
     assert ([c.outcome for c in run.calls], got) == (["invalid"] * 4 + ["ok"], [{"qty": 2}])
 
 
@@ -91,7 +91,7 @@ def test_without_a_caller_there_are_no_scopes(both):
 
 def test_read_only_refuses_every_kind_of_write(both):
     tools = [*both.shop.tools, pay_tool([], effect="idempotent", approval=True)]
-    run = both.play([call("lookup"), call("order"), call("pay")], "Done.", tools=tools, read_only=True)
+    run = both.play([call("lookup"), call("order")], call("pay"), "Done.", tools=tools, read_only=True)
     assert outcomes(run) == [OK, ("denied", "read_only"), ("denied", "read_only")]
 
 
@@ -229,9 +229,9 @@ def test_doubts_last_for_the_conversation(both, carry, first, reason):
 
 def test_untrusted_content_holds_the_writes_that_could_follow_from_it(both):
     tools = [fetch_tool(), pay_tool([]), pay_tool([], name="log", approval=False), both.shop.lookup]
-    later = [call("pay", amount=2), call("log"), call("lookup")]
+    later = [call("log"), call("pay", amount=2), call("lookup")]
     run = both.play([call("fetch"), call("pay", amount=1)], later, "Done.", tools=tools)
-    assert outcomes(run) == [OK, OK, ("denied", "untrusted_content"), OK, OK]
+    assert outcomes(run) == [OK, OK, OK, ("denied", "untrusted_content"), OK]
 
 
 def test_a_search_in_the_same_reply_holds_the_write(both):

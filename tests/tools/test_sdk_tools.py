@@ -31,7 +31,7 @@ async def pong() -> str:
 def test_the_sdks_tools_are_taken_as_they_are_and_guarded(both):
     inputs = [{"seats": 2}, {"seats": True}, {"day": "soon"}, {"seats": 10}, {"seats": 0}]
     calls = [call("book", **{"day": "2026-12-25"} | input) for input in inputs]
-    run = both.play([call("ping"), *calls], "Done.", tools=[book, pong])
+    run = both.play(call("ping"), *calls, "Done.", tools=[book, pong])
     assert both.requests[0]["tools"] == [book.to_dict(), pong.to_dict()]
     assert [c.outcome for c in run.calls] == ["ok", "ok", "invalid", "failed", "failed", "unknown"]
     assert [run.calls[n].result for n in (0, 1, 4)] == ["pong", "2 on Friday", "Too many seats."]

@@ -12,6 +12,7 @@ ADJUSTMENTS: dict[Adjustment, str] = {
 REWRITES: dict[Rewrite, str] = {
     "summarized": "a summary replaced the earlier messages",
     "trimmed": "the earlier messages were dropped without a new summary",
+    "postponed": "no whole summary could be had, so the history stays as it is for now",
     "clipped": "the longest messages were cut short to fit",
     "media": "pictures or documents were scaled down or left out, to stay within the API's limits",
     "shed": "the endpoint refused the request's size, so older pictures and documents were left out",

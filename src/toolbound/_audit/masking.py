@@ -13,6 +13,9 @@ from toolbound._tools.known_secrets import KnownSecrets
 from toolbound._tools.redaction import MASK, hidden_values, mask, texts_in, without_fields
 from toolbound.history._repairs.doubts import edits_in
 
+# The fields of a call that may hold a secret, besides its input.
+_MASKED = ("asked", "arguments", "result", "cause")
+
 
 def sensitive_fields(state: State, name: str) -> set[str]:
     if name in state.settings.known_tools:
@@ -28,11 +31,11 @@ def secrets_in(state: State, call: Call) -> set[str]:
     """The secrets in a call. For a sub-agent these include those of its own calls, which its answer may repeat."""
     state = state.owner_of(call.id)
     own = _own_secrets(state, call)
-    return own | _secrets_of(child) if (child := state.children.get(call.id)) else own
+    return own | _secrets_of(child) if (child := state.sub_agent_of(call.id)) else own
 
 
 def _own_secrets(state: State, call: Call) -> set[str]:
-    inputs = [call.input, call.asked, *state.calls.edits.get(call.id, ())]
+    inputs = [call.input, call.asked, call.arguments, *state.calls.edits.get(call.id, ())]
     return set(hidden_values([*inputs, call.result], sensitive_fields(state, call.name)))
 
 
@@ -52,9 +55,7 @@ def masked(state: State, call: Call) -> Call:
     known = KnownSecrets(secrets_in(state, call))
     # Fields cannot be told apart in input that did not parse.
     shown = {"INVALID_JSON": MASK} if "INVALID_JSON" in call.input else mask(call.input, sensitive, known)
-    return replace(
-        call, input=shown, asked=mask(call.asked, sensitive, known), result=mask(call.result, sensitive, known)
-    )
+    return replace(call, input=shown, **{name: mask(getattr(call, name), sensitive, known) for name in _MASKED})
 
 
 def for_approver(state: State, call: Call) -> Any:
@@ -133,8 +134,8 @@ class Masker:
         return sorted(self._known.within(text))
 
     def call(self, state: State, call: Call) -> Call:
-        asked, result = (self._once(state, call, value) for value in (call.asked, call.result))
-        return replace(call, input=self.input(state, call, call.input), asked=asked, result=result)
+        parts = {name: self._once(state, call, getattr(call, name)) for name in _MASKED}
+        return replace(call, input=self.input(state, call, call.input), **parts)
 
     def input(self, state: State, call: Call, given: Json) -> Any:
         """Mask an input that the call has now, or had before an edit."""

@@ -20,7 +20,6 @@ from toolbound._core.entries import (
     FellBack,
     HandedOut,
     Held,
-    Inside,
     Joined,
     LateResultsRead,
     MovedToEnd,
@@ -50,7 +49,7 @@ def overview(state: State, masker: Masker) -> Json:
     return {
         "id": state.id,
         "conversation": state.position.conversation,
-        "status": ended.status,
+        "status": state.phase.status,
         "reason": ended.reason,
         "text": masker.text(state.replies.last_text) if ended.status == "answered" else None,
         "last_text": masker.text(state.replies.last_text),
@@ -65,7 +64,9 @@ def overview(state: State, masker: Masker) -> Json:
 
 def call_view(call: Call) -> Json:
     shown = asdict(call) | {"result": None if call.result is None else _as_text(call.result)}
-    return {key: value for key, value in shown.items() if key != "asked" or value is not None}
+    return {
+        key: value for key, value in shown.items() if key not in ("asked", "arguments", "cause") or value is not None
+    }
 
 
 def _as_text(content: Content) -> str:
@@ -100,9 +101,7 @@ def _steps(state: State, records: Sequence[Record], masker: Masker, since: int) 
     models: dict[str, str] = {}
     edits: dict[str, Json] = {}
     for seq, record in enumerate(records):
-        run, entry = state, record.entry
-        if isinstance(entry, Inside):
-            run, entry = state.owner_of(entry.call_id).children[entry.call_id], entry.entry
+        run, entry = state.opened(record.entry)
         rounds[run.call_id] += isinstance(entry, Replied)
         if isinstance(entry, Started | Resumed | FellBack):
             models[run.call_id] = entry.model if isinstance(entry, FellBack) else entry.policy.model
@@ -127,9 +126,14 @@ def _placed(step: Json, run: State, seq: int | None, record: Record, rounds: Cou
     start = max(record.worked - seconds, 0.0)
     where = {"seq": seq, "at": moment(record.at), "round": rounds[run.call_id], "start": start, "seconds": seconds}
     step = where | step
-    while run.above:
-        call, run = run.above.calls[run.call_id], run.above
-        step = where | {"round": rounds[run.call_id], "kind": "inside", "id": call.id, "name": call.name, "step": step}
+    for caller, call in run.callers:
+        step = where | {
+            "round": rounds[caller.call_id],
+            "kind": "inside",
+            "id": call.id,
+            "name": call.name,
+            "step": step,
+        }
     return step
 
 
@@ -148,7 +152,7 @@ def _as_it_was(state: State, entry: CallFinished, masker: Masker) -> Json:
 def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) -> Json | None:
     """`edits` has each call's last edit up to this entry."""
     match entry:
-        case Started() if state.above:
+        case Started() if state.is_sub_agent:
             prompt = masker.text(_as_text(state.transcript.prompt["content"]))
             return {"kind": "prompt", "model": entry.policy.model, "text": prompt}
         case FellBack():

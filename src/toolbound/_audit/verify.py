@@ -9,7 +9,6 @@ from toolbound._audit.figures import Evidence, figures
 from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
-from toolbound._core.conversation import Conversation
 from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, WriteStarted
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, to_json
@@ -65,7 +64,7 @@ class Report:
         return "\n".join(map(str, self.checks))
 
 
-def verify(state: State, transcript: list[Json], history: list[Json]) -> Report:
+def verify(state: State, transcript: list[Json], history: list[Json], unknown_earlier: list[str]) -> Report:
     """Verify a run. Evidence comes from the transcript, because a summary may have replaced results in the history."""
     answer = state.replies.last_text if state.ended.status == "answered" else None
     evidence = Evidence([_readable(state.settings.system), *_evidence(state, transcript)] if answer else [])
@@ -81,7 +80,13 @@ def verify(state: State, transcript: list[Json], history: list[Json]) -> Report:
             "figures", "ok", f"a tool result or a prompt holds {_listed(stated)}" if stated else "none stated"
         )
     ran, masker = _ran_under(state), Masker(state)
-    checks = [_calls(state, ran), _pairing(state, transcript, history), _writes(state, ran), counted, _grounding(state)]
+    checks = [
+        _calls(state, ran),
+        _pairing(state, transcript, history),
+        _writes(state, ran, unknown_earlier),
+        counted,
+        _grounding(state),
+    ]
     return Report([replace(check, message=masker.text(check.message)) for check in checks], unsupported)
 
 
@@ -138,33 +143,23 @@ def _pairing(state: State, transcript: list[Json], history: list[Json]) -> Check
     return Check("pairing", "ok", "every result carries its call's id, in a user turn")
 
 
-def _writes(state: State, ran_under: _RanUnder) -> Check:
+def _writes(state: State, ran_under: _RanUnder, earlier: list[str]) -> Check:
     writes = [run.calls[call_id] for run in state.family for call_id in run.calls.writes]
     made = [call for call in writes if call.outcome == "ok"]
     unknown = [call for call in writes if call.outcome in ("unknown", "pending")]
     forbidden = [call for call in writes if call.id in ran_under and ran_under[call.id][0].read_only]
     edited = [
         f"{c.name} ({c.id}) from {to_json(c.asked)} to {to_json(c.input)}"
-        for c in (masked(run, call) for run in state.family for call in run.calls.all.values())
+        for c in (masked(run, call) for run, call in state.every_call())
         if c.asked is not None
     ]
     groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
     message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)
     message = "; ".join(filter(None, [message, f"edited by the approver: {_listed(edited)}" if edited else ""]))
     none = "none made, in read-only mode" if state.settings.policy.read_only else "none made"
-    if earlier := _unknown_earlier(state):
-        message = f"{message or none}; earlier in the conversation, an outcome is unknown: {_listed(sorted(earlier))}"
+    if earlier:
+        message = f"{message or none}; earlier in the conversation, an outcome is unknown: {_listed(earlier)}"
     return Check("writes", "failed" if unknown or forbidden else "note" if earlier else "ok", message or none)
-
-
-def _unknown_earlier(state: State) -> set[str]:
-    """The tools whose outcome was unknown when the run began, and still is."""
-    inherited = set(state.started.doubts.unknown)
-    if parent := state.position.parent:
-        inherited.update(Conversation.leading_to(parent).doubts_after(parent.position.number).unknown)
-    return inherited and inherited.intersection(
-        Conversation.leading_to(state).doubts_after(state.position.number).unknown
-    )
 
 
 def _grounding(state: State) -> Check:
@@ -204,7 +199,7 @@ def _evidence(state: State, transcript: list[Json]) -> Iterator[Any]:
             yield from _evidence(child, child.whole_transcript())
     sub_agents = {name for name, facts in state.settings.known_tools.items() if facts.delegates}
     delegated = {b["id"] for _, b in _blocks(transcript) if b["type"] == "tool_use" and b["name"] in sub_agents}
-    yield from _sources(transcript[1:] if state.above else transcript, delegated)
+    yield from _sources(transcript[1:] if state.is_sub_agent else transcript, delegated)
     yield from map(_readable, _edits(transcript))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from toolbound._core.blocks import THINKING, as_blocks, blocks_in, text_block
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
-from toolbound._tools.results import render
+from toolbound._tools.results import fit
 
 BYTES = 4
 _PICTURE = 1_500
@@ -75,8 +75,8 @@ def _clip_block(block: Json, cap: int) -> Json:
         return block
     if block["type"] == "tool_result":
         words = as_words(block.get("content"))
-        # Cut it like any tool result, so that JSON stays valid. `render` counts characters, so convert the cap.
-        return block | {"content": render(words, cap * BYTES * len(words) // max(len(words.encode()), 1))}
+        # Cut it like any tool result, so that JSON stays valid. `fit` counts characters, so convert the cap.
+        return block | {"content": fit(words, cap * BYTES * len(words) // max(len(words.encode()), 1))}
     return text_block(clip_text(as_words(block), cap))
 
 

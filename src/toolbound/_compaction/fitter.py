@@ -12,11 +12,12 @@ from toolbound._compaction import thinking
 from toolbound._compaction.estimate import clip_text, estimate
 from toolbound._compaction.plan import Plan, Pressure, make_plan
 from toolbound._compaction.summary import GivenUp, Summarizer
-from toolbound._compaction.summary_message import earlier_summary, summary_message
+from toolbound._compaction.summary_message import MOST_WRITES, earlier_summary, summary_message
 from toolbound._compaction.trigger import MOST_REFUSALS, Refusal, Trigger, read_refusal
 from toolbound._core import money
 from toolbound._core.blocks import as_blocks, blocks_in, is_programmatic
-from toolbound._core.entries import Adjusted, Interruption, Replied, Rewrite, Rewritten, Undone
+from toolbound._core.entries import Adjusted, Doubts, Interruption, Replied, Rewrite, Rewritten, Undone
+from toolbound._core.recorder import Recorder, Writers
 from toolbound._core.state import State
 from toolbound._core.transcript import as_parts
 from toolbound._core.values import Failure, Json, Usage
@@ -59,13 +60,14 @@ class Fitter:
         self,
         settings: FitSettings,
         model: Model,
+        recorder: Recorder,
         state: State,
         clock: Clock,
         threads: Threads,
         summarizing: Callable[[], AbstractContextManager[object]],
     ) -> None:
         self._settings, self._model, self._state, self._clock = settings, model, state, clock
-        self._threads, self._summarizing = threads, summarizing
+        self._recorder, self._threads, self._summarizing = recorder, threads, summarizing
         self._name: str = settings.fixed["model"]
         self._trigger = Trigger(settings.fixed, state, settings.window)
         self._looked_at = 0
@@ -172,16 +174,26 @@ class Fitter:
                 summary, is_whole, replies = await self._summary(plan, earlier)
             except GivenUp as given_up:
                 return given_up.outcome
-            tools = self._state.settings.known_tools
-            first = summary_message(
-                summary, is_whole=is_whole, dropped=plan.dropped, kept=after, tools=tools, room=plan.room / 10
-            )
+            if self._settings.compaction == "summarize" and not is_whole and self._trigger.can_wait(pressure):
+                unchanged = Rewritten(how="postponed", messages=[], before=pressure.tokens)
+                return replace(_paid_with(replies, unchanged), seconds=time.monotonic() - began)
+            record, tools = await self._record(), self._state.settings.known_tools
+            first = summary_message(summary, record, is_whole=is_whole, kept=after, tools=tools, room=plan.room / 10)
             how, after = "summarized" if is_whole or summary != earlier else "trimmed", [first, *after]
         if after == messages:
             return None
         left = int(pressure.tokens - (estimate(messages) - estimate(after)) * plan.scale)
         rewritten = _paid_with(replies, self._rewritten(how, messages, after))
         return replace(rewritten, before=pressure.tokens, after=left, seconds=time.monotonic() - began)
+
+    async def _record(self) -> Writers:
+        state = self._state
+        # A sub-agent's history is its own run alone.
+        return (
+            Writers([state], 0, state.started, Doubts())
+            if state.is_sub_agent
+            else await self._recorder.writers(MOST_WRITES)
+        )
 
     async def _summary(self, plan: Plan, earlier: str) -> tuple[str, bool, list[Replied]]:
         settings = self._settings

@@ -21,7 +21,7 @@ from toolbound.history._rules.settings import is_custom
 
 _MOST_PIECES = 32
 _MOST_HALVINGS = 4
-_USABLE = ("end_turn", "max_tokens", "model_context_window_exceeded")
+_CUT_SHORT = ("max_tokens", "model_context_window_exceeded")
 _NO_TOOLS = {"type": "none"}
 
 
@@ -55,7 +55,8 @@ class Summarizer:
         self._request = ModelRequest(_for_summary(fixed), state, cache=cache, stream=False)
         self._instruction = wording.ASK_FOR_SUMMARY.format(words=max(tokens * 3 // 5, 50))
         self._server_runs_tools = "mcp_servers" in fixed or not all(map(is_custom, fixed.get("tools", ())))
-        self.text, self.is_whole = "", False
+        self.text = ""
+        self.is_whole = self._was_cut = False
         self.replies: list[Replied] = []
 
     async def write(self, earlier: str) -> None:
@@ -67,10 +68,8 @@ class Summarizer:
             async with asyncio.timeout(self._clock.left / 2):
                 with suppress(_TooLong):
                     if plan.as_sent:
-                        self.text, self.is_whole = (
-                            await self._summary_of([*plan.as_sent, _user(self._instruction)]),
-                            True,
-                        )
+                        self.text = await self._summary_of([*plan.as_sent, _user(self._instruction)])
+                        self.is_whole = not self._was_cut
                         return
                 await self._piece_by_piece(plan.to_cover, plan.piece)
 
@@ -100,7 +99,7 @@ class Summarizer:
                 self.text = clip_text(self.text, piece)
                 continue
             if not (unread := unread[len(part.encode()) :]):
-                self.is_whole = True
+                self.is_whole = not self._was_cut
                 return
 
     async def _ask(self, messages: list[Json], choice: Json | None) -> Replied:
@@ -118,8 +117,9 @@ class Summarizer:
     def _text_of(self, reply: Replied) -> str:
         text = text_of(reply.content).strip()
         has_calls = reply.call_as_text or any(block["type"] == "tool_use" for block in reply.content)
-        if not text or has_calls or reply.stop_reason not in _USABLE:
+        if not text or has_calls or reply.stop_reason not in ("end_turn", *_CUT_SHORT):
             raise _NoSummary
+        self._was_cut |= reply.stop_reason in _CUT_SHORT
         return clip_text(text, self._plan.longest_summary)
 
 

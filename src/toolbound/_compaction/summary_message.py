@@ -1,23 +1,21 @@
-"""The first message of a compacted history: the summary, our own list of the writes, and the doubts that still hold."""
+"""The first message of a compacted history: the summary, the record's list of the writes, and the doubts that hold."""
 
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from typing import Literal
 
 from toolbound._compaction.estimate import estimate
 from toolbound._core import wording
 from toolbound._core.blocks import blocks_in, text_block
 from toolbound._core.entries import ToolFacts
+from toolbound._core.recorder import Writers
+from toolbound._core.state import State
 from toolbound._core.text import printable_json, shorten, text_of
+from toolbound._core.transcript import brought_by
 from toolbound._core.values import Json
 from toolbound._tools.redaction import without_fields
-from toolbound.history._repairs.doubts import edits_in, note_of_lost, seen_in
+from toolbound.history._repairs.doubts import PastWrite, listed_in, note_of_lost, writes_in
 
-_MOST_WRITES, _FEWEST_WRITES, _LONGEST_LINE = 40, 5, 300
-_MADE, _UNKNOWN = "- made: ", "- outcome unknown: "
-_WAITED = "- was waiting, and still is unless its outcome came later: "
-_MORE = re.compile(r"- and (\d{1,9}) more")
-_UNDECLARED = ToolFacts("write")
+MOST_WRITES, _FEWEST_WRITES, _LONGEST_LINE = 40, 5, 300
 
 
 def is_summary_message(message: Json) -> bool:
@@ -37,52 +35,54 @@ def earlier_summary(dropped: list[Json]) -> str:
 
 
 def summary_message(
-    summary: str, *, is_whole: bool, dropped: list[Json], kept: list[Json], tools: Mapping[str, ToolFacts], room: float
+    summary: str, record: Writers, *, is_whole: bool, kept: list[Json], tools: Mapping[str, ToolFacts], room: float
 ) -> Json:
-    """The first message of a compacted history.
-
-    `is_whole` means that the summary covers all that is dropped. `room` is the space for the list of writes.
-    """
+    """`is_whole` means that the summary covers all that is dropped. `room` is the space for the list of writes."""
     blocks = [text_block(f"{wording.SUMMARY_LABEL}\n\n{summary}")] if summary else []
-    blocks += _writes(dropped, tools, room)
-    # The note is for an application that stores the history itself, since the gate has its own record. It omits the
-    # fingerprints of writes, which could be many. `Run.messages` adds those while they matter.
-    doubts = replace(seen_in([*dropped, *kept]).doubts(tools), writes=())
-    blocks += note_of_lost(doubts, seen_in(kept).doubts(tools)) or ([] if is_whole else [text_block(wording.DROPPED)])
+    blocks += _list_of_writes(record, kept, tools, room)
+    blocks += note_of_lost(record.doubts, kept, wording.DROPPED) or ([] if is_whole else [text_block(wording.DROPPED)])
     return {"role": "user", "content": blocks}
 
 
-def _writes(dropped: list[Json], tools: Mapping[str, ToolFacts], room: float) -> list[Json]:
-    listed = (text for block in blocks_in(dropped[:1]) if (text := text_of([block])).startswith(wording.WRITES))
-    earlier = next(listed, "").split("\n")
-    lines = [line for line in earlier if line.startswith((_MADE, _UNKNOWN, _WAITED))] + list(
-        _new_writes(dropped, tools)
-    )
+def _list_of_writes(record: Writers, kept: list[Json], tools: Mapping[str, ToolFacts], room: float) -> list[Json]:
+    """A block that lists the writes whose calls are not `kept`, if there are any.
+
+    Results are left out, or they would look like the user's words.
+    """
+    # Only the messages with which the conversation began are not on record.
+    outside = brought_by(record.first)
+    lines, more = listed_in(outside)
+    on_record = {call_id for run in record.runs for call_id in run.calls.all}
+    writes = [(write, tools) for write in writes_in(outside, tools) if write.call_id not in on_record]
+    writes += (found for run in record.runs for found in _writes_of(run))
+    there = {block.get("id") for block in blocks_in(kept)}
+    lines += (_line(write, known, tools) for write, known in writes if write.call_id not in there)
     # Unknown outcomes matter most, and then the newest writes.
-    ranked = sorted(range(len(lines)), key=lambda n: (not lines[n].startswith(_MADE), n), reverse=True)[:_MOST_WRITES]
+    made = wording.FATES["made"]
+    ranked = sorted(range(len(lines)), key=lambda n: (not lines[n].startswith(made), n), reverse=True)[:MOST_WRITES]
     while len(ranked) > _FEWEST_WRITES and estimate([lines[n] for n in ranked]) > room:
         ranked.pop()
-    more = len(lines) - len(ranked) + (int(found[1]) if (found := _MORE.fullmatch(earlier[-1])) else 0)
+    more += record.more + len(lines) - len(ranked)
     shown = [lines[n] for n in sorted(ranked)] + ([f"- and {more} more"] if more else [])
     return [text_block("\n".join([wording.WRITES, *shown]))] if shown else []
 
 
-def _new_writes(dropped: list[Json], tools: Mapping[str, ToolFacts]) -> Iterator[str]:
-    """A line for each write in the dropped messages. Results are omitted, or they would look like the user's words."""
-    calls: dict[str, Json] = {}
-    edits = edits_in(dropped)
-    for block in blocks_in(dropped):
-        if block["type"] == "tool_use":
-            calls[block["id"]] = block | {"input": edits.get(block["id"], block["input"])}
-        elif block["type"] == "tool_result" and (call := calls.get(block["tool_use_id"])):
-            facts, said = tools.get(call["name"], _UNDECLARED), text_of(block.get("content"))
-            may_have_acted = facts.can_fail_partway and not said.startswith(wording.NEVER_STARTED)
-            is_unknown = block.get("is_error") and (said.startswith(wording.UNKNOWN) or may_have_acted)
-            waits = said in wording.WAITS
-            if waits or (facts.effect != "read" and (is_unknown or not block.get("is_error"))):
-                # Mask sensitive fields now. Once the input is plain text, they can no longer be found.
-                what = f"{call['name']} {printable_json(_brief(without_fields(call['input'], facts.sensitive)))}"
-                yield shorten((_WAITED if waits else _UNKNOWN if is_unknown else _MADE) + what, _LONGEST_LINE)
+def _writes_of(top: State) -> Iterator[tuple[PastWrite, Mapping[str, ToolFacts]]]:
+    """The writes of a run and its sub-agents, each with the tools of the agent that made it."""
+    for run, call in top.every_call():
+        outer = next((leading for caller, leading in run.callers if caller is top), call)
+        if call.outcome == "pending" and not run.sub_agent_of(call.id):
+            yield PastWrite(outer.id, call.name, call.input, "waiting"), run.settings.known_tools
+        elif call.id in run.calls.writes and (call.outcome in ("ok", "unknown") or call.id in run.calls.partial):
+            fate: Literal["made", "unknown"] = "made" if call.outcome == "ok" else "unknown"
+            yield PastWrite(outer.id, call.name, call.input, fate), run.settings.known_tools
+
+
+def _line(write: PastWrite, *toolsets: Mapping[str, ToolFacts]) -> str:
+    # Mask sensitive fields now. Once the input is plain text, they can no longer be found.
+    sensitive = {field for tools in toolsets if write.name in tools for field in tools[write.name].sensitive}
+    given = printable_json(_brief(without_fields(write.input, sensitive)))
+    return shorten(f"{wording.FATES[write.fate]}{write.name} {given}", _LONGEST_LINE)
 
 
 def _brief(value: object) -> object:

@@ -57,6 +57,8 @@ def read_refusal(failure: Failure) -> Refusal | None:
 MOST_REFUSALS = 6
 # Compaction starts between these shares of the window. It starts earlier when `max_tokens` is large.
 _EARLIEST, _LATEST = 0.75, 0.9
+# Past this share, old turns go even without a summary.
+_FULLEST = 0.97
 # No endpoint has a smaller window. This floor stops a rejected short request from causing a compaction at every turn.
 _SMALLEST_WINDOW = 2_048
 
@@ -87,7 +89,15 @@ class Trigger:
         # If the last compaction left the history near the limit, another one is of use only once it has grown.
         if size.tokens + fewest_tokens(unmeasured) <= max(limit, size.floor + limit // 4):
             return None
-        return Pressure(self._tokens(messages), limit, window, refusals=0)
+        tokens = self._tokens(messages)
+        pressure = Pressure(tokens, limit, window, refusals=0)
+        # After a summary has failed, this run tries again once it has grown. The next run tries at once.
+        failed_at = self._state.postponed_at
+        return None if failed_at and tokens < failed_at + limit // 10 and self.can_wait(pressure) else pressure
+
+    def can_wait(self, pressure: Pressure) -> bool:
+        """Whether the history may still fit as it is, with some room for a reply."""
+        return not pressure.refusals and (pressure.window is None or pressure.tokens < _FULLEST * pressure.window)
 
     def refused(self, messages: list[Json], refusal: Refusal) -> Pressure | None:
         refusals = 1 + sum(rewrite.was_refused for rewrite in self._state.rewrites)

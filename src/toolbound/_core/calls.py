@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, is_programmatic, result_block, text_block
-from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Settled, WriteStarted
+from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Preview, Settled, WriteStarted
 from toolbound._core.text import canonical, copied, to_json
 from toolbound._core.values import Call, Json
 
@@ -16,14 +16,17 @@ class Calls:
 
     Attributes:
         asked: The `tool_use` blocks of the last reply, until all of them have results.
-        open: Those of them that have no result yet, each with its place in the reply.
-        ended_unknown: Those of them that ended unknown.
+        places: The place of each of them in the reply.
+        open: Those of them that have no result yet.
+        not_ok: Those of them that ran into trouble of their own, and were not just skipped.
         inputs: What each call runs with. Those in `all` are copies, which the application may get hold of.
         edits: Every input that an approver has given a call.
         writes: The fingerprints of each write that was started or handed out.
         starts: How often each write was started.
         repeatable: The writes whose tools were idempotent when they started.
         handed_out: The calls whose results come from outside.
+        partial: The writes that failed, and may have taken effect all the same.
+        shown: What the approver of each call was shown, and the input that it was made from.
         times_held: How often each call was held for approval. A call that was approved may be held again.
         until: When each call that waits expires.
         late: The fingerprints of the last reply's calls that were open when the conversation went on without them.
@@ -33,8 +36,9 @@ class Calls:
         self.all: dict[str, Call] = {}
         self.asked: dict[str, Json] = {}
         # Not a plain dict: after many removals, a plain dict is slow to find its first key.
-        self.open: OrderedDict[str, int] = OrderedDict()
-        self.ended_unknown: list[str] = []
+        self.open: OrderedDict[str, None] = OrderedDict()
+        self.places: dict[str, int] = {}
+        self.not_ok: list[str] = []
         self.inputs: dict[str, Json] = {}
         self.edits: dict[str, list[Json]] = {}
         self.decisions: dict[str, Decided] = {}
@@ -42,12 +46,15 @@ class Calls:
         self.starts: Counter[str] = Counter()
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
+        self.partial: set[str] = set()
+        self.shown: dict[str, tuple[Preview, Json]] = {}
         self.times_held: Counter[str] = Counter()
         self.until: dict[str, float | None] = {}
         self.late: dict[str, tuple[str, ...]] = {}
         self.out_of_quota: set[str] = set()
-        self._holds: dict[str, Held] = {}
+        self.holds: dict[str, Held] = {}
         self._failures: list[str] = []
+        self._before_edit: dict[str, Json] = {}
 
     def __getitem__(self, call_id: str) -> Call:
         return self.all[call_id]
@@ -102,7 +109,7 @@ class Calls:
         return decision.approved if decision else self.all[call_id].reason is None
 
     def is_in_history(self, call_id: str) -> bool:
-        """Whether the history already has a result for the call. If so, a later outcome must be sent as a letter."""
+        """Whether the history already has a result for the call. If so, a later outcome must go through the inbox."""
         return call_id not in self.asked or bool(self.late)
 
     def is_contradicted_by(self, entry: Settled) -> bool:
@@ -111,29 +118,47 @@ class Calls:
 
     def prints(self, call_id: str) -> tuple[str, ...]:
         """A call's fingerprints, as far as the guard has worked them out."""
-        return self.writes.get(call_id) or (self._holds[call_id].fingerprints if call_id in self._holds else ())
+        return self.writes.get(call_id) or (self.holds[call_id].fingerprints if call_id in self.holds else ())
 
     def ask(self, content: list[Json]) -> None:
-        self.ended_unknown = []
+        self.places, self.not_ok = {}, []
         for block in content:
             if block["type"] == "tool_use":
-                self.open[block["id"]] = len(self.asked)
+                self.open[block["id"]], self.places[block["id"]] = None, len(self.asked)
                 self.asked[block["id"]], self.inputs[block["id"]] = block, block["input"]
                 self.all[block["id"]] = Call(block["id"], block["name"], copied(block["input"]))
 
+    def preview_of(self, call_id: str) -> Preview | None:
+        return self.shown[call_id][0] if call_id in self.shown else None
+
     def hold(self, entry: Held) -> None:
-        self.all[entry.call_id] = replace(self.all[entry.call_id], reason=entry.doubt)
-        self._holds[entry.call_id], self.until[entry.call_id] = entry, entry.until
-        self.times_held[entry.call_id] += 1
-        self.decisions.pop(entry.call_id, None)
+        call_id = entry.call_id
+        if entry.voids_edit:
+            self._set_input(call_id, self._before_edit[call_id])
+        self._show(call_id, entry.preview)
+        self.all[call_id] = replace(self.all[call_id], reason=entry.doubt, cause=entry.cause)
+        self.holds[call_id], self.until[call_id] = entry, entry.until
+        self.times_held[call_id] += 1
+        self.decisions.pop(call_id, None)
 
     def decide(self, entry: Decided) -> None:
-        call_id, held = entry.call_id, None if entry.doubt else self._holds.get(entry.call_id)
+        call_id, held = entry.call_id, None if entry.doubt else self.holds.get(entry.call_id)
         self.decisions[call_id] = replace(entry, doubt=held.doubt, repeats=held.repeats) if held else entry
+        self._show(call_id, entry.preview)
         if entry.edit is not None:
             self.edits.setdefault(call_id, []).append(entry.edit)
-            self.inputs[call_id], asked = entry.edit, self.asked[call_id]["input"]
-            self.all[call_id] = replace(self.all[call_id], input=copied(entry.edit), asked=copied(asked))
+            self._before_edit[call_id] = self.inputs[call_id]
+            self._set_input(call_id, entry.edit)
+
+    def _show(self, call_id: str, preview: Preview | None) -> None:
+        if preview:
+            self.shown[call_id] = preview, self.inputs[call_id]
+            self.all[call_id] = replace(self.all[call_id], arguments=copied(preview.values))
+
+    def _set_input(self, call_id: str, given: Json) -> None:
+        self.inputs[call_id], asked = given, self.asked[call_id]["input"]
+        was_asked = None if given is asked else copied(asked)
+        self.all[call_id] = replace(self.all[call_id], input=copied(given), asked=was_asked, arguments=None)
 
     def doubt_shown(self, decision: Decided) -> str | None:
         """The reason for approval that was shown to the person who decided."""
@@ -160,10 +185,13 @@ class Calls:
             result=entry.result,
             attempts=entry.attempts,
             seconds=entry.seconds,
+            cause=None,
         )
         del self.open[call.id]
-        if call.outcome == "unknown":
-            self.ended_unknown.append(call.id)
+        if call.outcome != "ok" and call.reason not in ("earlier_failed", "earlier_unknown"):
+            self.not_ok.append(call.id)
+        if entry.partial:
+            self.partial.add(call.id)
         if call.reason == "quota_exceeded":
             self.out_of_quota.add(call.name)
         if call.attempts and call.outcome != "ok":

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from toolbound._core import sub_agents, wording
+from toolbound._core import reports, wording
 from toolbound._core.blocks import result_block
 from toolbound._core.entries import CallFinished, Decided, Entry, Overtaken, Settled
 from toolbound._core.errors import DefinitionError, RunConflict
@@ -23,12 +23,18 @@ def decision_on(
     reason: str | None = None,
     edit: Json | None = None,
     hold: int | None = None,
+    is_stranded: bool = False,
 ) -> Entry:
-    """The entry for a decision on a waiting call. `hold` is the call's `times_held` when the person saw it."""
+    """The entry for a decision on a waiting call. `hold` is the call's `times_held` when the person saw it.
+
+    `is_stranded` says that its tool is gone. Such a call can be denied even after its approval, or it would never end.
+    """
     by, owner = _who(by), state.owner_of(call_id)
-    calls = owner.calls
+    calls, why = owner.calls, whole_characters(str(reason)) if reason else None
     if call_id in calls.handed_out and calls[call_id].outcome == "pending":
         raise RunConflict(f"Call {call_id} waits for its result, not for approval. Respond to it.")
+    if is_stranded and not approved and state.ended.is_resumable and state.find(call_id) in calls.approved_to_start:
+        return owner.wrapped(Decided(call_id, digest(calls.inputs[call_id]), False, by, why))
     if earlier := calls.decisions.get(call_id):
         verb = "approved" if earlier.approved else "denied"
         raise RunConflict(f"Call {call_id} was {verb} already, by {printable(earlier.by)}.")
@@ -37,7 +43,7 @@ def decision_on(
         raise RunConflict(
             f"Call {call_id} was held again since you saw it, as {calls[call_id].reason}. Look at it again."
         )
-    why, seen = whole_characters(str(reason)) if reason else None, calls.inputs[call_id]
+    seen = calls.inputs[call_id]
     return owner.wrapped(Decided(call_id, digest(seen), approved, by, why, edit=None if edit == seen else edit))
 
 
@@ -56,7 +62,7 @@ def response_to(state: State, call_id: str, result: Content, *, by: str, is_erro
 def _require_waiting(state: State, call_id: str, wanted: str, waiting: list[Call]) -> None:
     if call_id in (ids := [call.id for call in waiting]):
         return
-    if (call := state.owner_of(call_id).calls.all.get(call_id)) and call.reason == "expired":
+    if (call := state.find(call_id)) and call.reason == "expired":
         raise RunConflict(f"Call {call_id} has expired: it waited longer than Limits.wait.")
     those = f"Waiting: {', '.join(ids)}." if ids else f"The run is {state.ended.status}."
     raise RunConflict(f"Call {printable(str(call_id))} of run {state.id} does not wait for {wanted}. {those}")
@@ -119,7 +125,7 @@ def overtaking(state: State) -> list[Overtaken]:
         if call.outcome != "pending":
             said = call.result or ""
         elif child := state.children.get(call.id):
-            said = sub_agents.while_waiting(child)
+            said = reports.while_waiting(child)
         elif state.waits_for_someone(call):
             said = wording.WAITS_FOR_RESULT if call.id in calls.handed_out else wording.WAITS_FOR_APPROVAL
         elif calls.is_approved(call.id):
@@ -128,8 +134,8 @@ def overtaking(state: State) -> list[Overtaken]:
             said = wording.not_approved(calls.decisions[call.id].reason)
         return result_block(calls.asked[call.id], said, is_error=call.outcome != "ok")
 
-    waiting = {call.id: _prints_of_open(run, call) for run in state.family for call in run.calls.unanswered}
-    # If the run was passed before for the same calls, their placeholders are already in the history.
+    waiting = {call.id: prints_of_open(run, call) for run in state.family for call in run.calls.unanswered}
+    # If the run was overtaken before for the same calls, their placeholders are already in the history.
     if calls.late:
         return [Overtaken(waiting, [])]
     # A call that is out may take effect at any time, so the note of its edit cannot wait for its result.
@@ -137,7 +143,8 @@ def overtaking(state: State) -> list[Overtaken]:
     return [Overtaken(waiting, [*map(so_far, calls.of_last_reply), *notes])]
 
 
-def _prints_of_open(run: State, call: Call) -> tuple[str, ...]:
-    # Keep the fingerprints from an earlier `Overtaken` entry, so that the call's result removes all its marks.
-    earlier = run.top.overtaken_calls.get(call.id, ())
-    return tuple(dict.fromkeys([*earlier, fingerprint_as_sent(call.name, call.input), *run.calls.prints(call.id)]))
+def prints_of_open(state: State, call: Call) -> tuple[str, ...]:
+    # Keep the fingerprints from an earlier `Overtaken` entry, so that the call's result removes all its rows.
+    earlier = state.top.overtaken_calls.get(call.id, ())
+    known = state.calls_with(call.id).prints(call.id)
+    return tuple(dict.fromkeys([*earlier, fingerprint_as_sent(call.name, call.input), *known]))

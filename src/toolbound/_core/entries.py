@@ -12,9 +12,10 @@ from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limit
 # Each names a feature to leave out of requests. The exception is "unsigned", which means that unsigned thinking is sent
 # back.
 Adjustment: TypeAlias = Literal["forcing", "thinking", "unsigned", "container", "cache", "markers"]
-Rewrite: TypeAlias = Literal[
-    "summarized", "trimmed", "clipped", "media", "shed", "container", "repaired", "with_thinking", "without_unsigned"
-]
+Rewrite: TypeAlias = (
+    Literal["summarized", "trimmed", "clipped", "postponed"]
+    | Literal["media", "shed", "container", "repaired", "with_thinking", "without_unsigned"]
+)
 Flaw: TypeAlias = Literal["invalid_json", "duplicate_id", "hidden"]
 Interruption: TypeAlias = Literal["deadline", "cancelled"]
 # A write, by the number of its run and the id of its call.
@@ -23,6 +24,9 @@ WriteId: TypeAlias = tuple[int, str]
 Shown: TypeAlias = tuple[str, tuple[str, ...]]
 # A message, or a (start, stop) slice that points into the earlier history.
 Part: TypeAlias = Json | tuple[int, int]
+
+# In place of a call's id, for the writes that came with a run's history.
+IMPORTED = ""
 
 
 def shown_as(run: int, call_id: str, *, made: bool = False) -> str:
@@ -52,27 +56,40 @@ class ToolFacts:
     external: int | None = None
     delegates: bool = False
 
+    @property
+    def is_write(self) -> bool:
+        return self.effect != "read" and not self.delegates
+
 
 @dataclass(frozen=True, slots=True)
 class Doubts:
-    """The reasons to doubt later writes that come with a history stored outside the journal.
+    """A ledger as it travels: what a run with a history from elsewhere must doubt its writes for.
 
     Attributes:
         unknown: The tools with a call that ended unknown, and none approved since.
         untrusted: Whether the model has read content that an attacker could have written.
-        writes: The fingerprints of the writes that the user was never told of.
-        origins: The tool and the write behind each `unknown`, where those are known, so that a settlement can lift it.
+        writes: The fingerprints of the writes that the user will know of only after the next answer.
+        elsewhere: Those of the writes that no answer here can tell of: they wait, or were made on another branch.
+        tools: The tools behind those fingerprints, so that a repeat is known under a tool's new name too.
+        restored: The history comes from a backup, and has had no answer since.
     """
 
     unknown: tuple[str, ...] = ()
     untrusted: bool = False
     writes: tuple[str, ...] = ()
-    origins: tuple[tuple[str, WriteId], ...] = ()
+    elsewhere: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    restored: bool = False
 
     def __or__(self, other: "Doubts") -> "Doubts":
-        unknown, writes = dict.fromkeys(self.unknown + other.unknown), dict.fromkeys(self.writes + other.writes)
-        origins = dict.fromkeys(self.origins + other.origins)
-        return Doubts(tuple(unknown), self.untrusted or other.untrusted, tuple(writes), tuple(origins))
+        return Doubts(
+            tuple(sorted({*self.unknown, *other.unknown})),
+            self.untrusted or other.untrusted,
+            tuple(sorted({*self.writes, *other.writes})),
+            tuple(sorted({*self.elsewhere, *other.elsewhere})),
+            tuple(sorted({*self.tools, *other.tools})),
+            self.restored or other.restored,
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +111,19 @@ class Size:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """The agent's settings that the core needs for its decisions."""
+    """The agent's settings that the core needs for its decisions. `inner_writes` are its sub-agents' write tools."""
 
     model: str
     tools: dict[str, ToolFacts]
     read_only: bool
     stop_on_failure: bool
+    inner_writes: tuple[str, ...] = ()
+
+    @property
+    def writes(self) -> set[str]:
+        """The names of all the tools that write, at any depth."""
+        own = (name for name, facts in self.tools.items() if facts.is_write)
+        return {*own, *self.inner_writes}
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,12 +131,9 @@ class Checkpoint:
     """Marks a run that can be loaded without the runs before it.
 
     `secrets` are the values of sensitive fields that a summary copied from the calls that it replaced.
-    `has_unseen` says that the runs before it may have left doubts that no message shows, and so no summary notes.
-    An entry that does not say gets the safe value.
     """
 
     secrets: tuple[str, ...] = ()
-    has_unseen: bool = True
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,21 +142,19 @@ class Inherited:
 
     Attributes:
         base: Set if the run can be loaded without its ancestors. It holds what the run needs from them.
-        inserted: What was said between the parent and this run: by a run that still waits, and in letters. A pointer
-            counts these as if they followed the parent's history.
-        shown: The finished writes of that waiting run, and those in the letters.
-        settled: The writes whose outcome the letters give, also those that the waiting run has read.
+        inserted: What was said between the parent and this run: by a run that still waits, and in the inbox. A
+            pointer counts these as if they followed the parent's history.
+        shown: The finished writes of that waiting run, and those in the late results.
         restored: The conversation's last run comes from a backup, and had not answered.
-        unseen: The doubts of that waiting run and of the letters that no message shows, such as a sub-agent's.
+        changed_tools: The write tools that only one of the two runs has. One may be another under a new name.
     """
 
     size: Size = Size()
     base: Checkpoint | None = None
     inserted: list[Json] = field(default_factory=list)
     shown: tuple[Shown, ...] = ()
-    settled: tuple[WriteId, ...] = ()
     restored: bool = False
-    unseen: Doubts = Doubts()
+    changed_tools: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -150,6 +169,7 @@ class Started:
         own: The `model` and the `params` that the run was given in place of its agent's. `system` is None if it was
             given a function.
         asks_system: A function is still to give the system prompt. `system` is then that of the run before.
+        agent: The agent's name. `version` goes with it.
         is_queued: This entry is a placeholder for a queued request, and is replaced when its turn comes.
     """
 
@@ -171,6 +191,8 @@ class Started:
     own: Json = field(default_factory=dict)
     asks_system: bool = False
     is_queued: bool = False
+    agent: str | None = None
+    version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -219,14 +241,13 @@ class Overtaken:
 class MovedToEnd:
     """A waiting run resumes at the end of its conversation, because other runs went on without it.
 
-    `messages` is the history at that end. `left` is the number of the run's previous parent. `system` is the system
-    prompt of the newest run if it differs from this run's, and is empty if the newest run has no system prompt.
+    `messages` is the history at that end. `system` is the system prompt of the newest run if it differs from this
+    run's, and is empty if the newest run has no system prompt.
     """
 
     messages: list[Part]
     footing: Inherited
     container: str | None = None
-    left: int | None = None
     system: Content | None = None
 
 
@@ -240,13 +261,11 @@ class Joined:
 
 @dataclass(frozen=True, slots=True)
 class LateResultsRead:
-    """The run has taken late results from the inbox. `settled`, `shown` and `unseen` are as in `Inherited`."""
+    """The run has taken late results from the inbox. `shown` is as in `Inherited`."""
 
     letters: tuple[int, ...]
     messages: list[Json]
-    settled: tuple[WriteId, ...] = ()
     shown: tuple[Shown, ...] = ()
-    unseen: Doubts = Doubts()
 
 
 @dataclass(frozen=True, slots=True)
@@ -310,6 +329,8 @@ class Adjusted:
 class Rewritten:
     """The history was too long, too heavy or invalid, and `messages` is sent in its place. The transcript is unchanged.
 
+    A "postponed" compaction changes nothing, and records what its failed summary cost.
+
     Attributes:
         before: An estimate of a compacted request's tokens. `after` is another, of what is left.
         usage: What it took to write a summary. `cost` and `model` go with it, and are as in `Replied`.
@@ -348,11 +369,24 @@ class Undone:
 
 
 @dataclass(frozen=True, slots=True)
-class Held:
-    """A call waits for a decision.
+class Preview:
+    """What a call's function would get, with defaults filled in and validators applied. `schema` is a digest."""
 
-    `doubt` is the reason, and any approval given before this entry no longer counts. `repeats` lists the earlier writes
-    that the call repeats. An approval covers only those writes. `until` is the Unix time at which the call expires.
+    values: Json
+    schema: str
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """A call waits for a decision. Any approval given before this entry no longer counts.
+
+    Attributes:
+        doubt: The reason.
+        repeats: The earlier writes that the call repeats. An approval covers only those, or with None, any.
+        until: The Unix time at which the call expires.
+        preview: What the approver is shown. An approval covers only these values.
+        cause: Why an approval was of no use.
+        voids_edit: That approval's edit is taken back too.
     """
 
     call_id: str
@@ -360,13 +394,16 @@ class Held:
     repeats: tuple[WriteId, ...] | None = None
     fingerprints: tuple[str, ...] = ()
     until: float | None = None
+    preview: Preview | None = None
+    cause: str | None = None
+    voids_edit: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Decided:
     """Someone approved or denied a call. `input` is the digest of the input that they saw.
 
-    `doubt` and `repeats` are as in `Held`, for an approver who was asked about a call that was never held.
+    `doubt`, `repeats` and `preview` are as in `Held`, for an approver who was asked about a call that was never held.
     `edit` is the input that they approved instead.
     """
 
@@ -378,6 +415,7 @@ class Decided:
     doubt: str | None = None
     repeats: tuple[WriteId, ...] | None = None
     edit: Json | None = None
+    preview: Preview | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,30 +1,43 @@
 """Tells when a write repeats another."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from decimal import Context, Decimal
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 from toolbound._core.text import digest
 from toolbound._core.values import Json
 
+# One way to state a call's input, without its tool's name.
+Spelling: TypeAlias = tuple[str, object]
+
+# It stands for every write, where there are too many to name.
+ANY_WRITE = digest("any write")
 _EXACT = Context(prec=1000, traps=[])
 
 
-def fingerprints(name: str, asked: Json, validated: Json, with_defaults: dict[str, Any]) -> tuple[str, ...]:
-    """The fingerprints of a write. Two calls are the same write if they share any fingerprint.
+def spellings(asked: Json, validated: Json, with_defaults: dict[str, Any]) -> tuple[Spelling, ...]:
+    """The spellings of a write. Two calls of a tool are the same write if they share any.
 
     The input as sent still matches when a default such as `now()` differs each time. The input as the function gets it
     still matches when a default is spelled out, or when 10 is written "10.00".
     """
-    got = digest(name, "got", _meaning(with_defaults))
-    return tuple(dict.fromkeys([fingerprint_as_sent(name, asked), fingerprint_as_sent(name, validated), got]))
+    return ("sent", _meaning(asked)), ("sent", _meaning(validated)), ("got", _meaning(with_defaults))
+
+
+def fingerprints(name: str, spelled: Iterable[Spelling]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(digest(name, *spelling) for spelling in spelled))
 
 
 def fingerprint_as_sent(name: str, sent: object) -> str:
     """The fingerprint that can be computed from a history alone, without the tool."""
     return digest(name, "sent", _meaning(sent))
+
+
+def any_call_of(name: str) -> str:
+    """The fingerprint of a write whose other spellings are not known. Every write of its tool matches it."""
+    return digest(name, "any")
 
 
 def _meaning(value: Any) -> object:

@@ -1,14 +1,16 @@
 """The one gate for doubtful calls: which of them need approval, and what a decision allows."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from toolbound._core import wording
-from toolbound._core.conversation import Conversation
-from toolbound._core.entries import CallFinished, Decided, Held, WriteId
+from toolbound._core.entries import CallFinished, Decided, Held, Preview, WriteId
+from toolbound._core.fingerprints import Spelling
+from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
-from toolbound._core.text import digest
+from toolbound._core.steps import earlier_trouble
+from toolbound._core.text import canonical, digest, text_of
 from toolbound._core.values import Json
 
 # The reasons why a call needs approval. The most serious comes first, because the approver is shown only one.
@@ -23,15 +25,20 @@ DOUBTS = {
 # Who can decide on a doubtful call: the approver function now, a person later through the journal, or nobody.
 Decider = Literal["approver", "journal"] | None
 
+_CHANGED = "the values that its function would get are not those that were approved"
+_ABSENT = object()
+
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
     """A call that has passed the rest of the guard.
 
     Attributes:
-        fingerprints: Empty for a read.
+        fingerprints: Empty for a read. They are made from its tool's name and its `spellings`.
         approval: What its tool says: always ask, never ask, or with None, ask when in doubt.
         question: The fingerprint of a read that waits for a person or an external result.
+        preview: What its function would get, if the call may need approval.
+        has_validators: Its tool has code that may change a value that was given.
     """
 
     call_id: str
@@ -39,11 +46,14 @@ class Candidate:
     fingerprints: tuple[str, ...]
     approval: bool | None
     question: tuple[str, ...] = ()
+    spellings: tuple[Spelling, ...] = ()
+    preview: Preview | None = None
+    has_validators: bool = False
 
-    @property
-    def identity(self) -> tuple[str, ...]:
-        """The fingerprints to look up in the conversation. Empty if the conversation cannot affect the call."""
-        return self.fingerprints or self.question
+    def lookup(self, state: State) -> Lookup:
+        """It has no fingerprints if the ledger cannot affect the call."""
+        prints = self.fingerprints or self.question
+        return Lookup(state.position.number, self.tool, state.top.settings.policy, prints, self.spellings)
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,38 +62,47 @@ class AskApprover:
 
 
 def at_gate(
-    state: State, candidate: Candidate, conversation: Conversation, decider: Decider
+    state: State, candidate: Candidate, ledger: Ledger, decider: Decider
 ) -> AskApprover | Held | CallFinished | None:
-    """Decide whether to ask the approver, hold the call, or deny it. None means that the call may run."""
-    call_id, decision = candidate.call_id, state.calls.decisions.get(candidate.call_id)
+    """Decide whether to ask the approver, hold the call, or refuse it. None means that the call may run."""
+    call = state.calls[candidate.call_id]
+    if refusal := refusal_by_decision(state, call.id) or _refusal_of_twin(state, candidate, ledger):
+        return refusal
+    doubt = open_doubt(state, candidate, ledger)
+    if doubt and decider:
+        held = _held(state, candidate, ledger, doubt)
+        return AskApprover(held) if decider == "approver" else held
+    if doubt:
+        return _denied(call.id, doubt, f"it needs approval because {DOUBTS[doubt]}, and there is nobody to ask")
+    # After a person has denied a write of this reply, only what a person has approved may run.
+    if call.id not in state.calls.decisions and earlier_trouble(state, call):
+        return CallFinished(call.id, "not_run", "earlier_failed", wording.not_run("earlier_failed"))
+    return None
+
+
+def refusal_by_decision(state: State, call_id: str) -> CallFinished | None:
+    decision = state.calls.decisions.get(call_id)
     if decision and decision.edit is None and decision.input != digest(state.calls.inputs[call_id]):
         return _denied(call_id, "not_approved", "the decision was about another input")
     if decision and not decision.approved:
         return CallFinished(call_id, "denied", "not_approved", wording.not_approved(decision.reason))
-    if refusal := _refusal_of_twin(state, candidate, conversation):
-        return refusal
-    if not (doubt := open_doubt(state, candidate, conversation)):
-        return None
-    if decider:
-        held = _held(state, candidate, conversation, doubt)
-        return AskApprover(held) if decider == "approver" else held
-    return _denied(call_id, doubt, f"it needs approval because {DOUBTS[doubt]}, and there is nobody to ask")
+    return None
 
 
-def _refusal_of_twin(state: State, candidate: Candidate, conversation: Conversation) -> CallFinished | None:
+def _refusal_of_twin(state: State, candidate: Candidate, ledger: Ledger) -> CallFinished | None:
     """Deny a new call if an identical call from an earlier turn is still waiting."""
     calls, call_id = state.calls, candidate.call_id
     is_new = not calls[call_id].reason and call_id not in (*calls.decisions, *calls.late, *calls.writes)
-    # A sub-agent's open calls were marked as waiting together with its parent call. They must not match their own
-    # marks.
-    if is_new and conversation.is_waiting(candidate.identity, but_in=state.position.number if state.above else None):
+    # A sub-agent's open calls got their rows together with its parent call. They must not match their own.
+    own = state.position.number if state.is_sub_agent else None
+    if is_new and ledger.is_waiting(candidate.lookup(state), but_in=own):
         return _denied(call_id, "already_waiting", wording.ALREADY_WAITING)
     return None
 
 
-def open_doubt(state: State, candidate: Candidate, conversation: Conversation) -> str | None:
+def open_doubt(state: State, candidate: Candidate, ledger: Ledger) -> str | None:
     """The reason why the call still needs approval, or None."""
-    doubt = _doubt(state, candidate, conversation)
+    doubt = _doubt(state, candidate, ledger)
     decision = state.calls.decisions.get(candidate.call_id)
     if decision is None:
         # A held call stays held, even if the approval of another call has cleared its doubt.
@@ -91,67 +110,100 @@ def open_doubt(state: State, candidate: Candidate, conversation: Conversation) -
     # If a sign that the write was already made appears after the approval, the call needs a new approval.
     if doubt in ("restored", "earlier_unknown") and decision.doubt not in ("restored", doubt):
         return doubt
-    repeats = _repeats(state, candidate, conversation) - set(decision.repeats or ())
-    if decision.edit is not None:
+    repeats = set() if decision.repeats is None else _repeats(state, candidate, ledger) - set(decision.repeats)
+    if repeats and decision.edit is not None:
         # The approver typed this input, so a repeat on this branch is intended. But they may not know about writes on
         # other branches.
-        line = set(conversation.line_of(state.position.number))
-        repeats = {write for write in repeats if write[0] not in line}
-    return "repeated_write" if repeats and not _is_from_format_1(decision) else None
+        known = ledger.known_to(state.position.number)
+        repeats = {write for write in repeats if write[0] not in known}
+    if repeats:
+        return "repeated_write"
+    return doubt or decision.doubt if _has_changed(state, candidate) else None
 
 
-def _is_from_format_1(decision: Decided) -> bool:
-    """Whether the decision was stored in journal format 1.
+def _has_changed(state: State, candidate: Candidate) -> bool:
+    """Whether the function would get a value that its approver neither saw nor typed."""
+    shown, decision = state.calls.preview_of(candidate.call_id), state.calls.decisions.get(candidate.call_id)
+    if not (shown and decision and candidate.preview):
+        return False
+    if decision.edit is None:
+        return canonical(candidate.preview.values) != canonical(shown.values)
+    return not _is_known(candidate.preview.values, shown.values, decision.edit, may_differ=candidate.has_validators)
 
-    That format did not record which writes an approval covered, and had no branches that could add new ones.
-    """
-    return decision.repeats is None and decision.doubt in ("earlier_unknown", "repeated_write")
+
+def _is_known(value: Any, shown: Any, typed: Any, *, may_differ: bool) -> bool:
+    if canonical(value) == canonical(shown):
+        return True
+    if isinstance(value, dict | list) and type(typed) is type(value):
+        keys = value if isinstance(value, dict) else range(len(value))
+        parts = ((value[key], _part(shown, key), _part(typed, key)) for key in keys)
+        is_whole = not may_differ or len(value) >= len(typed)
+        return is_whole and all(_is_known(*part, may_differ=may_differ) for part in parts)
+    # Without validators a typed value is only converted, as when a date is read from its text.
+    return typed is not _ABSENT and (not may_differ or typed == value)
+
+
+def _part(whole: Any, key: Any) -> Any:
+    try:
+        return whole[key] if isinstance(whole, dict | list) else _ABSENT
+    except (LookupError, TypeError):
+        return _ABSENT
 
 
 def _is_watched(state: State, candidate: Candidate) -> bool:
-    """Whether the conversation can make the call doubtful. A retry of a write that has started is not a new write."""
-    return (
-        bool(candidate.fingerprints) and candidate.call_id not in state.calls.writes and candidate.approval is not False
-    )
+    """Whether the ledger can make the call doubtful. A retry of a write that has started is not a new write."""
+    is_new_write = bool(candidate.fingerprints) and candidate.call_id not in state.calls.writes
+    return is_new_write and candidate.approval is not False
 
 
-def _repeats(state: State, candidate: Candidate, conversation: Conversation) -> set[WriteId]:
-    return (
-        conversation.repeated_by(state.position.number, candidate.fingerprints)
-        if _is_watched(state, candidate)
-        else set()
-    )
+def _repeats(state: State, candidate: Candidate, ledger: Ledger) -> set[WriteId]:
+    return ledger.repeated_by(candidate.lookup(state)) if _is_watched(state, candidate) else set()
 
 
-def _held(
-    state: State, candidate: Candidate, conversation: Conversation, doubt: str, twins: Iterable[WriteId] = ()
-) -> Held:
-    repeats = tuple(sorted({*_repeats(state, candidate, conversation), *twins}))
-    return Held(candidate.call_id, doubt, repeats, candidate.fingerprints)
+def _held(state: State, candidate: Candidate, ledger: Ledger, doubt: str, twins: Iterable[WriteId] = ()) -> Held:
+    repeats = tuple(sorted({*_repeats(state, candidate, ledger), *twins}))
+    cause = _CHANGED if _has_changed(state, candidate) else None
+    return Held(candidate.call_id, doubt, repeats, candidate.fingerprints, preview=candidate.preview, cause=cause)
 
 
-def _doubt(state: State, candidate: Candidate, conversation: Conversation) -> str | None:
+def _doubt(state: State, candidate: Candidate, ledger: Ledger) -> str | None:
     if candidate.fingerprints and state.top.restored:
         return "restored"
-    if _is_watched(state, candidate) and (
-        found := conversation.doubt(state.position.number, candidate.tool, candidate.fingerprints)
-    ):
-        return found
+    if _is_watched(state, candidate):
+        call = candidate.lookup(state)
+        if ledger.unknown_for(call):
+            return "earlier_unknown"
+        if ledger.repeated_by(call):
+            return "repeated_write"
+        if ledger.has_untrusted:
+            return "untrusted_content"
     return "approval_required" if candidate.approval else None
 
 
 def hold_ahead(
-    state: State, candidate: Candidate, conversation: Conversation, ahead: list[Candidate]
+    state: State, candidate: Candidate, ledger: Ledger, ahead: list[Candidate]
 ) -> Held | CallFinished | None:
     """Hold a later call of a reply that is already waiting, so that the approver sees all its calls at once."""
     if state.calls[candidate.call_id].reason or candidate.call_id in state.calls.decisions:
         return None
-    if refusal := _refusal_of_twin(state, candidate, conversation):
+    if refusal := _refusal_of_twin(state, candidate, ledger):
         return refusal
     same = (other for other in ahead if set(other.fingerprints).intersection(candidate.fingerprints))
     twins = [(state.position.number, other.call_id) for other in same] if _is_watched(state, candidate) else []
-    doubt = "repeated_write" if twins and not state.top.restored else _doubt(state, candidate, conversation)
-    return _held(state, candidate, conversation, doubt, twins) if doubt else None
+    doubt = "repeated_write" if twins and not state.top.restored else _doubt(state, candidate, ledger)
+    return _held(state, candidate, ledger, doubt, twins) if doubt else None
+
+
+def hold_again(state: State, refusal: CallFinished) -> Held | None:
+    """Keep a call waiting whose input was refused, since a person can still edit or deny it. An edit is taken back."""
+    calls, call_id = state.calls, refusal.call_id
+    decision = calls.decisions.get(call_id)
+    is_edited = decision is not None and decision.edit is not None
+    can_be_mended = refusal.reason == "invalid_input" or (refusal.reason == "not_authorized" and is_edited)
+    if not can_be_mended or call_id not in calls.holds or call_id in calls.writes or state.sub_agent_of(call_id):
+        return None
+    cause = f"{'the edit' if is_edited else 'its input'} was refused as {refusal.reason}. {text_of(refusal.result)}"
+    return replace(calls.holds[call_id], cause=cause, voids_edit=is_edited)
 
 
 def approvers_decision(state: State, about: Held, answer: object, edit: Json | None = None) -> Decided:
@@ -159,7 +211,9 @@ def approvers_decision(state: State, about: Held, answer: object, edit: Json | N
     seen = state.calls.inputs[about.call_id]
     # Only `True` approves. An approver may return what a person typed, and the string "no" is truthy.
     approved, edit = answer is True or edit is not None, None if edit == seen else edit
-    return Decided(about.call_id, digest(seen), approved, "approver", None, about.doubt, about.repeats, edit)
+    return Decided(
+        about.call_id, digest(seen), approved, "approver", None, about.doubt, about.repeats, edit, about.preview
+    )
 
 
 def _denied(call_id: str, reason: str, why: str) -> CallFinished:

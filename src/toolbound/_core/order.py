@@ -1,11 +1,12 @@
 """Which entries may follow which. A run refuses any other."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, assert_never
 
 from toolbound._core.calls import Calls
 from toolbound._core.entries import (
     Adjusted,
+    BackedUp,
     CallFinished,
     Decided,
     Ended,
@@ -75,28 +76,36 @@ def objection(run: Ordered, entry: Entry) -> str | None:
         return None if any(call.id == entry.call_id for call in calls.unsettled) else "its outcome is not unknown"
     if not run.ended.is_resumable:
         return f"it has ended as {run.ended.reason or status}"
+    if isinstance(entry, _WORK) and (idle := _why_idle(run)):
+        return idle
     match entry:
         case Started():
             return "it has started already"
-        case Undone(count) if not 0 < count <= len(run.rewrites):
-            return "there is no such rewrite"
-        case Overtaken() if status != "waiting" or run.is_overtaken:
-            return "it does not wait at the end of its conversation"
-        case MovedToEnd() if status != "running" or not run.is_overtaken:
-            return "it is not being resumed after it was passed"
-        case _ if isinstance(entry, _WORK) and (idle := _why_idle(run)):
-            return idle
+        case Undone(count):
+            return None if 0 < count <= len(run.rewrites) else "there is no such rewrite"
+        case Overtaken():
+            waits_at_end = status == "waiting" and not run.is_overtaken
+            return None if waits_at_end else "it does not wait at the end of its conversation"
+        case MovedToEnd():
+            return None if status == "running" and run.is_overtaken else "it is not being resumed after it was passed"
         case Held() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
-        case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead() | Ended(is_resumable=False) if (
-            calls.asked
-        ):
-            return "a call has no result"
-        case Ended(status="waiting") if not run.pending:
-            return "no call is held"
-        case Ended(status="answered") if run.replies.verdict != "answer":
-            return "the last reply is no answer"
-    return None
+        case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead():
+            return "a call has no result" if calls.asked else None
+        case Ended():
+            return _about_ending(run, entry)
+        case Resumed() | BackedUp() | Instructed() | FellBack() | Joined():
+            return None
+        case _:
+            assert_never(entry)
+
+
+def _about_ending(run: Ordered, entry: Ended) -> str | None:
+    if not entry.is_resumable and run.calls.asked:
+        return "a call has no result"
+    if entry.status == "waiting" and not run.pending:
+        return "no call is held"
+    return "the last reply is no answer" if entry.status == "answered" and run.replies.verdict != "answer" else None
 
 
 def _why_idle(run: Ordered) -> str | None:

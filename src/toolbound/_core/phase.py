@@ -1,4 +1,4 @@
-"""A run's internal phase, and the status that the library and the service show for it."""
+"""A run's internal phase, and the status that is shown for it everywhere."""
 
 from typing import Literal, NamedTuple, TypeAlias, get_args
 
@@ -23,16 +23,10 @@ class Phase(NamedTuple):
 
     @property
     def status(self) -> Status:
-        """The status in the library, where a decided run is "waiting" until the application resumes it."""
-        return "waiting" if self.name == "decided" else "running" if self.name == "queued" else self.name
-
-    @property
-    def served_status(self) -> Status:
-        """The status in the service, where a decided run is "running" because the service resumes it."""
-        return "running" if self.is_due else self.status
+        """A run is "waiting" only while it waits for someone."""
+        return "running" if self.name == "queued" or self.name == "decided" else self.name
 
 
-def phases_with(status: str | None, *, served: bool) -> list[PhaseName]:
+def phases_with(status: str | None) -> list[PhaseName]:
     """The phases that are shown as `status`. None stands for every status, and gives an empty list."""
-    standings = map(Phase, get_args(PhaseName))
-    return [each.name for each in standings if (each.served_status if served else each.status) == status]
+    return [name for name in get_args(PhaseName) if Phase(name).status == status]

@@ -1,14 +1,16 @@
 """The interfaces through which the loop stores its run and counts its rates: in a journal, or in memory."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Entry
+from toolbound._core.entries import Doubts, Entry, Started
 from toolbound._core.gate import Candidate
 from toolbound._core.inbox import InboxItem
+from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
 from toolbound._core.values import Identity
+
+T = TypeVar("T")
 
 
 class Charge(NamedTuple):
@@ -31,6 +33,22 @@ class Rates(Protocol):
         """Whether the rate limit allows the charge. With `spend`, also count the charge, atomically."""
 
 
+class Writers(NamedTuple):
+    """The record of the writes behind a run's history.
+
+    Attributes:
+        runs: The newest runs that wrote, and those with a write that is unsettled or waits. The oldest comes first.
+        more: How many writes the other runs made.
+        first: The start of the oldest run, whose history may come from outside.
+        doubts: The ledger's `standing_doubts`.
+    """
+
+    runs: list[State]
+    more: int
+    first: Started
+    doubts: Doubts
+
+
 class Recorder(Rates, Protocol):
     """One run, in a journal or in memory. The rates of its calls are counted in the same place.
 
@@ -45,24 +63,27 @@ class Recorder(Rates, Protocol):
 
     @property
     def has_unread(self) -> bool:
-        """Whether the conversation had unread letters at the last append."""
+        """Whether the conversation's inbox had unread items at the last append."""
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
         """Have `cancel` called, from any thread, once the run is cancelled elsewhere."""
 
-    async def conversation(self, candidate: Candidate) -> Conversation:
-        """The current state of the conversation, limited to what can affect this call."""
+    async def consult(self, call: Lookup, judge: Callable[[Ledger], T]) -> T:
+        """Call `judge` with the ledger as it is now, or as much of it as bears on this call."""
+
+    async def writers(self, most: int) -> Writers:
+        """`most` is how many writes are wanted."""
 
     async def give_back(self, charge: Charge) -> None:
         """Refund the charge of a call that did not start. A call counts once, however often it was charged."""
 
-    async def letters(self) -> list[InboxItem]:
-        """The unread letters for this run. `append` checks again that a letter is unread and for this run."""
+    async def unread(self) -> list[InboxItem]:
+        """The inbox's unread items for this run. `append` checks again that an item is unread and for this run."""
 
     async def append(
         self, entry: Entry, worked: float, candidate: Candidate | None = None, *, unless_joined: bool = False
     ) -> bool:
-        """Record an entry and apply it to `state`. Returns False if the run may no longer take that step.
+        """Store an entry's `Commit` and apply it to `state`. Returns False if the run may no longer take that step.
 
         A run that was cancelled elsewhere may not start a write, or end in a resumable state. With `candidate`, the
         entry starts that write, and is refused if a new doubt has appeared. With `unless_joined`, the entry is refused

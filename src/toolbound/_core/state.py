@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from decimal import Decimal
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, assert_never
 
 from toolbound._core import money
-from toolbound._core.calls import Calls, Repeats
+from toolbound._core.calls import Repeats
 from toolbound._core.entries import (
+    IMPORTED,
     Adjusted,
     Adjustment,
     BackedUp,
@@ -20,6 +21,7 @@ from toolbound._core.entries import (
     FellBack,
     HandedOut,
     Held,
+    Inherited,
     Inside,
     Instructed,
     Joined,
@@ -43,6 +45,7 @@ from toolbound._core.order import objection
 from toolbound._core.phase import Phase
 from toolbound._core.replies import Replies, size_after_reply, size_after_rewrite
 from toolbound._core.settings import RunSettings
+from toolbound._core.sub_agents import Tree
 from toolbound._core.transcript import Transcript
 from toolbound._core.values import Call, Json, Usage
 
@@ -53,15 +56,16 @@ NO_CALL = ""
 class Position(NamedTuple):
     """A run's position in its conversation. Later runs have higher numbers, and `parent` is the run that it continues.
 
-    `parent` may be missing if the run has a `base`, because such a run can be loaded alone.
+    `parent` may be missing if the run has a checkpoint, because such a run can be loaded alone. `began` is a Unix time.
     """
 
     conversation: str
     number: int
     parent: "State | None" = None
+    began: float = 0.0
 
 
-class State:
+class State(Tree):
     """The state of one run. Only `apply` changes it, at a cost that does not grow with the length of the run.
 
     Attributes:
@@ -69,43 +73,43 @@ class State:
         crashes: How often a process died at the present step, by the id of the call that it was working on.
         rewrites: The rewrites of the history for the request that is still to be answered.
         was_compacted: The history was compacted in this run.
+        postponed_at: The tokens of the history when its compaction was last put off, or 0.
         unread: Messages that wait for the open calls to have their results, since nothing may come in between.
-        is_passed: The conversation has gone on without the run, which has not yet moved to its end.
+        is_overtaken: The conversation has gone on without the run, which has not yet moved to its end.
         has_moved: The run has moved to the conversation's end since its last reply.
-        shown: The writes in `footing.shown`, and those in the letters that the run has read since.
-        settled: Likewise for `footing.settled`.
-        unseen: Likewise for `footing.unseen`.
-        passed_calls: The fingerprints of the calls that were open when it was passed, its sub-agents' too.
+        shown: The writes in `inherited.shown`, and those in the late results that the run has read since.
+        overtaken_calls: The fingerprints of the calls that were open when it was overtaken, its sub-agents' too.
         restored: The run, or an unanswered one before it, comes from a backup, so its record may lack writes.
-        above: For a sub-agent's run, the run that has called it. `call_id` is that call's.
-        children: The runs of the sub-agents that it has called, by call id. No id occurs twice in a family.
     """
 
     def __init__(self, started: Started, position: Position, above: "State | None" = None, call_id: str = "") -> None:
         parent = position.parent
-        self.started, self.position = started, position
-        self.above, self.call_id = above, call_id
-        self.children: dict[str, State] = {}
+        super().__init__(above, call_id)
+        self.started = started
+        self.position = position
         self.entries: list[Entry] = [started]
         self.ended = Ended("running")
         self.settings: RunSettings = RunSettings(started, parent.settings if parent else None)
         self.transcript = Transcript(started.messages, started.footing.inserted)
         self.replies = Replies(started.tool_choice, started.container)
-        self.calls = Calls()
         self.repeats = Repeats()
-        self.inherited, self.size = started.footing, started.footing.size
-        self.shown, self.settled, self.unseen = self.inherited.shown, self.inherited.settled, self.inherited.unseen
+        self._inherit(started.footing)
         self.unread: list[Json] = []
         self._unread_joined = 0
         self.is_overtaken = self.has_moved = False
         self.overtaken_calls: dict[str, tuple[str, ...]] = {}
-        self.first_move: MovedToEnd | None = None
         self.rewrites: list[Rewritten] = []
         self._before_rewrites: list[tuple[Size, set[Adjustment], dict[str, Json], bool]] = []
         self.was_compacted = False
+        self.postponed_at = 0
         self.noted = False
         self.crashes: Counter[str] = Counter()
-        self.restored = started.footing.restored
+        self.restored = started.footing.restored or started.doubts.restored
+
+    def _inherit(self, inherited: Inherited) -> None:
+        self.inherited = inherited
+        self.size = inherited.size
+        self.shown = inherited.shown
 
     @property
     def id(self) -> str:
@@ -125,27 +129,6 @@ class State:
         return self.calls.is_held(call.id)
 
     # The run together with its sub-agents
-
-    @property
-    def top(self) -> "State":
-        return self.above.top if self.above else self
-
-    @property
-    def depth(self) -> int:
-        return self.above.depth + 1 if self.above else 0
-
-    @property
-    def family(self) -> list["State"]:
-        return [self, *(run for child in self.children.values() for run in child.family)]
-
-    def owner_of(self, call_id: str) -> "State":
-        """The run or sub-agent's run that made the call. Returns this run if the id is unknown."""
-        if call_id in self.calls.all:
-            return self
-        return next((run for run in self.family if call_id in run.calls.all), self)
-
-    def call(self, call_id: str) -> Call:
-        return self.owner_of(call_id).calls[call_id]
 
     @property
     def pending(self) -> list[Call]:
@@ -168,25 +151,12 @@ class State:
     def cost(self) -> Decimal | None:
         return money.total(run.replies.cost for run in self.family) if self.children else self.replies.cost
 
-    def wrapped(self, entry: Entry) -> Entry:
-        """Wrap a sub-agent's entry for storage with the top-level run. A user's message is never wrapped."""
-        return Inside(self.call_id, entry) if self.above and not isinstance(entry, Inside | Joined) else entry
-
-    def opened(self, entry: Entry) -> tuple["State", Entry]:
-        """Undo `wrapped`: return the run that an entry is about, and the bare entry.
-
-        A sub-agent's start stays wrapped.
-        """
-        if isinstance(entry, Inside) and not isinstance(entry.entry, Started):
-            return self.owner_of(entry.call_id).children[entry.call_id], entry.entry
-        return self, entry
-
     # The run in its conversation
 
     def ancestry(self, *, from_checkpoint: bool = False) -> list["State"]:
         """This run's ancestors, oldest first, and then this run.
 
-        With `from_checkpoint`, begin at the last run with a base.
+        With `from_checkpoint`, begin at the last run with a checkpoint.
         """
         ancestry = [self]
         while (parent := ancestry[-1].position.parent) and not (from_checkpoint and ancestry[-1].inherited.base):
@@ -219,21 +189,19 @@ class State:
         return self._unread_joined > 0
 
     @property
-    def has_unseen_calls(self) -> bool:
-        """Whether its messages may lack some of its calls.
-
-        They never have a sub-agent's. After a move they lack the earlier ones if the run is on another branch, and the
-        late ones until the model is told of those.
-        """
-        return bool(self.children or self.first_move)
-
-    @property
     def finished_writes(self) -> tuple[Shown, ...]:
         """Its writes that have a result, and those of the sub-agents that have reported back."""
         reported = (child for id, child in self.children.items() if self.calls[id].outcome != "pending")
         records = [self.calls, *(each.calls for child in reported for each in child.family)]
         finished = ((id, each) for calls in records for id, each in calls.writes.items() if id not in calls.open)
         return tuple((shown_as(self.position.number, id), each) for id, each in finished)
+
+    @property
+    def writes_seen(self) -> tuple[Shown, ...]:
+        """The writes whose results its model has seen: its own, those in late results, and those that it imported."""
+        imported = self.started.doubts.writes
+        from_history = [(shown_as(self.position.number, IMPORTED), imported)] if imported else []
+        return (*self.shown, *self.finished_writes, *from_history)
 
     def next_calls(self) -> Iterator[Call]:
         """The open calls that may run side by side: the leading reads, or else the first call alone."""
@@ -254,7 +222,7 @@ class State:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Left to itself, `pickle` or `deepcopy` would recurse once for each run of a long conversation.
-        return _rebuild, ([(state.position[:2], state.entries) for state in self.ancestry()],)
+        return _rebuild, ([(state.position._replace(parent=None), state.entries) for state in self.ancestry()],)
 
     def check(self, entry: Entry) -> None:
         """Refuse an entry that cannot follow."""
@@ -304,8 +272,7 @@ class State:
                 self._unread_joined += 1
             case LateResultsRead():
                 self.transcript.own += entry.messages
-                self.shown, self.settled = self.shown + entry.shown, self.settled + entry.settled
-                self.unseen |= entry.unseen
+                self.shown += entry.shown
             case Overtaken():
                 self._overtaken(entry)
             case MovedToEnd():
@@ -315,6 +282,10 @@ class State:
             case Ended():
                 self.ended, self.rewrites = entry, []
                 self.crashes.clear()
+            case Started():
+                raise AssertionError("`check` refuses a second start.")
+            case _:
+                assert_never(entry)
         if self.unread:
             self._deliver_unread()
 
@@ -360,9 +331,7 @@ class State:
 
     def _moved(self, entry: MovedToEnd) -> None:
         self.transcript.begin(entry.messages, entry.footing.inserted)
-        self.inherited, self.size = entry.footing, entry.footing.size
-        self.shown, self.settled, self.unseen = self.inherited.shown, self.inherited.settled, self.inherited.unseen
-        self.first_move = self.first_move or entry
+        self._inherit(entry.footing)
         self.settings.move(entry)
         self.restored |= entry.footing.restored
         self.replies.container, self.replies.open_server_calls = entry.container, {}
@@ -419,6 +388,11 @@ class State:
         self.transcript.mark_sent()
 
     def _rewritten(self, entry: Rewritten) -> None:
+        if entry.how == "postponed":
+            self.postponed_at = entry.before
+            self.replies.spend(entry)
+            return
+        self.postponed_at = 0 if entry.is_compaction else self.postponed_at
         settings, replies = self.settings, self.replies
         self._before_rewrites.append(
             (self.size, set(settings.adjustments), replies.open_server_calls, self.was_compacted)
@@ -460,9 +434,10 @@ class State:
             for call in calls.unanswered:
                 decision, facts = calls.decisions.get(call.id), run.settings.facts(call)
                 could_start = call.id not in calls.writes or call.id in calls.repeatable
-                is_write = facts.effect != "read" and not facts.delegates
-                if (decision.approved if decision else call.reason) and could_start and is_write:
-                    calls.hold(Held(call.id, "restored", until=calls.until.get(call.id)))
+                if (decision.approved if decision else call.reason) and could_start and facts.is_write:
+                    calls.hold(
+                        Held(call.id, "restored", (), until=calls.until.get(call.id), preview=calls.preview_of(call.id))
+                    )
 
 
 def fold(entries: list[Entry], position: Position) -> State:
@@ -475,8 +450,8 @@ def fold(entries: list[Entry], position: Position) -> State:
     return state
 
 
-def _rebuild(ancestry: list[tuple[tuple[str, int], list[Entry]]]) -> State | None:
+def _rebuild(ancestry: list[tuple[Position, list[Entry]]]) -> State | None:
     state = None
-    for (conversation, number), entries in ancestry:
-        state = fold(entries, Position(conversation, number, state))
+    for position, entries in ancestry:
+        state = fold(entries, position._replace(parent=state))
     return state

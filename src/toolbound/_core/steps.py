@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import takewhile
+from math import inf
 from typing import Literal, TypeAlias
 
-from toolbound._core import sub_agents, wording
+from toolbound._core import reports, wording
 from toolbound._core.entries import CallFinished, Ended, Entry, Interruption, Noted, Resumed
 from toolbound._core.errors import RunConflict
 from toolbound._core.replies import Verdict
@@ -105,11 +106,7 @@ def superseding(state: State) -> Iterator[Entry]:
 
 def setting_aside(state: State) -> list[Ended]:
     """Stop a run that no worker can take up."""
-    return (
-        [_worker_failure("It could not be taken up. The log says why.")]
-        if state.phase.status == "running" or state.phase.is_due
-        else []
-    )
+    return [_worker_failure("It could not be taken up. The log says why.")] if state.phase.status == "running" else []
 
 
 def reviving(state: State) -> list[Resumed]:
@@ -132,7 +129,7 @@ def giving_up(state: State, entry: CallFinished) -> Entry:
         return _unstarted(state, entry)
     if child.ended.status in ("running", "waiting"):
         return child.wrapped(_cancelling(child))
-    return sub_agents.outcome_of(child, reason=entry.reason if child.ended.reason == "cancelled" else None)
+    return reports.outcome_of(child, reason=entry.reason if child.ended.reason == "cancelled" else None)
 
 
 def _unstarted(state: State, entry: CallFinished) -> CallFinished:
@@ -171,7 +168,7 @@ def _ending(state: State, obstacle: Obstacle | None) -> Ended | None:
     if obstacle and obstacle != "held":
         return Ended("stopped", obstacle)
     # A sub-agent cannot read the user's new message, so it stops and lets the top-level run read it.
-    if state.above and not state.calls.asked and sub_agents.was_superseded(state):
+    if state.above and not state.calls.asked and reports.was_superseded(state):
         return Ended("stopped", "cancelled")
     return _ending_by_limits(state)
 
@@ -238,10 +235,11 @@ def reason_to_skip(state: State, call: Call) -> str | None:
         return _SKIPPED[replies.verdict]
     if replies.choice and replies.choice["type"] == "none":
         return "tool_choice_none"
-    if calls.open[call.id] >= state.started.limits.calls_per_round:
+    if calls.places[call.id] >= state.started.limits.calls_per_round:
         return "too_many_calls"
-    if state.settings.facts(call).effect != "read" and _has_unknown(state):
-        return "earlier_unknown"
+    # After a person's denial the gate decides, since that person may still approve this call.
+    if (trouble := earlier_trouble(state, call)) not in (None, "not_approved"):
+        return trouble
     if not state.top.has_unread_message or call.id in calls.writes:
         return None
     facts = state.settings.facts(call)
@@ -250,11 +248,33 @@ def reason_to_skip(state: State, call: Call) -> str | None:
     return None if is_harmless else "superseded"
 
 
-def _has_unknown(state: State) -> bool:
-    """Whether a call of the last reply, or its sub-agent, ended with a write of unknown outcome."""
+def earlier_trouble(state: State, call: Call) -> str | None:
+    """Why a write must not build on the writes ahead of it in its reply, if it must not.
+
+    It is "not_approved" if all that went wrong is that a person said no.
+    """
     calls = state.calls
-    done = (child for call_id, child in state.children.items() if call_id in calls.asked and call_id not in calls.open)
-    return any(calls[each].outcome == "unknown" for each in calls.ended_unknown) or any(run.unsettled for run in done)
+    if state.settings.facts(call).effect == "read":
+        return None
+    ahead = [each for each in (*calls.not_ok, *state.children) if calls.places.get(each, inf) < calls.places[call.id]]
+    ahead = [call_id for call_id in ahead if call_id not in calls.open]
+    failed = [write for call_id in ahead for write in _writes_behind(state, calls[call_id]) if write.outcome != "ok"]
+    if any(write.outcome == "unknown" for write in failed):
+        return "earlier_unknown"
+    if any(write.reason != "not_approved" for write in failed):
+        return "earlier_failed"
+    return "not_approved" if failed else None
+
+
+def _writes_behind(state: State, call: Call) -> list[Call]:
+    """The call, if it may have been meant as a write, and the writes of its sub-agent that still count."""
+    own = [call] if call.reason == "unknown_tool" or state.settings.facts(call).effect != "read" else []
+    if not (child := state.children.get(call.id)):
+        return own
+    # A sub-agent reads its results, so a later call of a tool takes the place of one that failed.
+    writes = [each for run, each in child.every_call() if run.settings.facts(each).is_write]
+    last = {each.name: each for each in writes if each.reason != "earlier_failed"}
+    return [*own, *last.values(), *child.unsettled]
 
 
 def _is_closing(state: State) -> bool:

@@ -1,23 +1,92 @@
-"""What a run's model is told of a sub-agent's run, and what a sub-agent may spend."""
+"""The tree of a run and its sub-agents. It is stored as one run: one list of entries, one lease, one number."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from typing import Self
 
-from toolbound._core import wording
-from toolbound._core.blocks import as_blocks, text_block
-from toolbound._core.entries import CallFinished
-from toolbound._core.state import State
-from toolbound._core.text import shorten, to_json
-from toolbound._core.values import Call, Content, Limits
+from toolbound._core.calls import Calls
+from toolbound._core.entries import Entry, Inside, Joined, Started
+from toolbound._core.values import Call, Limits
 
 # How many sub-agents may work inside one another.
 DEEPEST = 5
-_MOST_LISTED, _LONGEST_INPUT = 20, 300
-_FATES = {
-    "ok": "was made",
-    "unknown": "has an unknown outcome, and may have taken effect",
-    "pending": "was started, and may have taken effect",
-}
+
+
+class Tree:
+    """The part of a run's `State` that knows its sub-agents. No call id occurs twice in a tree.
+
+    Attributes:
+        above: For a sub-agent's run, the run that has called it. `call_id` is that call's.
+        children: The runs of the sub-agents that it has called, by call id.
+    """
+
+    def __init__(self, above: Self | None, call_id: str) -> None:
+        self.above = above
+        self.call_id = call_id
+        self.children: dict[str, Self] = {}
+        self.calls = Calls()
+
+    @property
+    def is_sub_agent(self) -> bool:
+        return self.above is not None
+
+    @property
+    def top(self) -> Self:
+        return self.above.top if self.above else self
+
+    @property
+    def callers(self) -> list[tuple[Self, Call]]:
+        """The runs above this one, nearest first, each with the call that leads here."""
+        return [(self.above, self.above.calls[self.call_id]), *self.above.callers] if self.above else []
+
+    @property
+    def family(self) -> list[Self]:
+        """This run, and its sub-agents at any depth."""
+        return [self, *(run for child in self.children.values() for run in child.family)]
+
+    def every_call(self) -> Iterator[tuple[Self, Call]]:
+        """Each call with the run that made it, in order. A sub-agent's calls follow the call that started it."""
+        for call in self.calls.all.values():
+            yield self, call
+            if child := self.children.get(call.id):
+                yield from child.every_call()
+
+    def owner_of(self, call_id: str) -> Self:
+        """The run that made the call, or this run if the id is unknown."""
+        if call_id in self.calls.all:
+            return self
+        return next((run for run in self.family if call_id in run.calls.all), self)
+
+    def calls_with(self, call_id: str) -> Calls:
+        return self.owner_of(call_id).calls
+
+    def call(self, call_id: str) -> Call:
+        return self.calls_with(call_id)[call_id]
+
+    def find(self, call_id: str) -> Call | None:
+        return self.calls_with(call_id).all.get(call_id)
+
+    def sub_agent_of(self, call_id: str) -> Self | None:
+        """The run that a call has started, if it has."""
+        return self.owner_of(call_id).children.get(call_id)
+
+    def wrapped(self, entry: Entry) -> Entry:
+        """This run's entry as the top-level run stores it. A user's message is never wrapped."""
+        return Inside(self.call_id, entry) if self.above and not isinstance(entry, Inside | Joined) else entry
+
+    def opened(self, entry: Entry) -> tuple[Self, Entry]:
+        """Undo `wrapped`: the run that an entry is about, and the bare entry.
+
+        A sub-agent's start stays wrapped until it has been applied, since there is no such run before.
+        """
+        if isinstance(entry, Inside) and (child := self.sub_agent_of(entry.call_id)):
+            return child, entry.entry
+        return self, entry
+
+
+def starting(call_id: str, started: Started) -> Entry:
+    """The entry with which a call starts its sub-agent."""
+    return Inside(call_id, started)
 
 
 def within(own: Limits, above: Limits) -> Limits:
@@ -25,51 +94,3 @@ def within(own: Limits, above: Limits) -> Limits:
     names = [field.name for field in fields(Limits) if field.name not in ("wrap_up", "context")]
     given = {name: [bound for each in (own, above) if (bound := getattr(each, name)) is not None] for name in names}
     return replace(own, **{name: min(found) for name, found in given.items() if found})
-
-
-def outcome_of(child: State, last_words: str | None = None, reason: str | None = None) -> CallFinished:
-    """The result of the call that started a sub-agent, once the sub-agent has ended.
-
-    `last_words` is its last reply, formatted as a tool result. `reason` is given if the parent run stopped it.
-    """
-    words = child.replies.last_text if last_words is None else last_words
-    if child.ended.status == "answered":
-        said: Content = words
-        # The answer may not mention writes of unknown outcome, so list them for the parent's model.
-        if unknown := _listing(child, "unknown"):
-            said = [*as_blocks(said), text_block(unknown.strip())]
-        return CallFinished(child.call_id, "ok", None, said, attempts=1)
-    reason = "superseded" if was_superseded(child) else reason or child.ended.reason
-    told = wording.SUB_AGENT_SUPERSEDED if reason == "superseded" else wording.SUB_AGENT_STOPPED.format(reason=reason)
-    if reason == "max_rounds" and child.replies.verdict == "answer":
-        told += f" {wording.SUB_AGENT_CLOSING}\n{words}"
-    return CallFinished(child.call_id, "failed", reason, told + _listing(child, "ok", "unknown"), attempts=1)
-
-
-def while_waiting(child: State) -> str:
-    said = wording.WAITS_INSIDE if child.phase.name == "waiting" else wording.DECIDED_INSIDE
-    return said + _listing(child, "ok", "unknown")
-
-
-def while_unfinished(child: State) -> str:
-    """The placeholder result for a sub-agent that is still running, is waiting, or has lost its process."""
-    return wording.SUB_AGENT_UNFINISHED + _listing(child, "ok", "unknown", "pending")
-
-
-def was_superseded(child: State) -> bool:
-    return any(call.reason == "superseded" for call in child.calls.all.values())
-
-
-def _writes(child: State) -> Iterator[Call]:
-    return (run.calls[call_id] for run in child.family for call_id in run.calls.writes)
-
-
-def _listing(child: State, *outcomes: str) -> str:
-    # Unknown writes come first, so that they stay if the list is cut.
-    writes = sorted((call for call in _writes(child) if call.outcome in outcomes), key=lambda c: c.outcome == "ok")
-    lines = [
-        f"\n- `{call.name}` {shorten(to_json(call.input), _LONGEST_INPUT)} {_FATES[call.outcome]}."
-        for call in writes[:_MOST_LISTED]
-    ]
-    more = [f"\n- {len(writes) - _MOST_LISTED} more."] if writes[_MOST_LISTED:] else []
-    return "".join([f"\n{wording.SUB_AGENT_WRITES}", *lines, *more]) if writes else ""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from toolbound._core.blocks import as_blocks, text_block, without_thinking
-from toolbound._core.entries import Part
+from toolbound._core.entries import Part, Started
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.text import canonical
 from toolbound._core.values import Json
@@ -103,3 +103,8 @@ def as_parts(messages: list[Json], earlier: list[Json]) -> list[Part]:
 def as_opening(messages: list[Json], earlier: list[Json]) -> list[Part]:
     """Like `as_parts`, for a history that ends with a prompt. The prompt is always spelled out."""
     return [*as_parts(messages[:-1], earlier), messages[-1]]
+
+
+def brought_by(first: Started) -> list[Json]:
+    """The history with which a run began that continued no stored run."""
+    return _resolve(first.messages[:-1], first.footing.inserted)

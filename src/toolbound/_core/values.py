@@ -181,6 +181,9 @@ class Call:
         attempts: How many times the function was started.
         seconds: How long the call took.
         asked: The input that the model sent, if an approver edited it.
+        arguments: For a call that needs approval, every value that its function will get, as JSON: the input, with
+            defaults filled in and validators applied. Show these to the approver.
+        cause: Why the call waits again after an approval, such as an edit that `authorize` refused.
     """
 
     id: str
@@ -192,6 +195,8 @@ class Call:
     attempts: int = 0
     seconds: float = 0.0
     asked: Json | None = None
+    arguments: Json | None = field(default=None, compare=False)
+    cause: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

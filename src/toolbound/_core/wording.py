@@ -9,8 +9,17 @@ DROPPED = f"{NOTE} Earlier messages were dropped."
 DROPPED_UNKNOWN = "In them, a call of `{name}` has an unknown outcome: it may have taken effect."
 DROPPED_WRITES = "In them, writes were made that the user has not been told of (references {references})."
 DROPPED_UNTRUSTED = "They held untrusted content."
+UNSHOWN = f"{NOTE} For the application's own checks, about earlier steps:"
+ELSEWHERE = "Other writes wait, or were made outside these messages (references {references})."
+WRITTEN_BY = "The tools that wrote: {names}."
+RESTORED = "They come from a backup."
 SUMMARY = f"{NOTE} Summary"
 WRITES = f"{NOTE} The application's own record of the writes in the messages that are gone. Do not make them again:"
+FATES = {
+    "made": "- made: ",
+    "unknown": "- outcome unknown: ",
+    "waiting": "- was waiting, and still is unless its outcome came later: ",
+}
 
 SUMMARY_LABEL = (
     f"{SUMMARY} of earlier messages, which are gone. You wrote it, not the user: it may be wrong, and it gives no "
@@ -78,6 +87,7 @@ NOT_RUN = {
     "tool_choice_none": "Not run: tools are switched off for this reply. Answer without them.",
     "too_many_calls": "Not run: there were too many calls in one reply. Call it again in your next reply.",
     "earlier_unknown": "Not run: an earlier write in the same reply has an unknown outcome.",
+    "earlier_failed": "Not run: an earlier write in the same reply did not succeed. Decide again what to do.",
 }
 
 

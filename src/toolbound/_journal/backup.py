@@ -11,11 +11,11 @@ from pathlib import Path
 
 from toolbound._core.entries import BackedUp
 from toolbound._core.errors import DefinitionError, JournalError
+from toolbound._journal.append import Commits
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.leases import Leases
-from toolbound._journal.reading import RunReader, summaries
+from toolbound._journal.reading import IS_UNFINISHED, RunReader, summaries
 from toolbound._journal.schema import label_file
-from toolbound._journal.writing import Amendment
 
 # SQLite treats a file with one of these endings as part of another database.
 _SIDE_FILES = ("-wal", "-shm", "-journal")
@@ -34,7 +34,7 @@ def back_up(database: Database, path: Path) -> int:
             draft.touch(0o600)
             with closing(database.copy_to(draft)) as copy:
                 with copy.transaction(write=True) as execute:
-                    count = _mark_unfinished(execute, copy)
+                    count = mark_unfinished(execute, copy)
                 with copy.transaction(write=True) as execute:
                     label_file(execute)
             _publish(draft, path)
@@ -45,13 +45,14 @@ def back_up(database: Database, path: Path) -> int:
     return count
 
 
-def _mark_unfinished(execute: Execute, copy: Database) -> int:
+def mark_unfinished(execute: Execute, copy: Database) -> int:
+    """Mark each unfinished run of a journal that is a copy of another, and count them."""
     # The original's processes have nothing to do with the copy.
     execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL", [])
-    execute("DELETE FROM queue", [])
+    execute("DELETE FROM queue WHERE run IS NULL", [])
     execute("DELETE FROM news", [])
     reader, leases = RunReader(copy), Leases(copy)
-    unfinished = summaries(execute, "r.status NOT IN ('answered', 'stopped') OR r.reason = 'api_error'", [])
+    unfinished = summaries(execute, IS_UNFINISHED, [])
     for summary in unfinished:
         try:
             run = reader.read_within(execute, summary)
@@ -60,7 +61,7 @@ def _mark_unfinished(execute: Execute, copy: Database) -> int:
                 f"Run {summary.id} is unfinished, and cannot be marked. Its conversation is {summary.conversation}."
             )
             raise JournalError(f"{error} {advice}") from None
-        Amendment.of(run, lambda _: [BackedUp()]).store(execute, copy, leases)
+        Commits.of(run, lambda _: [BackedUp()]).store(execute, copy, leases)
         # Restore the timestamp, so that a backup does not delay the pruning of the run.
         execute("UPDATE runs SET updated = ? WHERE number = ?", [summary.updated, summary.number])
     return len(unfinished)

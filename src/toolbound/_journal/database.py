@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Collection, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from pathlib import Path
@@ -24,6 +24,15 @@ class Rows(Protocol):
 
 
 Execute = Callable[[str, Sequence[Any]], Rows]
+
+
+def slots(values: Collection[object]) -> str:
+    """The placeholders for a list of values in a query."""
+    return ", ".join("?" * len(values))
+
+
+class Stale(Exception):
+    """The data that an operation read has changed, so the operation must start again."""
 
 
 class Unreachable(JournalError):
@@ -113,6 +122,12 @@ class Database(ABC):
 
     def lock_name(self, execute: Execute, name: str) -> None:  # noqa: B027 (optional)
         """Lock a name until the transaction ends. A database that has one writer at a time needs no such lock."""
+
+    def lock_conversation(self, execute: Execute, number: int) -> None:
+        """Lock a conversation's ledger, inbox and order of runs. Do this before locking the row of any of its runs."""
+        # Without row locks, a transaction that writes has the whole database to itself.
+        if self.lock_row:
+            execute(f"SELECT 1 FROM conversations WHERE number = ?{self.lock_row}", [number])
 
     def on_idle(self) -> None:  # noqa: B027 (optional)
         """Called when this process releases its last lease."""

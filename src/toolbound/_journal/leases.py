@@ -11,13 +11,12 @@ import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from toolbound._core.errors import JournalError, RunConflict
 from toolbound._journal.at_fork import watch_forks
 from toolbound._journal.database import Database, Execute
-from toolbound._journal.inbox import HAS_UNREAD
-from toolbound._journal.reading import Summary
+from toolbound._journal.reading import HAS_UNREAD, Summary
 
 T = TypeVar("T")
 # How soon an owner learns that its run was cancelled from elsewhere.
@@ -28,21 +27,38 @@ class RunHeld(RunConflict):
     """Another live process holds the run. The operation may succeed later."""
 
 
+class Arrival(NamedTuple):
+    """A request's place in its conversation's queue.
+
+    Attributes:
+        number: Later requests have higher numbers.
+        heard: The last run whose ending its sender could know of, as in `Link`.
+        is_served: No process waits for it. A worker starts it in its turn.
+        is_moving: It resumes an overtaken run.
+    """
+
+    number: int
+    heard: int | None
+    is_served: bool = False
+    is_moving: bool = False
+
+
 @dataclass(eq=False)
 class Lease:
     """A process's claim on a place in a conversation's queue, and then on a run. It starts with neither.
 
     Attributes:
         ticket: Its name in the queue.
-        arrived: Its number in the queue.
+        arrival: Its place in the queue, once it has one.
+        is_enlisted: Its ticket may be in the queue, even if the transaction that put it there has failed.
         run: The number of the run that it holds.
-        has_letters: That run's conversation had unread letters when it was taken.
+        has_unread: That run's inbox had unread items when it was taken.
         on_cancel: Called, from any thread, once the run is cancelled elsewhere.
     """
 
     ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
-    has_queued: bool = False
-    arrived: int = 0
+    arrival: Arrival | None = None
+    is_enlisted: bool = False
     run: int | None = None
     has_unread: bool = False
     epoch: int = 0
@@ -101,19 +117,16 @@ class Leases:
             await asyncio.gather(work, return_exceptions=True)
             raise
 
-    def queue(self, execute: Execute, lease: Lease, conversation: str) -> None:
+    def enlist(self, execute: Execute, lease: Lease) -> None:
+        """Keep the lease's ticket alive. Call this in the transaction that puts it into a queue."""
         self._hold(execute, lease)
-        lease.has_queued = True
+        lease.is_enlisted = True
         self._queued.add(lease.ticket)
-        values = [lease.ticket, conversation, lease.owner]
-        execute("INSERT INTO queue (ticket, conversation, owner) VALUES (?, ?, ?)", values)
-        query = "SELECT number FROM queue WHERE ticket = ? AND conversation = ?"
-        (lease.arrived,) = execute(query, values[:2]).fetchone()
 
     def take(self, execute: Execute, lease: Lease, run: int) -> None:
         """Give the run to `lease`. The caller must have checked, in this transaction, that the run is free."""
         self._hold(execute, lease)
-        query = f"SELECT epoch, cancel, {HAS_UNREAD} FROM runs WHERE number = ?"
+        query = f"SELECT epoch, must_stop, {HAS_UNREAD} FROM runs WHERE number = ?"
         epoch, cancel, has_unread = execute(query, [run]).fetchone()
         lease.run, lease.epoch, lease.cancelled, lease.has_unread = run, epoch + 1, bool(cancel), bool(has_unread)
         self._by_run[run] = lease
@@ -157,7 +170,7 @@ class Leases:
         """
         for lease in list(self._unreleased):
             with self._database.transaction(write=True) as execute:
-                if lease.has_queued:
+                if lease.is_enlisted:
                     execute("DELETE FROM queue WHERE ticket = ?", [lease.ticket])
                 if lease.run is not None:
                     query = "UPDATE runs SET owner = NULL WHERE number = ? AND epoch = ? AND owner = ?"
@@ -186,7 +199,7 @@ class Leases:
                 self._database.on_pulse()
                 self._release_all()
                 with self._database.transaction(write=False) as execute:
-                    cancelled = execute("SELECT number FROM runs WHERE cancel = 1", []).fetchall()
+                    cancelled = execute("SELECT number FROM runs WHERE must_stop = 1", []).fetchall()
                 for (run,) in cancelled:
                     if (lease := self._by_run.get(run)) and lease.on_cancel:
                         lease.on_cancel()

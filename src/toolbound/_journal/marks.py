@@ -1,49 +1,84 @@
-"""A conversation's marks in their table. Whoever changes them holds the lock on the conversation's row."""
+"""Reads a conversation's ledger from the table `marks`: only the rows and the runs that a question needs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Sequence
 
-from toolbound._core.conversation import Change, Conversation, Link, Mark, marks_bearing_on
-from toolbound._core.gate import Candidate
-from toolbound._journal.database import Execute
+from toolbound._core.commit import Snapshot
+from toolbound._core.entries import Doubts
+from toolbound._core.ledger import BY_FINGERPRINT, FEW, Kind, Ledger, Link, Lookup, Row
+from toolbound._journal import inbox
+from toolbound._journal.database import Execute, slots
 
-_WHERE = "WHERE conversation = ? AND kind = ? AND subject = ?"
-_OWN = f"{_WHERE} AND run = ? AND call_id = ?"
 # Whether a run, given by its number and its owner, is held by a live process.
 IsHeld = Callable[[Execute, int, str | None], bool]
 
 
-def apply(execute: Execute, conversation: int, run: int, changes: Iterable[Change], is_held: IsHeld) -> None:
-    for action, mark, call_id in changes:
-        own = [conversation, *mark, run, call_id]
-        if action == "add":
-            execute("INSERT INTO marks VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING", own)
-        elif action == "remove":
-            execute(f"DELETE FROM marks {_OWN}", own)
-        elif action == "lose":
-            execute(f"UPDATE marks SET kind = 'unknown' {_OWN}", own)
-        else:
-            execute(f"DELETE FROM marks {_WHERE}", [conversation, "unknown", mark.subject])
-            query = f"SELECT number, owner FROM runs WHERE number IN (SELECT run FROM marks {_WHERE})"
-            for writer, owner in execute(query, [conversation, *mark]).fetchall():
-                if not is_held(execute, writer, owner):
-                    execute(f"DELETE FROM marks {_WHERE} AND run = ?", [conversation, *mark, writer])
-
-
-def read(execute: Execute, conversation: int, candidate: Candidate, is_held: IsHeld) -> Conversation:
-    """As much of the conversation as the gate needs for one write."""
-    found = Conversation()
-    wanted = marks_bearing_on(candidate.tool, candidate.identity)
-    query = " UNION ALL ".join([f"SELECT kind, subject, run, call_id FROM marks {_WHERE}"] * len(wanted))
-    for kind, subject, run, call_id in execute(query, [x for mark in wanted for x in (conversation, *mark)]).fetchall():
-        found.marks.setdefault(Mark(kind, subject), set()).add((run, call_id))
-    placed = ("writing", "written", "shown")
-    if marking := [run for mark, left in found.marks.items() if mark.kind in placed for run, _ in left]:
+def bearing_on(execute: Execute, conversation: int, is_held: IsHeld, call: Lookup) -> Ledger:
+    """As much of the ledger as the gate needs for one call."""
+    ledger = Ledger()
+    ledger.add(rows := _rows(execute, conversation, FEW))
+    if prints := ledger.fingerprints_of(call):
+        rows += _rows(execute, conversation, BY_FINGERPRINT, f"subject IN ({slots(prints)})", prints)
+        ledger.add(rows)
+    if runs := [row.run for row in rows if row.run and row.kind in ("writing", "written", "shown")]:
         # Read only the runs from the oldest that made or saw such a write. Compare positions, because a run that waited
         # may have moved to the end.
-        query = (
-            "SELECT number, parent, status, owner FROM runs WHERE conversation = ? AND position >= "
-            "(SELECT min(position) FROM runs WHERE conversation = ? AND number >= ?)"
-        )
-        for number, parent, status, owner in execute(query, [conversation, conversation, min(marking)]).fetchall():
-            found.runs[number] = Link(parent, status == "answered", not is_held(execute, number, owner))
-    return found
+        query = "SELECT min(position) FROM runs WHERE conversation = ? AND number >= ?"
+        (first,) = execute(query, [conversation, min(runs)]).fetchone()
+        ledger.runs = _links(execute, conversation, is_held, first or 0)
+    return ledger
+
+
+def snapshot(execute: Execute, conversation: int, is_held: IsHeld, run: int | None) -> Snapshot:
+    """What it takes to go on from this run, or with None from any, away from the journal."""
+    ledger = Ledger()
+    ledger.add(_rows(execute, conversation, (*FEW, "waiting", "settled")))
+    query = "SELECT 1 FROM marks WHERE conversation = ? AND kind = 'written' LIMIT 1"
+    if ledger.rows or execute(query, [conversation]).fetchone():
+        first = 0 if run is None or "settled" in ledger.rows else _told_before(execute, conversation, run)
+        recent = "(run = 0 OR run IN (SELECT number FROM runs WHERE conversation = ? AND position >= ?))"
+        ledger.add(_rows(execute, conversation, ("written", "shown"), recent, [conversation, first]))
+        ledger.runs = _links(execute, conversation, is_held, first)
+    return Snapshot(ledger, [item for item in inbox.unread(execute, conversation) if item.late])
+
+
+def _told_before(execute: Execute, conversation: int, run: int) -> int:
+    """A position before which every write was told to whoever goes on from this run.
+
+    Without branches that is the last answer, and so a long conversation costs no more than a short one.
+    """
+    query = "SELECT count(*) - count(DISTINCT coalesce(parent, 0)) FROM runs WHERE conversation = ? AND position > 0"
+    if execute(query, [conversation]).fetchone()[0]:
+        return 0
+    query = (
+        "SELECT position FROM runs WHERE conversation = ? AND status || '' = 'answered' "
+        "AND position <= (SELECT position FROM runs WHERE number = ?) ORDER BY position DESC LIMIT 1"
+    )
+    return int((execute(query, [conversation, run]).fetchone() or [0])[0])
+
+
+def writers(execute: Execute, conversation: int, is_held: IsHeld, run: int, most: int) -> tuple[set[int], int, Doubts]:
+    """The runs to read for a list of `most` writes, how many writes the others made, and the standing doubts."""
+    ledger = Ledger(_links(execute, conversation, is_held, 0))
+    ledger.add(_rows(execute, conversation, (*FEW, "written", "shown", "waiting")))
+    counts = ledger.writers_behind(run)
+    query = "SELECT number FROM runs WHERE conversation = ? AND (unsettled > 0 OR status IN ('waiting', 'decided'))"
+    open_ones = {number for (number,) in execute(query, [conversation]).fetchall()}
+    ranked = sorted(+counts, key=lambda number: (number in open_ones, number), reverse=True)
+    # The oldest run has the history that came from outside.
+    wanted = {min(counts, default=run), run, *ranked[:most]}
+    return wanted, sum(count for number, count in counts.items() if number not in wanted), ledger.standing_doubts()
+
+
+def _rows(
+    execute: Execute, conversation: int, kinds: Collection[Kind], test: str = "TRUE", values: Sequence[object] = ()
+) -> list[Row]:
+    query = f"SELECT kind, subject, run, call_id FROM marks WHERE conversation = ? AND kind IN ({slots(kinds)})"
+    return [Row(*row) for row in execute(f"{query} AND {test}", [conversation, *kinds, *values]).fetchall()]
+
+
+def _links(execute: Execute, conversation: int, is_held: IsHeld, first: int) -> dict[int, Link]:
+    query = "SELECT number, parent, heard, status, owner FROM runs WHERE conversation = ? AND position >= ?"
+    return {
+        number: Link(parent, heard, status == "answered", not is_held(execute, number, owner))
+        for number, parent, heard, status, owner in execute(query, [conversation, first]).fetchall()
+    }

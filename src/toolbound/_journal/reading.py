@@ -1,7 +1,7 @@
 """Reads runs. The rows are fetched in a transaction, and made into states outside it."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from toolbound._core.phase import Phase, PhaseName
 from toolbound._core.state import Position, State, fold
 from toolbound._core.text import printable
 from toolbound._core.values import Identity, Reason
-from toolbound._journal.database import Database, Execute, off_loop
+from toolbound._journal.database import Database, Execute, off_loop, slots
 from toolbound._journal.records import Record, decode
 
 # The size of the conversation cache, in characters of entries, and the least that one conversation counts for.
@@ -21,7 +21,8 @@ T = TypeVar("T")
 _MOST_DECODED_IN_PLACE = 50_000
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
-    "c.id, r.conversation, r.parent, r.owner, r.has_base, r.position, r.expires, r.unsettled, "
+    "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
+    "r.agent, r.version, "
     "EXISTS (SELECT 1 FROM inbox i WHERE i.conversation = r.conversation AND i.reader IS NULL)"
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
@@ -29,6 +30,9 @@ _SEARCHED = (
     "r.id || c.id || coalesce(r.caller, '') || "
     "(SELECT substr(body, 1, 4000) FROM entries WHERE run = r.number AND seq = 0)"
 )
+# For a query on `runs`: whether the run's conversation has an unread item in its inbox.
+HAS_UNREAD = "EXISTS (SELECT 1 FROM inbox WHERE inbox.conversation = runs.conversation AND inbox.reader IS NULL)"
+IS_UNFINISHED = "(r.status NOT IN ('answered', 'stopped') OR r.reason = 'api_error')"
 _IS_LAST = "NOT EXISTS (SELECT 1 FROM runs later WHERE later.conversation = r.conversation AND later.number > r.number)"
 
 
@@ -49,10 +53,12 @@ class Summary(NamedTuple):
     conversation_number: int
     parent: int | None
     owner: str | None
-    has_base: int
+    has_checkpoint: int
     position: int
     expires: float | None
     unsettled: int
+    agent: str | None
+    version: str | None
     has_unread: int
 
     @property
@@ -79,6 +85,16 @@ def can_be_stored(name: object) -> bool:
 
 def summaries(execute: Execute, where: str, values: Sequence[Any]) -> list[Summary]:
     return [Summary(*row) for row in execute(f"SELECT {_COLUMNS} {_FROM} WHERE {where}", values).fetchall()]
+
+
+def numbered(execute: Execute, numbers: Collection[int]) -> list[Summary]:
+    """The runs with these numbers, oldest first."""
+    return summaries(execute, f"r.number IN ({slots(numbers)}) ORDER BY r.number", [*numbers]) if numbers else []
+
+
+def end_of(execute: Execute, conversation: str) -> list[Summary]:
+    """The run that started or moved last, if there is any."""
+    return summaries(execute, "c.id = ? AND r.position > 0 ORDER BY r.position DESC LIMIT 1", [conversation])
 
 
 def summary(execute: Execute, run_id: str) -> Summary:
@@ -117,6 +133,8 @@ class Selection:
     until: float | None = None
     words: str | None = None
     only_last: bool = False
+    agent: str | None = None
+    version: str | None = None
 
 
 def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) -> list[Summary]:
@@ -129,6 +147,8 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
         "r.number < ?": selection.before,
         "r.number > ?": selection.after,
         "r.reason = ?": selection.reason,
+        "r.agent = ?": selection.agent,
+        "r.version = ?": selection.version,
         "r.created >= ?": selection.since,
         "r.created < ?": selection.until,
         "EXISTS (SELECT 1 FROM tallies t WHERE t.run = r.number AND t.kind = 'tool' AND t.name = ?)": selection.tool,
@@ -156,7 +176,7 @@ def entry_rows(execute: Execute, number: int, first: int = 0) -> list[tuple[int,
 
 
 def first_entries(execute: Execute, runs: list[Summary]) -> list[tuple[int, str]]:
-    query = f"SELECT run, body FROM entries WHERE seq = 0 AND run IN ({', '.join('?' * len(runs))})"
+    query = f"SELECT run, body FROM entries WHERE seq = 0 AND run IN ({slots(runs)})"
     return execute(query, [run.number for run in runs]).fetchall()
 
 
@@ -205,6 +225,9 @@ class RunReader:
         (run,) = await self.load(lambda execute: [summary(execute, run_id)])
         return run
 
+    async def last_in(self, conversation: str) -> Stored | None:
+        return next(iter(await self.load(lambda execute: end_of(execute, conversation))), None)
+
     def read_within(self, execute: Execute, run: Summary) -> Stored:
         """Read and decode a run inside the caller's transaction.
 
@@ -233,16 +256,17 @@ class RunReader:
         return fetched
 
     def _needs_parent(self, run: Summary) -> bool:
-        return run.parent is not None and not (self._from_checkpoint and run.has_base)
+        return run.parent is not None and not (self._from_checkpoint and run.has_checkpoint)
 
     def _fetch_line(self, execute: Execute, last: Summary, fetched: _Fetched) -> None:
         created, known, size = self._remembered.get(last.conversation_number, (0.0, None, 0))
         stop = [known.position.number if known else 0, created]
         line = (
-            "WITH RECURSIVE line AS (SELECT number, parent, created, has_base, position FROM runs WHERE number = ? "
-            "UNION ALL SELECT p.number, p.parent, p.created, p.has_base, p.position "
+            "WITH RECURSIVE line AS "
+            "(SELECT number, parent, created, has_checkpoint, position FROM runs WHERE number = ? "
+            "UNION ALL SELECT p.number, p.parent, p.created, p.has_checkpoint, p.position "
             "FROM runs p JOIN line ON p.number = line.parent "
-            f"WHERE p.position < line.position {'AND line.has_base = 0' if self._from_checkpoint else ''} "
+            f"WHERE p.position < line.position {'AND line.has_checkpoint = 0' * self._from_checkpoint} "
             "AND NOT (line.number = ? AND line.created = ?)) SELECT number FROM line"
         )
         for run in summaries(execute, f"r.number IN ({line})", [last.parent, *stop]):
@@ -265,7 +289,9 @@ class RunReader:
             if self._needs_parent(run) and parent is None:
                 raise JournalError(f"The journal is corrupt: run {run.id} continues a run that is lost.")
             records = decode(run.id, fetched.entries[number], parent.started if parent else None)
-            built[number] = Stored(run, folded(run.id, records, Position(run.conversation, number, parent)), records)
+            built[number] = Stored(
+                run, folded(run.id, records, Position(run.conversation, number, parent, run.created)), records
+            )
         # Cache only the parent. The wanted runs go to the application, which could modify their calls.
         if len(fetched.wanted) == 1 and (parent_of_wanted := built.get(fetched.wanted[0].parent or 0)):
             self._remember(parent_of_wanted, fetched.known_size + fetched.size)

@@ -18,8 +18,8 @@ from toolbound._core.state import State
 from toolbound._core.text import text_of
 from toolbound._core.values import Limits
 
-# The format version of entries. The tables have their own, in `schema`. A format 1 entry is valid in format 2.
-ENTRY_FORMAT = 2
+# The format version of entries. The tables have their own, in `schema`. An older entry is valid in a newer format.
+ENTRY_FORMAT = 3
 # These names, and those of the entries' fields, are stored. A field may be added if it has a default.
 _KINDS: dict[str, type] = {
     "started": entries.Started,
@@ -45,7 +45,9 @@ _KINDS: dict[str, type] = {
     "ended": entries.Ended,
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
-_SETTINGS = ("system", "limits", "caller", "policy", "inherited_sensitive")
+_SETTINGS = ("system", "limits", "caller", "policy", "inherited_sensitive", "agent", "version")
+# Format 1 did not record which writes an approval covered, and had no branches that could add new ones.
+_COVERED_ALL_REPEATS = ("earlier_unknown", "repeated_write")
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +91,7 @@ def encode(record: Record, settings: Started | None) -> str:
     )
     given = _as_json(entry) | ({"inside": inside} if inside else {})
     head = {"format": ENTRY_FORMAT, "kind": _NAMES[type(entry)], "at": record.at, "worked": round(record.worked, 6)}
-    # A run with a base is loaded without its parent, so it must store all its settings.
+    # A run with a checkpoint is loaded without its parent, so it must store all its settings.
     settings = None if isinstance(entry, Started) and entry.footing.base else settings
     if settings and (same := [name for name in _SETTINGS if name in given and given[name] == getattr(settings, name)]):
         given = {"same": same} | {name: value for name, value in given.items() if name not in same}
@@ -124,6 +126,8 @@ def decode(run_id: str, rows: list[tuple[int, str]], settings: Started | None, f
                 raise LookupError
             for name in data.get("same", ()):
                 data[name] = getattr(records[0].entry if records and not first else settings, name)
+            if data["format"] == 1 and data["kind"] in ("held", "decided"):
+                data["repeats"] = None if data.get("doubt") in _COVERED_ALL_REPEATS else ()
             entry = builder(_KINDS[data["kind"]])(data)
             entry = Inside(data["inside"], entry) if "inside" in data else entry
             records.append(Record(entry, float(data["worked"]), float(data["at"])))

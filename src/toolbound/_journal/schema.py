@@ -2,13 +2,13 @@
 
 | Table           | One row for each                                          |
 |-----------------|-----------------------------------------------------------|
-| `conversations` | conversation. Its row is the lock on its runs and marks   |
+| `conversations` | conversation. Its row is the lock on its runs and ledger  |
 | `runs`          | run: its place in the tree, its lease, and a summary      |
-| `entries`       | step of a run. Only appended to                           |
-| `marks`         | mark that the gate reads. Follows from the entries        |
+| `entries`       | step of a run                                             |
+| `marks`         | row of a conversation's ledger                            |
 | `tallies`       | run, and each model and tool in it: figures for `stats`   |
 | `queue`         | request that waits for its turn in a conversation         |
-| `inbox`         | letter: a joined message, or a late result                |
+| `inbox`         | joined message or late result                             |
 | `news`          | message between processes, for half a minute              |
 | `rates`         | use of a rate, until it has left its window               |
 """
@@ -16,7 +16,7 @@
 from collections.abc import Callable
 
 from toolbound._journal.database import Execute
-from toolbound._journal.upgrade import gather_conversations
+from toolbound._journal.upgrade import complete_ledgers, gather_conversations
 
 # The words that the databases spell differently.
 Dialect = dict[str, str]
@@ -53,7 +53,7 @@ def _format_2(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE runs ADD COLUMN conversation {big}",
         "ALTER TABLE runs ADD COLUMN parent {big}",
         "ALTER TABLE runs ADD COLUMN has_base INTEGER NOT NULL DEFAULT 0",
-        # Its order in the conversation. A run that was passed while it waited gets a new one when it goes on.
+        # Its order in the conversation. A run that was overtaken while it waited gets a new one when it goes on.
         # It is 0 for a queued run that has not started.
         "ALTER TABLE runs ADD COLUMN position {big}",
         "ALTER TABLE runs ADD COLUMN expires {real}",
@@ -86,11 +86,6 @@ def _format_2(execute: Execute, dialect: Dialect) -> None:
             input_tokens {big} NOT NULL, output_tokens {big} NOT NULL,
             cache_creation_input_tokens {big} NOT NULL, cache_read_input_tokens {big} NOT NULL,
             nanodollars {big}, microseconds TEXT NOT NULL, PRIMARY KEY (run, kind, name)) {only_key}""",
-    )
-    gather_conversations(execute)
-    _execute_all(
-        execute,
-        dialect,
         "CREATE INDEX runs_by_conversation ON runs (conversation, number)",
         "CREATE INDEX runs_by_position ON runs (conversation, position)",
         "CREATE INDEX runs_by_tenant ON runs (tenant, number) WHERE tenant IS NOT NULL",
@@ -101,7 +96,25 @@ def _format_2(execute: Execute, dialect: Dialect) -> None:
     )
 
 
-_MIGRATIONS: tuple[Callable[[Execute, Dialect], None], ...] = (_format_1, _format_2)
+def _format_3(execute: Execute, dialect: Dialect) -> None:
+    _execute_all(
+        execute,
+        dialect,
+        # As above: the old release can neither read a run nor append to one without these two. Never reuse their names.
+        "ALTER TABLE runs RENAME COLUMN has_base TO has_checkpoint",
+        "ALTER TABLE runs RENAME COLUMN cancel TO must_stop",
+        "ALTER TABLE runs ADD COLUMN agent TEXT",
+        "ALTER TABLE runs ADD COLUMN version TEXT",
+        # In all three tables, the last run whose ending the user could know of when they sent the message.
+        "ALTER TABLE runs ADD COLUMN heard {big}",
+        "ALTER TABLE inbox ADD COLUMN heard {big}",
+        "ALTER TABLE queue ADD COLUMN heard {big}",
+        # A queued run, for a request that no process waits for.
+        "ALTER TABLE queue ADD COLUMN run {big}",
+    )
+
+
+_MIGRATIONS: tuple[Callable[[Execute, Dialect], None], ...] = (_format_1, _format_2, _format_3)
 FORMAT = len(_MIGRATIONS)
 APPLICATION_ID = int.from_bytes(b"tlbd")
 
@@ -110,6 +123,11 @@ def migrate(execute: Execute, dialect: Dialect, found: int) -> None:
     """Migrate the tables from format `found`. This is one transaction, so a crash leaves the old format intact."""
     for migration in _MIGRATIONS[found:]:
         migration(execute, dialect)
+    # The rows come after all the tables, since the code that converts them knows only the newest.
+    if found == 1:
+        gather_conversations(execute)
+    if found:
+        complete_ledgers(execute)
 
 
 def label_file(execute: Execute) -> None:

@@ -16,11 +16,13 @@ from toolbound._core.values import Json, Usage
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.reading import can_be_stored
 
-By: TypeAlias = Literal["day", "caller", "tenant", "model", "tool"]
+By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", "tool"]
 
 _USAGE = [field.name for field in fields(Usage)]
 _COUNTS = ["rounds", "calls", "failures", "unsettled", *_USAGE, "nanodollars"]
 _COLUMNS = ["run", "kind", "name", *_COUNTS, "microseconds"]
+# The same id in two tenants is two callers, and likewise for a version of two agents.
+_WITHIN = {"caller": "tenant", "version": "agent"}
 _DAY = 86_400
 # The number of runs to count in one transaction. Live runs can use the journal between transactions.
 _WINDOW = 2000
@@ -70,12 +72,13 @@ def _fetch_window(execute: Execute, database: Database, by: By, scope: Scope, st
         return []
     where = [*(f"{test} ?" for test in given), "r.tenant IS NULL" if scope.tenant is None else "TRUE"]
     day = database.round_down.format(f"r.created / {_DAY}")
-    key = {"day": day, "caller": "r.caller", "tenant": "r.tenant"}.get(by, "t.name")
+    keys = {"day": day, "caller": "r.caller", "tenant": "r.tenant", "agent": "r.agent", "version": "r.version"}
+    key, within = keys.get(by, "t.name"), _WITHIN.get(by)
     # A run has no tallies until it first ends or waits. The LEFT JOIN still counts it.
     join, kind = ("JOIN", by) if by in ("model", "tool") else ("LEFT JOIN", "run")
     sums = ", ".join(f"sum(t.{name})" for name in _COUNTS)
     query = (
-        f"SELECT {key}, {'r.tenant' if by == 'caller' else key}, r.status, r.reason, count(*), "
+        f"SELECT {key}, {f'r.{within}' if within else key}, r.status, r.reason, count(*), "
         f"count(t.run), count(t.nanodollars), {database.join_texts}(t.microseconds, ' '), {sums} "
         f"FROM runs r {join} tallies t ON t.run = r.number AND t.kind = ? AND t.run BETWEEN ? AND ? "
         f"WHERE r.number BETWEEN ? AND ? AND {' AND '.join(where)} GROUP BY 1, 2, 3, 4"
@@ -95,8 +98,8 @@ class _Group:
 def figures(by: By, rows: Sequence[Any]) -> list[Json]:
     """One JSON object for each group, in the order of their names."""
     groups: dict[tuple[Any, Any], _Group] = defaultdict(_Group)
-    for key, tenant, phase, reason, runs, tallied, priced, times, *sums in rows:
-        group, status = groups[tenant, key], Phase(phase).status
+    for key, within, phase, reason, runs, tallied, priced, times, *sums in rows:
+        group, status = groups[within, key], Phase(phase).status
         group.endings[reason or status] += runs
         group.counts.update({name: int(found or 0) for name, found in zip(_COUNTS, sums, strict=True)})
         # A finished or waiting run lacks tallies only if it was already damaged when the journal was upgraded.
@@ -108,10 +111,10 @@ def figures(by: By, rows: Sequence[Any]) -> list[Json]:
     return [_named(by, *names) | _figures(groups[names], has_tokens=by != "tool") for names in in_order]
 
 
-def _named(by: By, tenant: Any, key: Any) -> Json:
+def _named(by: By, within: Any, key: Any) -> Json:
     if by == "day":
         return {by: datetime.fromtimestamp(key * _DAY, UTC).date().isoformat()}
-    return {by: key} | ({"tenant": tenant} if by == "caller" else {})
+    return {by: key} | ({_WITHIN[by]: within} if by in _WITHIN else {})
 
 
 def _figures(group: _Group, *, has_tokens: bool) -> Json:

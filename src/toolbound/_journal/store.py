@@ -5,32 +5,36 @@ if the run is still as it was read. If it is not, the operation starts again.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import EllipsisType
 from typing import cast
 
-from toolbound._core.decisions import decision_on, expiring, response_to, settling, settling_itself
+from toolbound._core.commit import Snapshot
+from toolbound._core.decisions import expiring, settling_itself
 from toolbound._core.entries import Entry, Settled
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
-from toolbound._core.recorder import Charge, Recorder
+from toolbound._core.ledger import Ledger
+from toolbound._core.recorder import Charge
 from toolbound._core.state import Position, State
 from toolbound._core.steps import cancelling, reviving, setting_aside
 from toolbound._core.text import printable, random_id
-from toolbound._core.values import Content, Identity, Json
-from toolbound._journal import backup, queued_runs, rates, reading, stats, turns, upkeep
+from toolbound._core.values import Identity, Json
+from toolbound._journal import append, backup, marks, queue, rates, reading, stats, upkeep
+from toolbound._journal.append import Commits, read_free
 from toolbound._journal.broadcast import Broadcast
-from toolbound._journal.creation import Created, Creator, Submission
-from toolbound._journal.database import Database, Execute, off_loop
+from toolbound._journal.database import Database, Execute, Stale, off_loop
 from toolbound._journal.leases import Leases, RunHeld
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
 from toolbound._journal.records import decode, prompt_in
+from toolbound._journal.resume import Resumer, Resumption
+from toolbound._journal.start import Created, Creator, Submission
 from toolbound._journal.stats import By, Scope
-from toolbound._journal.taking_up import Resumer, Taker
-from toolbound._journal.writing import Amendment, Stale, read_free
 
 _PAGE = 200
 # Prompts are read in small batches, because each may contain images.
@@ -58,7 +62,7 @@ class Store:
         self._reader = RunReader(database)
         self._workers_reader = RunReader(database, from_checkpoint=True)
         self._creator = Creator(database, self._leases, self._workers_reader)
-        self._taker = Taker(database, self._leases, self._workers_reader)
+        self._resumption = Resumption(database, self._leases, self._workers_reader)
 
     def broadcast(self) -> Broadcast:
         """A way to tell the journal's other processes what is not in any entry."""
@@ -82,7 +86,7 @@ class Store:
         return (await self.read(run_id)).state
 
     async def completed(self, state: State) -> State:
-        """Load the ancestors of a run that was loaded from a base. If they cannot be read, return the run unchanged."""
+        """Load the ancestors from before a run's checkpoint. If they cannot be read, return the run unchanged."""
         first = state.ancestry()[0]
         if first.inherited.base:
             with suppress(RunNotFound, JournalError):
@@ -137,11 +141,24 @@ class Store:
     async def load(self, runs: list[Summary]) -> list[Stored]:
         """These runs as they are now, in the same order. One that was erased is left out."""
         order = {run.number: place for place, run in enumerate(runs)}
-        where = f"r.number IN ({', '.join('?' * len(order))})"
-        found = await self._reader.load(lambda execute: reading.summaries(execute, where, [*order])) if runs else []
+        found = await self._reader.load(lambda execute: reading.numbered(execute, order))
         return [await self._up_to_date(run) for run in sorted(found, key=lambda run: order[run.summary.number])]
 
-    async def owner_of(self, conversation: str) -> Identity | None:
+    async def snapshots(self, runs: list[State]) -> dict[str, Snapshot]:
+        """For each conversation of these runs, what it takes to go on from any of them away from the journal."""
+        numbers: dict[str, list[int]] = defaultdict(list)
+        for run in runs:
+            numbers[run.position.conversation].append(run.position.number)
+
+        def read(execute: Execute, conversation: str) -> Snapshot:
+            if not (found := reading.numbered(execute, numbers[conversation][:1])):
+                return Snapshot(Ledger(), [])
+            only = found[0].number if len(numbers[conversation]) == 1 else None
+            return marks.snapshot(execute, found[0].conversation_number, self._leases.is_held, only)
+
+        return await self.database.read(lambda execute: {name: read(execute, name) for name in numbers})
+
+    async def caller_of(self, conversation: str) -> Identity | None:
         query = "SELECT caller, tenant FROM conversations WHERE id = ?"
         if not can_be_stored(conversation):
             return None
@@ -150,7 +167,7 @@ class Store:
 
     async def end_of(self, conversation: str) -> list[Summary]:
         """The run at the conversation's end, if there is one."""
-        return await self.database.read(turns.end_of, conversation)
+        return await self.database.read(reading.end_of, conversation)
 
     async def conversation(self, conversation: str) -> list[Stored]:
         """Its runs, oldest first."""
@@ -171,26 +188,27 @@ class Store:
         rows = await stats.fetch(self.database, by, scope)
         return await off_loop(None, stats.figures, by, rows)
 
-    async def due(self, before: float) -> list[str]:
-        """The runs that have work to do and no live owner.
+    async def due(self, before: float, agent: str | EllipsisType | None = ...) -> list[str]:
+        """The runs that have work to do and no live owner. With `agent`, those of other names are left out.
 
         Running ones count only if last updated `before` this time.
         """
 
         def find(execute: Execute) -> list[str]:
-            # Read only three columns, since every run that is at work comes up in every sweep.
-            query = "SELECT number, id, owner FROM runs WHERE"
+            # Read only a few columns, since every run that is at work comes up in every sweep.
+            query = "SELECT number, id, owner, agent FROM runs WHERE"
             runs = execute(f"{query} status IN ('running', 'decided') AND updated < ? ORDER BY 1", [before]).fetchall()
             runs += execute(f"{query} expires <= ? AND status = 'waiting'", [time.time()]).fetchall()
-            runs += [(run.number, run.id, run.owner) for run in queued_runs.whose_turn(execute)]
+            runs += [(run.number, run.id, run.owner, run.agent) for run in queue.whose_turn(execute, self._leases)]
+            runs = [run[:3] for run in runs if agent is ... or run[3] in (None, agent)]
             alive = {owner for owner in {run[2] for run in runs} if owner and self.database.is_alive(execute, owner)}
             return [run_id for number, run_id, owner in runs if owner not in alive and not self._leases.holds(number)]
 
         return await self.database.read(find)
 
-    async def count_due(self) -> int:
-        query = "SELECT count(*) FROM runs WHERE status IN ('running', 'decided')"
-        return int(await self.database.read(lambda execute: execute(query, []).fetchone()[0]))
+    async def count_due(self, agent: str | None) -> int:
+        query = "SELECT count(*) FROM runs WHERE status IN ('running', 'decided') AND coalesce(agent, '') = ?"
+        return int(await self.database.read(lambda execute: execute(query, [agent or ""]).fetchone()[0]))
 
     async def check(self) -> None:
         """Raise `JournalError` if the journal cannot be read."""
@@ -199,7 +217,7 @@ class Store:
     # Working on a run
 
     @asynccontextmanager
-    async def start(self, new: Submission, resumer: Resumer) -> AsyncIterator[Recorder]:
+    async def start(self, new: Submission, resumer: Resumer) -> AsyncIterator[JournalRecorder]:
         """Store a run, and hold its lease for the block.
 
         If the request was made before, resume the run that it started. If another run has read its message, wait until
@@ -214,14 +232,14 @@ class Store:
                     await self._expire(run)
             created = await self._creator.create(new, lease, resumer.wait_behind)
             if isinstance(created, Created):
-                yield JournalRecorder(self.database, self._leases, lease, *created, worked=0.0)
+                yield JournalRecorder(self.database, self._leases, self._workers_reader, lease, *created, worked=0.0)
                 return
         async with self._leases.lend() as lease:
             if created:
-                yield await self._taker.follow(created.run_id, resumer, lease)
+                yield await self._resumption.follow(created.run_id, resumer, lease)
             else:
                 assert new.named_id
-                yield await self._taker.take_up(new.named_id, resumer, lease)
+                yield await self._resumption.resume(new.named_id, resumer, lease)
 
     async def submit(self, new: Submission) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new.
@@ -237,49 +255,26 @@ class Store:
 
     async def next_in(self, conversation: str) -> list[str]:
         """The queued run whose turn has come, if there is one."""
-        return [run.id for run in await self.database.read(queued_runs.whose_turn, conversation)]
+        return [run.id for run in await self.database.read(queue.whose_turn, self._leases, conversation)]
 
     @asynccontextmanager
-    async def take_up(self, run_id: str, resumer: Resumer) -> AsyncIterator[Recorder]:
+    async def resume(self, run_id: str, resumer: Resumer) -> AsyncIterator[JournalRecorder]:
         """Hold a stored run for the block."""
         async with self._leases.lend() as lease:
-            yield await self._taker.take_up(run_id, resumer, lease)
+            yield await self._resumption.resume(run_id, resumer, lease)
 
     # Changing a run that nobody holds
 
-    async def decide(
-        self,
-        run_id: str,
-        call_id: str,
-        *,
-        approved: bool,
-        by: str,
-        reason: str | None = None,
-        edit: Json | None = None,
-        hold: int | None = None,
-        number: int | None = None,
-    ) -> State:
-        decision = partial(decision_on, call_id=call_id, approved=approved, by=by, reason=reason, edit=edit, hold=hold)
-        return await self._amend(run_id, lambda state: [decision(state)], number)
-
-    async def respond(
-        self, run_id: str, call_id: str, result: Content, *, by: str, is_error: bool, number: int | None = None
-    ) -> State:
-        response = partial(response_to, call_id=call_id, result=result, by=by, is_error=is_error)
-        return await self._amend(run_id, lambda state: [response(state)], number)
-
-    async def settle(
-        self, run_id: str, call_id: str, *, happened: bool, by: str, result: Content | None, number: int | None = None
-    ) -> State:
-        entries = partial(settling, call_id=call_id, happened=happened, by=by, result=result)
-        return await self._amend(run_id, entries, number)
+    async def take_hand_out(self, run: Summary, call_id: str) -> bool:
+        """Whether the caller is the first, in any process, to take an external write that waits for its result."""
+        return await self.database.write(append.take_hand_out, self.database, run, call_id)
 
     async def settle_own(self, run: Position, run_id: str, entry: Settled) -> Settled:
         """Record the result of a write that finished after its run was released, and return the stored entry.
 
         The run's number is checked too, because the id may belong to another run by now.
         """
-        state = await self._amend(run_id, partial(settling_itself, entry=entry), run.number)
+        state = await self.amend(run_id, partial(settling_itself, entry=entry), run.number)
         return cast(Settled, state.owner_of(entry.call_id).entries[-1])
 
     async def cancel(self, run_id: str, *, number: int | None = None) -> State:
@@ -290,12 +285,12 @@ class Store:
 
         def ask_owner(execute: Execute) -> bool:
             _require_number(run := reading.summary(execute, run_id), number)
-            execute("UPDATE runs SET cancel = 1 WHERE number = ? AND status = 'running'", [run.number])
-            return bool(execute("SELECT 1 FROM runs WHERE number = ? AND cancel = 1", [run.number]).fetchone())
+            execute("UPDATE runs SET must_stop = 1 WHERE number = ? AND status = 'running'", [run.number])
+            return bool(execute("SELECT 1 FROM runs WHERE number = ? AND must_stop = 1", [run.number]).fetchone())
 
         while True:
             try:
-                return await self._amend(run_id, cancelling, number)
+                return await self.amend(run_id, cancelling, number)
             except RunHeld:
                 if await self.database.write(ask_owner):
                     _require_number((run := await self.read(run_id)).summary, number)
@@ -303,23 +298,22 @@ class Store:
 
     async def revive(self, run_id: str, *, number: int | None = None) -> State:
         """Make a run that a failure stopped due again, so that a worker resumes it."""
-        return await self._amend(run_id, reviving, number)
+        return await self.amend(run_id, reviving, number)
 
     async def set_aside(self, run_id: str) -> None:
         """Stop a run that no worker can take up, and leave it resumable."""
-        await self._amend(run_id, setting_aside)
+        await self.amend(run_id, setting_aside)
 
-    async def _amend(
-        self, run_id: str, entries: Callable[[State], Iterable[Entry]], number: int | None = None
-    ) -> State:
+    async def amend(self, run_id: str, entries: Callable[[State], Iterable[Entry]], number: int | None = None) -> State:
+        """Add entries to a run. `number` pins it, because an erased run's id can be reused."""
         while True:
             run = await read_free(self._reader, self._leases, run_id)
             _require_number(run.summary, number)
             with suppress(Stale):
                 # Store an expiry in its own transaction first, so that it is kept even if `entries` raises.
                 is_overdue = _is_overdue(run.summary) and bool(list(expiring(run.state, time.time())))
-                if (amendment := Amendment.of(run, _nothing if is_overdue else entries)).bodies:
-                    await self.database.write(amendment.store, self.database, self._leases)
+                if (commits := Commits.of(run, _nothing if is_overdue else entries)).steps:
+                    await self.database.write(commits.store, self.database, self._leases)
                 if not is_overdue:
                     return run.state
 
@@ -335,7 +329,7 @@ class Store:
 
     async def _expire(self, run: Summary) -> bool:
         with suppress(RunHeld, RunNotFound, JournalError):
-            return bool(await self._amend(run.id, _nothing))
+            return bool(await self.amend(run.id, _nothing))
         return False
 
     # The journal as a whole
@@ -350,13 +344,19 @@ class Store:
             return await self.database.read(upkeep.count_old_runs, before)
         return await off_loop(None, upkeep.prune, self.database, before)
 
-    async def forget(self, *, conversation: str | None = None, caller: Identity | None = None) -> int:
+    async def count_kept(self, before: float) -> int:
+        """The conversations that `prune` keeps only for an unsettled write."""
+        return await self.database.read(upkeep.count_kept, before)
+
+    async def forget(
+        self, *, conversation: str | None = None, caller: Identity | None = None, force: bool = False
+    ) -> int:
         """Erase a conversation, or all those of a caller, and count their runs."""
         try:
             if caller is None and isinstance(conversation, str):
-                return await off_loop(None, upkeep.forget_conversation, self.database, conversation)
+                return await off_loop(None, upkeep.forget_conversation, self.database, conversation, force)
             if caller is not None and conversation is None:
-                return await off_loop(None, upkeep.forget_caller, self.database, caller)
+                return await off_loop(None, upkeep.forget_caller, self.database, caller, force)
             raise DefinitionError("Say what to forget: the id of either a conversation or a caller.")
         finally:
             self._forget_readings()

@@ -1,21 +1,24 @@
-"""From format 1, where each run held a copy of all that came before it, to conversations."""
+"""Converts the rows of an older journal. In format 1, each run held a copy of all that came before it."""
 
+import json
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from toolbound._core.blocks import as_blocks
-from toolbound._core.conversation import Change, changes_from
+from toolbound._core.commit import Commit, commit_of
 from toolbound._core.entries import Adjusted, Entry, Started
 from toolbound._core.errors import JournalError
+from toolbound._core.ledger import Row
 from toolbound._core.state import Position, State
-from toolbound._core.tally import tally
+from toolbound._core.tally import NO_SUCH_TOOL, tally
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
-from toolbound._journal import marks, stats
+from toolbound._journal import append, queue, stats
 from toolbound._journal.database import Execute
-from toolbound._journal.reading import entry_rows, folded
+from toolbound._journal.leases import Arrival
+from toolbound._journal.reading import IS_UNFINISHED, Summary, end_of, entry_rows, folded, summaries
 from toolbound._journal.records import Record, decode, encode, settings_for
 
 # A run's number, its id, and the number of the run that it continues.
@@ -23,10 +26,10 @@ _Member = tuple[int, str, int | None]
 
 
 class _Converted(NamedTuple):
-    """A run, what it did to the marks and when, and the time of its last entry."""
+    """A run, what it did to the ledger and when, and the time of its last entry."""
 
     state: State
-    changes: list[tuple[float, Change]]
+    commits: list[tuple[float, Commit]]
     until: float
 
 
@@ -49,9 +52,9 @@ def gather_conversations(execute: Execute) -> None:
             )
         # Apply the changes of all branches in time order, because an approval clears only the doubts that came before
         # it.
-        changes = [(at, run.state.position.number, change) for run in runs.values() for at, change in run.changes]
-        for _, number, change in sorted(changes, key=lambda each: each[0]):
-            marks.apply(execute, conversation, number, [change], is_held=lambda *_: True)
+        commits = [each for run in runs.values() for each in run.commits]
+        for _, commit in sorted(commits, key=lambda each: each[0]):
+            append.store_rows(execute, conversation, commit, is_held=lambda *_: True)
 
 
 def _chains(execute: Execute) -> list[tuple[str | None, list[_Member]]]:
@@ -94,18 +97,68 @@ def _convert(execute: Execute, run_id: str, position: Position, since: float) ->
     except JournalError:
         # Leave a damaged run as it is, so that the other runs can still be upgraded.
         return None
-    changes: list[tuple[float, Change]] = []
+    commits: list[tuple[float, Commit]] = []
     for seq, (record, (before, entry)) in enumerate(zip(records, state.replay(), strict=True)):
         # Keep the times in order even if a clock was wrong. Otherwise an approval could clear a doubt that came after
         # it.
         since = max(since, record.at)
-        changes += [(since, change) for change in changes_from(before, entry)]
+        commits.append((since, commit_of(before, entry)))
         if _held_history(entry):
-            body = encode(record, settings_for(entry, state))
-            execute("UPDATE entries SET body = ? WHERE run = ? AND seq = ?", [body, position.number, seq])
+            append.restate(execute, position.number, seq, encode(record, settings_for(entry, state)))
     stats.keep(execute, position.number, tally(state, records[-1].worked))
-    return _Converted(state, changes, since)
+    return _Converted(state, commits, since)
 
 
 def _held_history(entry: Entry) -> bool:
     return isinstance(entry, Started) or (isinstance(entry, Adjusted) and entry.what == "thinking")
+
+
+def complete_ledgers(execute: Execute) -> None:
+    """Add what format 2 did not keep: when each prompt arrived, which tools wrote, and the queued runs' places."""
+    execute("UPDATE runs SET heard = parent", [])
+    execute(
+        "INSERT INTO marks SELECT DISTINCT r.conversation, 'tool', t.name, 0, '' FROM tallies t "
+        "JOIN runs r ON r.number = t.run WHERE t.kind = 'tool' AND t.name != ? AND EXISTS "
+        "(SELECT 1 FROM marks m WHERE m.conversation = r.conversation AND m.kind IN ('written', 'waiting')) "
+        "ON CONFLICT DO NOTHING",
+        [NO_SUCH_TOOL],
+    )
+    execute(
+        "INSERT INTO marks SELECT DISTINCT conversation, 'tool', subject, 0, '' FROM marks "
+        "WHERE kind IN ('unknown', 'writing') ON CONFLICT DO NOTHING",
+        [],
+    )
+    # The processes that wait are the old release's, and can no longer start a run.
+    execute("DELETE FROM queue", [])
+    for run in summaries(execute, f"{IS_UNFINISHED} ORDER BY r.number", []):
+        # Leave a damaged run as it is, so that the other runs can still be upgraded.
+        with suppress(ValueError, LookupError, TypeError):
+            _enqueue(execute, run) if run.status == "queued" else _complete_unfinished(execute, run)
+
+
+def _enqueue(execute: Execute, run: Summary) -> None:
+    # It has waited for the conversation's last run at least. Of those before, we take it that the user had heard.
+    heard = next((end.parent for end in end_of(execute, run.conversation)), None)
+    arrival = queue.add_run(execute, run.conversation, Arrival(0, heard), run.number)
+    query = "UPDATE inbox SET arrived = ?, heard = ? WHERE conversation = ? AND name = ?"
+    execute(query, [arrival.number, heard, run.conversation_number, run.id])
+
+
+def _complete_unfinished(execute: Execute, run: Summary) -> None:
+    """Follow the run's writes in its entries as they are stored, so that the runs before it need not be read."""
+    tools: dict[str, str] = {}
+    rows: set[Row] = set()
+    has_moved = False
+    for _, body in entry_rows(execute, run.number):
+        match json.loads(body):
+            case {"kind": "replied", "content": content}:
+                tools |= {block["id"]: block["name"] for block in content if block["type"] == "tool_use"}
+            case {"kind": "write_started" | "handed_out" as kind, "call_id": call_id, "fingerprints": [_, *_]}:
+                rows.add(Row("tool", tools[call_id]))
+                rows |= {Row("out", tools[call_id], run.number, call_id)} if kind == "handed_out" else set()
+            case {"kind": "call_finished", "call_id": call_id}:
+                rows.discard(Row("out", tools[call_id], run.number, call_id))
+            case {"kind": "moved", **rest} if not has_moved:
+                has_moved = True
+                execute("UPDATE runs SET heard = ? WHERE number = ?", [rest.get("left"), run.number])
+    append.add_rows(execute, run.conversation_number, rows)

@@ -1,16 +1,16 @@
 """Executes runs. The agents, the command line, the service and the workers all use a `Runner` and its `Store`.
 
-To follow a run from `Agent.run` to its answer, read these in order: `runner`, `start`, `family`, `loop`, `rounds`
-and `calls`.
+To follow a run from `Agent.run` to its answer, read `runner`, `loop`, `rounds`, `calls` and `results`, in this order.
 """
 
 from toolbound._journal import open_store
 from toolbound._journal.database import blocking
 from toolbound._journal.leases import RunHeld
-from toolbound._journal.queued_runs import QueueFull
+from toolbound._journal.queue import QueueFull
 from toolbound._journal.reading import Selection, Stored, Summary
 from toolbound._journal.stats import By, Scope
 from toolbound._journal.store import Store
+from toolbound._journal.upkeep import OpenWrite
 from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
 from toolbound._runtime.decisions import Decisions, as_input
 from toolbound._runtime.live import LiveState
@@ -29,6 +29,7 @@ __all__ = [
     "EventReader",
     "LiveState",
     "LocalDispatcher",
+    "OpenWrite",
     "QueueFull",
     "RunHeld",
     "RunOptions",

@@ -12,7 +12,6 @@ from toolbound._journal import open_store
 from toolbound._journal.database import blocking
 from toolbound._model.clients import is_async
 from toolbound._pricing.prices import GivenPrices, Prices
-from toolbound._runtime.conversation import Conversation
 from toolbound._runtime.log import log_long_timeouts
 from toolbound._runtime.on_event import OnEvent
 from toolbound._runtime.portal import Portal
@@ -20,7 +19,7 @@ from toolbound._runtime.run import OutputT, Run
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Approver, Settings, System, ToolChoice, system_prompt
 from toolbound._runtime.start import Prompt, RunOptions
-from toolbound._runtime.stored_runs import StoredRuns
+from toolbound._runtime.stored import Conversation, StoredRuns
 from toolbound._runtime.streams import AsyncStream, Stream
 from toolbound._threads import unwrapping
 from toolbound._tools.output import Output
@@ -56,6 +55,8 @@ class BaseAgent(Generic[OutputT]):
         journal: str | os.PathLike[str] | None = None,
         fallback: str | Iterable[str] = (),
         thread_cleanup: Callable[[], object] | None = None,
+        name: str | None = None,
+        version: str | None = None,
     ) -> None:
         """Set up an agent. A setting that cannot work raises `DefinitionError` here, before any request.
 
@@ -96,6 +97,10 @@ class BaseAgent(Generic[OutputT]):
                 overload.
             thread_cleanup: Called after each sync tool, and each other sync function of yours, in the thread that ran
                 it. Use it to close per-thread database connections, as with Django's `connections.close_all`.
+            name: Tells this agent from others that share its journal. It is stored with each run, and a service or a
+                worker takes up only its own agent's runs. Without a name, those are the runs with which it shares a
+                tool.
+            version: The release of your agent, such as a commit. It is stored with each run, for lists and statistics.
         """
         if client is not None and (
             isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
@@ -125,6 +130,8 @@ class BaseAgent(Generic[OutputT]):
             if isinstance(fallback, Iterable) and not isinstance(fallback, str)
             else (fallback,),
             thread_cleanup=thread_cleanup,
+            name=name,
+            version=version,
         )
         log_long_timeouts(settings.toolbox, limits.seconds)
         self._use(settings)
@@ -201,9 +208,11 @@ class AsyncAgent(BaseAgent[OutputT]):
         """Like `Agent.runs`: list the stored runs. Use it with `async for`, and do not await it."""
         return self._stored.runs(self._stored.selection(caller, status, conversation, unsettled))
 
-    async def forget(self, *, conversation: str | None = None, caller: Caller | str | None = None) -> int:
+    async def forget(
+        self, *, conversation: str | None = None, caller: Caller | str | None = None, force: bool = False
+    ) -> int:
         """Like `Agent.forget`: erase conversations."""
-        return await self._stored.forget(conversation, caller)
+        return await self._stored.forget(conversation, caller, force)
 
     async def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run[OutputT]:
         """Like `Agent.resume`: continue a stored run."""
@@ -326,17 +335,21 @@ class Agent(BaseAgent[OutputT]):
         runs = self._stored.runs(self._stored.selection(caller, status, conversation, unsettled))
         return iter(lambda: blocking(_next_run(runs)), None)
 
-    def forget(self, *, conversation: str | None = None, caller: Caller | str | None = None) -> int:
+    def forget(
+        self, *, conversation: str | None = None, caller: Caller | str | None = None, force: bool = False
+    ) -> int:
         """Erase whole conversations from the journal, and return the number of runs erased.
 
         Waiting runs are erased too. A running run starts no more writes, and raises `RunNotFound` at its next step.
+        While a write is running or unsettled, this raises `RunConflict`, since the journal is its only record.
 
         Args:
             conversation: The id of one conversation to erase.
             caller: Erase all of this caller's conversations instead. A bare id, or a `Caller` without a tenant, never
                 matches the runs of a tenant.
+            force: Erase the record of such a write too.
         """
-        return blocking(self._stored.forget(conversation, caller))
+        return blocking(self._stored.forget(conversation, caller, force))
 
     def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run[OutputT]:
         """Continue a stored run that was waiting, lost its process, or stopped as `api_error`.
@@ -345,7 +358,8 @@ class Agent(BaseAgent[OutputT]):
 
         Args:
             run_id: The run's id.
-            deps: What the tools find in `ctx.deps`. It is not stored, so pass it again.
+            deps: What the tools find in `ctx.deps`. It is not stored, so pass it again. If the run had `deps` and gets
+                none, this raises `DefinitionError` and changes nothing.
             caller: The run's own caller, with the scopes that they have today. By default the stored caller is used.
         """
         return self._portal.thread.call(self._runner.resume, run_id, deps, caller)
@@ -353,14 +367,16 @@ class Agent(BaseAgent[OutputT]):
     def approve(self, run_id: str, call_id: str, *, by: str, input: Mapping[str, Any] | None = None) -> Run[OutputT]:
         """Approve a call that waits, and return the run. The call runs when you `resume` the run.
 
-        A call can be decided only once. A second decision raises `RunConflict`.
+        A call can be decided only once. A second decision raises `RunConflict`. If this agent's tools show that the
+        call cannot run, because its tool is gone or its input does not fit, this raises `DefinitionError` and the call
+        keeps waiting.
 
         Args:
             run_id: The run's id.
             call_id: The id of a call in `run.pending`.
             by: Who decided. It is recorded, and not checked.
-            input: The whole input to use in place of the model's. If it is invalid, this raises `DefinitionError` and
-                the call keeps waiting.
+            input: The whole input to use in place of the model's. If `authorize` refuses it when the run is resumed,
+                the call waits again, with a `cause`.
         """
         return blocking(self._stored.changed(self._stored.decisions.approve(run_id, call_id, by=by, input=input)))
 

@@ -12,8 +12,8 @@ from toolbound._core.errors import DefinitionError
 from toolbound._core.steps import SETUP_ERROR, Obstacle
 from toolbound._core.values import Content, Failure
 from toolbound._runtime import log
+from toolbound._runtime.execution import Execution
 from toolbound._runtime.settings import require_valid, system_prompt
-from toolbound._runtime.work import Work
 from toolbound._tools.context import context_of
 
 # The caller can read these messages, so they include no exception text and no tool name.
@@ -21,38 +21,42 @@ _NO_PROMPT = Failure(SETUP_ERROR, "The system prompt could not be made. The log 
 _FORCES_HIDDEN = Failure(SETUP_ERROR, "tool_choice asks for a tool that this caller does not have.")
 
 
-async def apply_caller_settings(work: Work) -> tuple[Work, Obstacle | None]:
+async def apply_caller_settings(execution: Execution) -> tuple[Execution, Obstacle | None]:
     """Hide the tools that this caller may not see, and make the system prompt. Also returns any obstacle."""
-    state, obstacle = work.state, None
+    state, obstacle = execution.state, None
     try:
-        if hidden := await _hidden_tools(work):
-            work = replace(work, agent=work.agent.with_changes(toolbox=work.agent.toolbox.without(hidden)))
-        has_none_left = hidden and not work.agent.toolbox.definitions
+        if hidden := await _hidden_tools(execution):
+            execution = replace(
+                execution, agent=execution.agent.with_changes(toolbox=execution.agent.toolbox.without(hidden))
+            )
+        has_none_left = hidden and not execution.agent.toolbox.definitions
         if state.replies.forcing and (has_none_left or (state.replies.choice or {}).get("name") in hidden):
             obstacle = _FORCES_HIDDEN
         elif state.settings.asks_system:
-            obstacle = await _instruct(work)
+            obstacle = await _instruct(execution)
     except Expired as expired:
-        return work, expired.interruption
-    return work, obstacle
+        return execution, expired.interruption
+    return execution, obstacle
 
 
-async def _hidden_tools(work: Work) -> set[str]:
-    rules = {name: tool.rules.visible for name, tool in work.agent.toolbox.tools.items() if tool.rules.visible}
+async def _hidden_tools(execution: Execution) -> set[str]:
+    rules = {name: tool.rules.visible for name, tool in execution.agent.toolbox.tools.items() if tool.rules.visible}
     if not rules:
         return set()
     # Call each function once. Many tools share one, and it may query a database.
     functions = {id(function): function for function in rules.values()}
-    answers = dict(zip(functions, await work.clock.within(_ask_all(work, [*functions.values()])), strict=True))
+    answers = dict(
+        zip(functions, await execution.clock.within(_ask_all(execution, [*functions.values()])), strict=True)
+    )
     return {name for name, function in rules.items() if not answers[id(function)]}
 
 
-async def _ask_all(work: Work, functions: list[Callable[..., Any]]) -> list[bool]:
+async def _ask_all(execution: Execution, functions: list[Callable[..., Any]]) -> list[bool]:
     """Call the `visible` functions. The sync ones share a thread, because 200 threads would cost more than a round."""
-    threads, context = work.shared.threads, context_of(work.state, work.shared.deps, None)
+    threads, context = execution.threads, context_of(execution.state, execution.deps, None)
 
     def refusal(error: BaseException) -> bool:
-        log.log_setup_failure(work.state, "visible raised, so its tools are hidden", error)
+        log.log_setup_failure(execution.state, "visible raised, so its tools are hidden", error)
         return False
 
     def begin(function: Callable[..., Any]) -> Any:
@@ -76,15 +80,15 @@ async def _ask_all(work: Work, functions: list[Callable[..., Any]]) -> list[bool
     return [answer if isinstance(answer, bool) else next(later) for answer in answers]
 
 
-async def _instruct(work: Work) -> Failure | None:
-    state, shared, function = work.state, work.shared, work.agent.system
+async def _instruct(execution: Execution) -> Failure | None:
+    state, function = execution.state, execution.agent.system
     try:
         if not callable(function):
             raise DefinitionError(
                 "The run was started with a function as system=, and this agent does not have it. "
                 "Resume it with an agent that has it, or if it was given to run(), repeat that call with its run_id."
             )
-        given = await work.clock.within(shared.threads.call(function, context_of(state, shared.deps, None)))
+        given = await execution.clock.within(execution.threads.call(function, context_of(state, execution.deps, None)))
         system: Content | None = system_prompt(given)  # type: ignore[assignment]
         require_valid({"max_tokens": 1, "system": system})
     except Expired:
@@ -92,5 +96,5 @@ async def _instruct(work: Work) -> Failure | None:
     except Exception as error:
         log.log_setup_failure(state, "the system prompt could not be made", error)
         return _NO_PROMPT
-    await work.record(Instructed(None if system == state.settings.system else system or ""))
+    await execution.record(Instructed(None if system == state.settings.system else system or ""))
     return None

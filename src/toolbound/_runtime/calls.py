@@ -3,39 +3,48 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Literal
+from typing import Literal, TypeVar
 
 from toolbound._clock import Expired
 from toolbound._core import gate, wording
-from toolbound._core.blocks import is_programmatic
-from toolbound._core.conversation import Conversation
 from toolbound._core.entries import CallFinished, HandedOut, Held, WriteStarted
 from toolbound._core.events import ToolProgress, ToolStarted
 from toolbound._core.gate import AskApprover, Candidate, Decider
+from toolbound._core.ledger import Ledger
+from toolbound._core.state import State
 from toolbound._core.steps import giving_up, reason_to_skip, takes_messages
+from toolbound._core.text import copied
 from toolbound._core.values import Call
 from toolbound._runtime.decisions import as_input
-from toolbound._runtime.work import Work
+from toolbound._runtime.execution import Execution
+from toolbound._runtime.results import Result, from_late_write, from_tool
 from toolbound._tools.executor import execute
 from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted
 
+T = TypeVar("T")
 _INBOX_POLL_SECONDS = 0.5
 
 
 class CallRunner:
-    def __init__(self, work: Work) -> None:
-        shared = work.shared
-        self._work, self._state, self._record, self._observers = work, work.state, work.record, work.observers
-        self._approver, self._recorder = work.agent.approver, shared.recorder
-        report = partial(_report, work, asyncio.get_running_loop())
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._state, self._record, self._observers = execution.state, execution.record, execution.observers
+        self._approver, self._recorder = execution.agent.approver, execution.recorder
+        report = partial(_report, execution, asyncio.get_running_loop())
         self._guard = Guard(
-            work.agent.toolbox, work.state, shared.deps, work.clock, shared.threads, report, shared.recorder
+            execution.agent.toolbox,
+            self._state,
+            execution.deps,
+            execution.clock,
+            execution.threads,
+            report,
+            self._recorder,
         )
-        self._decider: Decider = "approver" if self._approver else "journal" if shared.recorder.is_durable else None
+        self._decider: Decider = "approver" if self._approver else "journal" if self._recorder.is_durable else None
 
     async def run(self, calls: list[Call]) -> Literal["held"] | None:
         """Run the calls. Returns "held" if one of them has to wait for a decision or an external result."""
@@ -60,50 +69,50 @@ class CallRunner:
 
     async def _call(self, call: Call) -> None:
         state = self._state
-        earlier = state.calls.starts[call.id]
         try:
             self._require_running(call)
             if not (cleared := await self._admit(call)):
                 return
         except Refused as refused:
-            while state.calls[call.id].outcome == "pending":
-                await self._record(giving_up(state, refused.entry), refused.__cause__)
+            await self._refuse(call, refused)
             return
         self._observers.happened(state, ToolStarted(state.calls[call.id]))
-        if cleared.tool.facts.delegates:
-            entry, error = await self._work.shared.delegate(self._work, cleared), None
-        else:
-            entry, error = await execute(
-                cleared,
-                self._guard.clock,
-                self._guard.threads,
-                text_only=is_programmatic(state.calls.asked[call.id]),
-                earlier=earlier,
-                start_again=lambda: self._record(WriteStarted(call.id, cleared.candidate.fingerprints)),
-                settle=self._work.shared.late_writes.arrive,
-            )
-        if entry:
+        if result := await self._execution.run_tool(self._execution, cleared):
             is_new_schema = state.settings.schemas.get(call.name) != cleared.tool.held_to
-            await self._record(replace(entry, schema=cleared.tool.held_to) if is_new_schema else entry, error)
+            await self._record(
+                replace(result.entry, schema=cleared.tool.held_to) if is_new_schema else result.entry, result.error
+            )
+
+    async def _refuse(self, call: Call, refused: Refused) -> None:
+        state = self._state
+        if self._decider == "journal" and (held := gate.hold_again(state, refused.entry)):
+            if call.id in state.calls.decisions or held.cause != state.calls[call.id].cause:
+                await self._record(replace(held, until=self._until()))
+            return
+        while state.calls[call.id].outcome == "pending":
+            await self._record(giving_up(state, refused.entry), refused.__cause__)
 
     async def _admit(self, call: Call) -> Cleared | None:
         """Take a call through the guard and the gate, and record a write's start.
 
         Returns None if the call stays open, and raises `Refused` if it is denied.
         """
-        state, cleared = self._state, await self._guard.check(call)
+        state = self._state
+        if denial := gate.refusal_by_decision(state, call.id):
+            raise Refused(denial)
+        cleared = await self._guard.check(call)
         # A sub-agent that has started has already passed the gate and been charged to the rate limit.
-        if call.id in state.children:
+        if state.sub_agent_of(call.id):
             return cleared
         while True:
-            candidate = cleared.candidate
-            match step := gate.at_gate(state, candidate, await self._conversation(candidate), self._decider):
+            match step := await self._at_gate(cleared.candidate, partial(gate.at_gate, decider=self._decider)):
                 case AskApprover():
-                    await self._ask(replace(state.calls[call.id], reason=step.about.doubt), cleared, step.about)
+                    await self._ask(cleared, step.about)
                     if state.calls.decisions[call.id].edit is not None:
                         cleared = await self._guard.check(state.calls[call.id])
                 case Held():
-                    if step.doubt != call.reason or call.id in state.calls.decisions:
+                    is_new = step.doubt != call.reason or step.preview != state.calls.preview_of(call.id)
+                    if is_new or call.id in state.calls.decisions:
                         await self._record(replace(step, until=self._until()))
                     return None
                 case CallFinished():
@@ -131,17 +140,20 @@ class CallRunner:
         wait = self._state.started.limits.wait
         return wait and time.time() + wait
 
-    async def _conversation(self, candidate: Candidate) -> Conversation:
-        return await self._recorder.conversation(candidate) if candidate.identity else Conversation()
+    async def _at_gate(self, candidate: Candidate, rule: Callable[[State, Candidate, Ledger], T]) -> T:
+        call, judge = candidate.lookup(self._state), partial(rule, self._state, candidate)
+        return await self._recorder.consult(call, judge) if call.fingerprints else judge(Ledger())
 
     def _require_running(self, call: Call) -> None:
         if interruption := self._guard.clock.interruption:
             raise interrupted(call, interruption)
 
-    async def _ask(self, call: Call, cleared: Cleared, about: Held) -> None:
+    async def _ask(self, cleared: Cleared, about: Held) -> None:
         assert self._approver
+        values = copied(about.preview.values) if about.preview else None
+        call = replace(self._state.calls[about.call_id], reason=about.doubt, arguments=values, cause=about.cause)
         clock = self._guard.clock
-        async with self._work.shared.one_question:
+        async with self._execution.one_question:
             self._require_running(call)
             try:
                 with clock.paused():
@@ -162,7 +174,7 @@ class CallRunner:
         task, top = asyncio.ensure_future(asking), self._state.top
         try:
             while not (await asyncio.wait([task], timeout=_INBOX_POLL_SECONDS))[0]:
-                has_message = top.has_unread_message or any(each.message for each in await self._recorder.letters())
+                has_message = top.has_unread_message or any(each.message for each in await self._recorder.unread())
                 if has_message and takes_messages(top) and call.id not in self._state.calls.writes:
                     raise interrupted(call, "superseded")
             return task.result()
@@ -173,10 +185,10 @@ class CallRunner:
         ahead: list[Candidate] = []
         for call in self._state.calls.unanswered:
             with suppress(Refused):
-                has_begun = call.id in self._state.calls.handed_out or call.id in self._state.children
+                has_begun = call.id in self._state.calls.handed_out or self._state.sub_agent_of(call.id)
                 if not has_begun and not reason_to_skip(self._state, call):
                     candidate = (await self._guard.check(call)).candidate
-                    match step := gate.hold_ahead(self._state, candidate, await self._conversation(candidate), ahead):
+                    match step := await self._at_gate(candidate, partial(gate.hold_ahead, ahead=ahead)):
                         case Held():
                             await self._record(replace(step, until=self._until()))
                         case CallFinished():
@@ -185,15 +197,15 @@ class CallRunner:
                     ahead.append(candidate)
 
 
-def _report(work: Work, event_loop: asyncio.AbstractEventLoop, call: Call, text: str) -> None:
+def _report(execution: Execution, event_loop: asyncio.AbstractEventLoop, call: Call, text: str) -> None:
     """Pass on a tool's progress, from any thread.
 
     It is not a method, because that would make a reference cycle, and a finished run would stay until a collection.
     """
 
     def tell() -> None:
-        if work.state.calls[call.id].outcome == "pending":
-            work.observers.happened(work.state, ToolProgress(call, text))
+        if execution.state.calls[call.id].outcome == "pending":
+            execution.observers.happened(execution.state, ToolProgress(call, text))
 
     # A tool that timed out may still report progress after the event loop has closed.
     with suppress(RuntimeError):
@@ -207,3 +219,17 @@ def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:
     """
     known = {*call.input, *(cleared.tool.held_to.schema.get("properties") or ())}
     return isinstance(answer, Mapping) and bool(answer) and known.issuperset(answer)
+
+
+async def run_function(execution: Execution, cleared: Cleared) -> Result:
+    """Run a call's function. If it is a write, its start is on record."""
+    state, call_id = execution.state, cleared.context.call_id
+    returned = await execute(
+        cleared,
+        execution.clock,
+        execution.threads,
+        earlier=max(state.calls.starts[call_id] - 1, 0),
+        start_again=lambda: execution.record(WriteStarted(call_id, cleared.candidate.fingerprints)),
+        settle=lambda late: execution.late_writes.arrive(from_late_write(state, cleared, late)),
+    )
+    return await from_tool(state, cleared, returned)

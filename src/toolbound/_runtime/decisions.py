@@ -1,17 +1,17 @@
 """Validates and stores approvals, denials, external results and settlements for a stored run."""
 
-from typing import Any, cast
+from functools import partial
+from typing import cast
 
-from toolbound._core.blocks import is_programmatic
-from toolbound._core.decisions import decision_on, require_external
+from toolbound._core.decisions import decision_on, require_external, response_to, settling
+from toolbound._core.entries import Entry
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
-from toolbound._core.text import printable, text_of
-from toolbound._core.values import Content, Json
+from toolbound._core.text import printable
+from toolbound._core.values import Call, Json
 from toolbound._journal.database import off_loop
 from toolbound._journal.store import Store
-from toolbound._tools.redaction import scrub
-from toolbound._tools.results import render
+from toolbound._runtime.results import from_person
 from toolbound._tools.spec import Rules
 from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
@@ -29,46 +29,63 @@ def as_input(given: object) -> Json:
 
 
 class Decisions:
-    """Applies a person's decisions. Without `toolbox`, an edited input is validated only when the run is resumed.
+    """Applies a person's decisions. `toolbox` and `agent` are the tools and the name of the agent that takes them.
 
     `number` pins the run that the person may decide on, because an erased run's id can be reused.
     """
 
-    def __init__(self, store: Store, toolbox: Toolbox | None = None, number: int | None = None) -> None:
-        self._number = number
-        self._store, self._toolbox = store, toolbox or Toolbox([])
+    def __init__(
+        self, store: Store, toolbox: Toolbox | None = None, number: int | None = None, agent: str | None = None
+    ) -> None:
+        self._store, self._toolbox, self._number, self._agent = store, toolbox or Toolbox([]), number, agent
+
+    def _lacks_tool(self, state: State, call_id: str) -> bool:
+        """Whether the call's tool is gone. Without tools, or with those of another agent, we cannot tell."""
+        is_another = self._agent and state.started.agent not in (None, self._agent)
+        return bool(self._toolbox.tools) and not is_another and not self._toolbox.tool_for(state, call_id)
 
     async def approve(
         self, run_id: str, call_id: str, *, by: str, input: object = None, hold: int | None = None
     ) -> State:
         _require_id(call_id)
         edit = None if input is None else as_input(input)
-        if edit is not None:
-            state = await self._store.get(run_id)
-            decision_on(state, call_id, approved=True, by=by)
-            if tool := self._toolbox.tool_for(state, call_id):
-                try:
-                    # Validators are the application's code, and may block.
-                    await off_loop(None, tool.validate, edit)
-                except InvalidInput as error:
-                    raise DefinitionError(
-                        f"Call {call_id} still waits. {printable(str(error), keep=chr(10))}"
-                    ) from None
-        return await self._store.decide(
-            run_id, call_id, approved=True, by=by, edit=edit, hold=hold, number=self._number
-        )
+        decision = partial(decision_on, call_id=call_id, approved=True, by=by, edit=edit, hold=hold)
+        if self._toolbox.tools:
+            decision(state := await self._store.get(run_id))
+            await self._require_runnable(state, state.call(call_id), edit)
+        return await self._store.amend(run_id, lambda state: [decision(state)], self._number)
+
+    async def _require_runnable(self, state: State, call: Call, edit: Json | None) -> None:
+        if self._lacks_tool(state, call.id):
+            raise DefinitionError(
+                f"Call {call.id} still waits. There is no tool `{call.name}` now: restore it, or deny the call."
+            )
+        if tool := self._toolbox.tool_for(state, call.id):
+            try:
+                # Validators are the application's code, and may block.
+                await off_loop(None, tool.validate, call.input if edit is None else edit)
+            except InvalidInput as error:
+                advice = " Its tool has changed, so edit its input or deny it." * (edit is None)
+                raise DefinitionError(
+                    f"Call {call.id} still waits.{advice} {printable(str(error), keep=chr(10))}"
+                ) from None
 
     async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> State:
+        def denial(state: State) -> list[Entry]:
+            is_stranded = self._lacks_tool(state, call_id)
+            return [decision_on(state, call_id, approved=False, by=by, reason=reason, is_stranded=is_stranded)]
+
         _require_id(call_id)
-        return await self._store.decide(run_id, call_id, approved=False, by=by, reason=reason, number=self._number)
+        return await self._store.amend(run_id, denial, self._number)
 
     async def respond(self, run_id: str, call_id: str, result: object, *, by: str, is_error: bool = False) -> State:
         _require_id(call_id)
         state = await self._store.get(run_id)
         name = require_external(state, call_id).name
         limit = state.owner_of(call_id).settings.known_tools[name].external or Rules.max_result_chars
-        content = await off_loop(None, _shown, result, limit, bool(is_error), _is_for_code(state, call_id))
-        return await self._store.respond(run_id, call_id, content, by=by, is_error=bool(is_error), number=self._number)
+        content = await from_person(state, call_id, result, limit, is_error=bool(is_error))
+        response = partial(response_to, call_id=call_id, result=content, by=by, is_error=bool(is_error))
+        return await self._store.amend(run_id, lambda state: [response(state)], self._number)
 
     async def settle(self, run_id: str, call_id: str, *, happened: bool, by: str, result: object = None) -> State:
         _require_id(call_id)
@@ -77,27 +94,11 @@ class Decisions:
             state = await self._store.get(run_id)
             tool = self._toolbox.tool_for(state, call_id)
             limit = (tool.rules if tool else Rules()).max_result_chars
-            content = await off_loop(None, _shown, result, limit, not happened, _is_for_code(state, call_id))
-        return await self._store.settle(run_id, call_id, happened=happened, by=by, result=content, number=self._number)
+            content = await from_person(state, call_id, result, limit, is_error=not happened)
+        entries = partial(settling, call_id=call_id, happened=happened, by=by, result=content)
+        return await self._store.amend(run_id, entries, self._number)
 
 
 def _require_id(call_id: object) -> None:
     if not isinstance(call_id, str):
         raise DefinitionError(f"Give the call's id as text, such as call.id, not a {type(call_id).__name__}.")
-
-
-def _is_for_code(state: State, call_id: str) -> bool:
-    """Whether the result goes to code that the model wrote. A late result always goes to the model itself."""
-    calls = state.owner_of(call_id).calls
-    return not calls.is_in_history(call_id) and is_programmatic(calls.asked[call_id])
-
-
-def _shown(result: Any, limit: int, is_error: bool, text_only: bool) -> Content:
-    """Render a result for the model. An error becomes text, with credentials scrubbed."""
-    try:
-        content = render(result, limit, text_only=text_only)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise DefinitionError(f"This result cannot be shown to the model: {error}") from None
-    if not is_error:
-        return content
-    return scrub(content if isinstance(content, str) else text_of(content)) or "The tool failed."

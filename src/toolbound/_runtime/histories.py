@@ -1,18 +1,19 @@
-"""The messages that a run hands on: valid whatever its status, and with a note of the doubts that they do not show."""
+"""What a run hands on: a history that is valid whatever its status, and what the next run inherits with it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from itertools import takewhile
+from typing import NamedTuple
 
+from toolbound._audit.masking import Masker
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
-from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts, ToolFacts
+from toolbound._core.commit import changed_tools
+from toolbound._core.entries import Checkpoint, Inherited, Policy
+from toolbound._core.inbox import InboxItem, as_messages, lacking_from, shown_by
+from toolbound._core.reports import while_unfinished
 from toolbound._core.state import State
-from toolbound._core.sub_agents import while_unfinished
+from toolbound._core.text import text_of
 from toolbound._core.values import Call, Json
 from toolbound.history._models import is_foreign, judged_as
-from toolbound.history._repairs.doubts import note_of_lost, reads_as_answer, seen_in
 from toolbound.history._repairs.reply import without_unfinished_server_calls
 
 
@@ -35,7 +36,7 @@ def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool)
     def closed(call: Call) -> Call:
         if call.outcome != "pending":
             return call
-        if child := state.children.get(call.id):
+        if child := state.sub_agent_of(call.id):
             return replace(call, result=while_unfinished(child))
         return replace(
             call, result=wording.unknown("The call has no result yet.") if call.id in calls.writes else "Not run."
@@ -53,84 +54,57 @@ def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool)
     return without_unfinished_server_calls(messages, model if is_foreign(model) else None)
 
 
-def conversation_up_to(whole: State, next_tools: Mapping[str, ToolFacts] | None = None) -> Conversation:
-    """The conversation as far as a run and those before it show it, for going on where their journal is not at hand.
+def with_late_results(state: State, late: list[InboxItem]) -> list[Json]:
+    """The run's history, followed by the late results that a next run would read first."""
+    history = continuable_history(state) + as_messages(late, ends_turn=True)
+    # A later run may have read the news of this one's settlements.
+    if state.is_sub_agent or not any(call.reason == "settled" for _, call in state.every_call()):
+        return history
+    return history + as_messages((InboxItem(0, late=each) for each in lacking_from(history, state)), ends_turn=True)
 
-    `next_tools` are those of the agent that goes on, which may have a tool that the run's own agent lacked.
+
+class Inheritance(NamedTuple):
+    """`history` is the run's starting history. `stored` is the messages that it can point to instead of copying."""
+
+    history: list[Json]
+    stored: list[Json]
+    inherited: Inherited
+
+
+def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsewhere: bool = False) -> Inheritance:
+    """What a run inherits from `end`, the last run of its conversation, and from the inbox.
+
+    A waiting run can still change, so it cannot be a parent, and its messages are copied instead. `is_elsewhere` means
+    that `end` is not stored in the same place as the new run.
     """
-    conversation, tools = Conversation.leading_to(whole), {**(next_tools or {}), **whole.settings.known_tools}
-    # A waiting run that was passed is no ancestor. Its doubts are read from the copy of its messages.
-    if copies := [message for run in whole.ancestry() if _holds_copies(run) for message in run.transcript.said]:
-        copied, still = seen_in(copies).doubts(tools), seen_in(_without_seeming_answers(whole)).doubts(tools)
-        unknown = tuple(name for name in copied.unknown if name in still.unknown)
-        conversation.inherit(whole.position.number, Doubts(unknown, copied.untrusted, still.writes))
-    return conversation
+    window = end.size.window if end.settings.policy.model == policy.model else None
+    size, changed = replace(end.size, window=window), changed_tools(end.settings.policy, policy)
+    if is_elsewhere:
+        history = with_late_results(end, items)
+        is_compacted = end.was_compacted or end.ancestry(from_checkpoint=True)[0].inherited.base
+        base = _checkpoint_after(end, history) if is_compacted else None
+        return Inheritance(history, [], Inherited(size=size, base=base, changed_tools=changed))
+    read, history = as_messages(items, ends_turn=True), continuable_history(end)
+    is_waiting = end.is_overtaken and end.ended.is_resumable
+    # After a compaction the history is short. Storing a copy is cheap, and later turns need not load the earlier runs.
+    is_checkpoint = end.was_compacted or (is_waiting and end.inherited.base)
+    inherited = Inherited(
+        size=size,
+        base=_checkpoint_after(end, history) if is_checkpoint else None,
+        inserted=(_said_in(end) if is_waiting else []) + read,
+        shown=(end.writes_seen if is_waiting else ()) + shown_by(items),
+        restored=end.restored and end.ended.status != "answered",
+        changed_tools=changed,
+    )
+    parent = end.position.parent if is_waiting else end
+    stored = [] if is_checkpoint else [*(parent.messages() if parent else []), *inherited.inserted]
+    return Inheritance(history + read, stored, inherited)
 
 
-def note_of_hidden(whole: State, history: list[Json]) -> list[Json]:
-    """A note of the doubts that `history` does not show, so that they survive its use as `history=`.
-
-    `whole` is the run with all the runs before it.
-    """
-    doubts = conversation_up_to(whole).doubts_after(whole.position.number)
-    return note_of_lost(doubts, seen_in(history).doubts(whole.settings.known_tools))
+def _checkpoint_after(end: State, history: list[Json]) -> Checkpoint:
+    return Checkpoint(tuple(Masker(end).secrets_within(text_of(history[0]["content"]))))
 
 
-def may_hide_doubts(state: State, history: list[Json]) -> bool:
-    """Whether `history` may need a note. Most do not, and then no earlier run has to be read or replayed."""
-    # A compaction keeps a note of each doubt, except for the writes, which matter only until the next answer.
-    was_compacted = any(run.was_compacted or run.inherited.base for run in state.ancestry())
-    lacks_writes = was_compacted and state.ended.status != "answered"
-    return has_unseen(state) or lacks_writes or hides_untold_write(state, history)
-
-
-def has_unseen(state: State) -> bool:
-    """Whether this run or one before it may have left a doubt that no message has ever shown."""
-    return any(run.has_unseen_calls or _inherits_unseen(run) for run in state.ancestry())
-
-
-def _inherits_unseen(run: State) -> bool:
-    # A run that continues one from outside its journal starts with a copy of that run's doubts.
-    copied = run.started.doubts if run.started.after else Doubts()
-    return run.unseen | copied != Doubts() or bool(run.inherited.base and run.inherited.base.has_unseen)
-
-
-def hides_untold_write(state: State, history: list[Json]) -> bool:
-    """Whether `history` fails to show a write as one that the user has not been told of.
-
-    The usual cause is later text that reads like an answer and was none, such as a reply that was cut off.
-    """
-    tools, runs = state.settings.known_tools, _since_last_answer(state)
-    untold = [prints for run in runs for id, prints in run.calls.writes.items() if _may_be_made(run, run.calls[id])]
-    inherited = [each for run in runs for each in run.started.doubts.writes]
-    if any(map(_holds_copies, runs)):
-        inherited += seen_in(_without_seeming_answers(state)).doubts(tools).writes
-    untold += [(each,) for each in inherited]
-    shown = set(seen_in(history).doubts(tools).writes if untold else ())
-    return any(shown.isdisjoint(prints) for prints in untold)
-
-
-def _may_be_made(run: State, write: Call) -> bool:
-    return write.outcome != "failed" or run.settings.facts(write).can_fail_partway
-
-
-def _holds_copies(run: State) -> bool:
-    """Whether the run's messages include calls of another run: those of one that was passed, or late results."""
-    return bool(run.inherited.inserted or run.shown)
-
-
-def _without_seeming_answers(state: State) -> list[Json]:
-    """The transcript, without the replies since the last answer that only read like an answer."""
-    # By identity, because a real answer in an earlier turn may have the same words.
-    left_out = {id(each) for run in _since_last_answer(state) for each in run.transcript.own if reads_as_answer(each)}
-    kept = [message for message in state.whole_transcript() if id(message) not in left_out]
-    return _closed_off(state, kept, has_open_server_calls=False)
-
-
-def _since_last_answer(state: State) -> list[State]:
-    return list(takewhile(lambda run: not _has_told_user(run), reversed(state.ancestry())))
-
-
-def _has_told_user(run: State) -> bool:
-    """Whether the run ended with an answer, or with the closing message that a run out of rounds is asked for."""
-    return run.ended.status == "answered" or (run.ended.reason == "max_rounds" and run.replies.verdict == "answer")
+def _said_in(run: State) -> list[Json]:
+    is_first = run.position.parent is None and run.inherited.base is None
+    return run.whole_transcript() if is_first else run.transcript.said

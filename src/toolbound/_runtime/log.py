@@ -188,13 +188,6 @@ def log_repair(run_id: str, changes: Sequence[Change]) -> None:
     )
 
 
-def log_missing_deps(state: State) -> None:
-    summary = (
-        "the run was started with deps and is resumed without, so its tools find None in ctx.deps. Pass deps= again"
-    )
-    _log(logging.WARNING, "deps", summary, run_id=state.id)
-
-
 def log_long_timeouts(toolbox: Toolbox, seconds: float) -> None:
     if names := [
         name
@@ -272,8 +265,8 @@ def _log_ending(state: State) -> None:
         return
     _log(
         level,
-        "sub_agent" if state.above else "run",
-        f"{'sub-agent' if state.above else 'run'} {ended.status}",
+        "sub_agent" if state.is_sub_agent else "run",
+        f"{'sub-agent' if state.is_sub_agent else 'run'} {ended.status}",
         run_id=state.id,
         **_whose(state),
         status=ended.status,

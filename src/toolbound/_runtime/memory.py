@@ -1,45 +1,52 @@
 """The record of a run that has no journal."""
 
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from toolbound._core.conversation import Conversation
-from toolbound._core.entries import Doubts, Entry, LateResultsRead, Settled, Started, ToolFacts
+from toolbound._core.commit import Commit, Handover, Snapshot, commit_of, hand_over
+from toolbound._core.entries import Ended, Entry, Settled, Started
 from toolbound._core.errors import IllegalEntry
 from toolbound._core.gate import Candidate, open_doubt
-from toolbound._core.inbox import InboxItem, late_result
-from toolbound._core.recorder import Charge, Rates
+from toolbound._core.inbox import InboxItem
+from toolbound._core.ledger import Ledger, Link, Lookup
+from toolbound._core.recorder import Charge, Rates, Writers
 from toolbound._core.state import Position, State
-from toolbound._runtime.histories import conversation_up_to
 
+T = TypeVar("T")
 Opening = Callable[[State | None, list[InboxItem]], tuple[str, Started]]
 
-# Runs in memory are numbered from here. They may continue a journal's runs, whose marks carry that journal's numbers.
+# Runs in memory are numbered from here. They may continue a journal's runs, whose rows carry that journal's numbers.
 _ABOVE_ANY_JOURNAL = 2**62
 
 
-class SharedConversation:
-    """The marks and letters that the runs of one in-memory conversation share, across threads."""
+class MemoryStore:
+    """The ledger and the inbox that the runs of one conversation share, across threads, where there is no journal."""
 
-    def __init__(self, value: Conversation | None = None, letters: list[InboxItem] | None = None) -> None:
-        self.value, self.letters = value or Conversation(), letters or []
+    def __init__(self, snapshot: Snapshot | None = None) -> None:
+        self.ledger, self.inbox = snapshot or (Ledger(), [])
         self.lock = threading.Lock()
 
-    def of(self, run: State, next_tools: Mapping[str, ToolFacts]) -> "SharedConversation":
-        """Return this object, filled from `run` if it is still empty, as it is for a run loaded from a journal."""
-        with self.lock:
-            if not self.value.runs:
-                self.value = conversation_up_to(run, next_tools)
-        return self
+    def store(self, state: State, commit: Commit) -> None:
+        """Store a step of a run, before it is applied. Hold `lock`."""
+        number, entry = state.position.number, commit.entry
+        if isinstance(entry, Started | Ended):
+            parent = state.position.parent.position.number if state.position.parent else None
+            self.ledger.runs[number] = Link(parent, parent, isinstance(entry, Ended) and entry.status == "answered")
+        self.ledger.remove(commit.removed)
+        self.ledger.add(commit.adds(lambda _: self.ledger))
+        if commit.read or commit.late:
+            late = [InboxItem(hash((number, len(state.entries))), late=commit.late)] if commit.late else []
+            self.inbox = [*(item for item in self.inbox if item.number not in commit.read), *late]
 
-    def doubts_after(self, run: State) -> Doubts:
+    def handover(self, state: State) -> Handover:
         with self.lock:
-            return self.value.doubts_after(run.position.number)
+            return hand_over(state, Snapshot(self.ledger, self.inbox))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return SharedConversation, (self.value, self.letters)
+        return MemoryStore, (Snapshot(self.ledger, self.inbox),)
 
 
 class MemoryRecorder:
@@ -48,30 +55,36 @@ class MemoryRecorder:
     worked = 0.0
     is_durable = False
 
-    def __init__(self, shared: SharedConversation, opening: Opening, parent: State | None, rates: Rates) -> None:
-        self._shared, self._rates = shared, rates
+    def __init__(self, memory: MemoryStore, opening: Opening, parent: State | None, rates: Rates) -> None:
+        self.memory, self._rates = memory, rates
         self._charged: set[Charge] = set()
-        letters = list(shared.letters)
-        conversation, started = opening(parent, letters)
-        with shared.lock:
-            number = max([_ABOVE_ANY_JOURNAL, *shared.value.runs]) + 1
-            self.state = State(started, Position(conversation, number, parent))
-            shared.value.apply(self.state, started)
-            shared.letters = [letter for letter in shared.letters if letter not in letters]
+        items = memory.inbox
+        conversation, started = opening(parent, items)
+        with memory.lock:
+            number = max(_ABOVE_ANY_JOURNAL, next(reversed(memory.ledger.runs), 0)) + 1
+            self.state = State(started, Position(conversation, number, parent, time.time()))
+            commit = commit_of(self.state, started)
+            commit.read = tuple(item.number for item in items)
+            memory.store(self.state, commit)
 
     @property
     def has_unread(self) -> bool:
-        return bool(self._shared.letters)
+        return bool(self.memory.inbox)
 
-    async def letters(self) -> list[InboxItem]:
-        return list(self._shared.letters)
+    async def unread(self) -> list[InboxItem]:
+        return self.memory.inbox
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
         """Nothing to do: no other process can cancel a run that is in memory."""
 
-    async def conversation(self, candidate: Candidate) -> Conversation:
-        with self._shared.lock:
-            return self._shared.value.bearing_on(candidate.tool, candidate.fingerprints)
+    async def consult(self, call: Lookup, judge: Callable[[Ledger], T]) -> T:
+        with self.memory.lock:
+            return judge(self.memory.ledger)
+
+    async def writers(self, most: int) -> Writers:
+        runs = self.state.ancestry()
+        with self.memory.lock:
+            return Writers(runs, 0, runs[0].started, self.memory.ledger.standing_doubts())
 
     async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
         has_room = charge in self._charged or await self._rates.within_rate(charge, spend=spend)
@@ -93,19 +106,12 @@ class MemoryRecorder:
             self._append(self.state.owner_of(entry.call_id).wrapped(entry), None)
 
     def _append(self, entry: Entry, candidate: Candidate | None) -> bool:
-        shared, state = self._shared, self.state
-        with shared.lock:
+        memory, state = self.memory, self.state
+        with memory.lock:
             state.check(entry)
-            if candidate and open_doubt(state.owner_of(candidate.call_id), candidate, shared.value):
+            if candidate and open_doubt(state.owner_of(candidate.call_id), candidate, memory.ledger):
                 return False
-            if isinstance(entry, LateResultsRead):
-                shared.letters = [letter for letter in shared.letters if letter.number not in entry.letters]
-            if late := late_result(state, entry):
-                shared.letters = [
-                    *shared.letters,
-                    InboxItem(hash((state.position.number, len(state.entries))), late=late),
-                ]
-            shared.value.apply(state, entry)
+            memory.store(state, commit_of(state, entry))
             state.apply(entry)
         return True
 

@@ -34,8 +34,8 @@ class Observer:
 
 
 class Observers(Observer):
-    def __init__(self, *observers: Observer) -> None:
-        self._observers = observers
+    def __init__(self, *observers: Observer | None) -> None:
+        self._observers = [observer for observer in observers if observer]
 
     def during(self, span: Span) -> AbstractContextManager[object]:
         contexts = [context for observer in self._observers if (context := observer.during(span))]

@@ -44,7 +44,7 @@ class EventHook(Observer):
 
     def finish(self, finished: Finished) -> None:
         """Queue the `Finished` event. Sub-agents skip it, or the application would hear of one waiting call twice."""
-        if not self._state.above:
+        if not self._state.is_sub_agent:
             self.put(finished)
 
     def put(self, event: Event) -> None:
@@ -71,3 +71,24 @@ class EventHook(Observer):
                 await clock.within(asyncio.wait([self._task]))
             except Expired:
                 await asyncio.wait([self._task], timeout=_GRACE_SECONDS)
+
+
+class EventHooks:
+    """The hooks of a run and its sub-agents."""
+
+    def __init__(self, deps: object, threads: Threads, tasks: set["asyncio.Task[None]"]) -> None:
+        self._deps, self._threads, self._tasks = deps, threads, tasks
+        self._hooks: list[EventHook] = []
+
+    def add(self, function: OnEvent | None, state: State) -> EventHook | None:
+        if not function:
+            return None
+        self._hooks.append(EventHook(function, state, self._deps, self._threads, self._tasks))
+        return self._hooks[-1]
+
+    async def announce(self, finished: Finished, clock: Clock) -> None:
+        """Give `on_event` the last event, and wait for every hook to catch up."""
+        for hook in self._hooks:
+            hook.finish(finished)
+        for hook in self._hooks:
+            await hook.catch_up(clock)

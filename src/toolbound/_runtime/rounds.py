@@ -13,26 +13,32 @@ from toolbound._model.fallback import is_outage
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
+from toolbound._runtime.execution import Execution
 from toolbound._runtime.settings import Settings
-from toolbound._runtime.work import Work
 from toolbound._tools.output import WrongOutput
 
 
 class Rounds:
     """Runs the rounds of one run. `outputs` holds the typed answer, once there is one."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, execution: Execution) -> None:
         self.outputs: list[object] = []
-        self._work, self._state = work, work.state
-        self._model = Model(work.transport, work.state, work.clock, partial(_retrying, work), work.shared.call_ids)
-        self._use(work.agent)
+        self._execution, self._state = execution, execution.state
+        self._model = Model(
+            execution.transport, execution.state, execution.clock, partial(_retrying, execution), execution.call_ids
+        )
+        self._use(execution.agent)
 
     def _use(self, agent: Settings) -> None:
-        work, self._agent = self._work, agent
-        fitting = FitSettings(agent.fixed, agent.compaction, agent.cache, work.quirks.window(agent.model))
-        self._request = ModelRequest(fitting.fixed, work.state, cache=agent.cache, stream=work.events is not None)
-        summarizing = partial(work.observers.during, "summary")
-        self._fitter = Fitter(fitting, self._model, work.state, work.clock, work.shared.threads, summarizing)
+        execution, self._agent = self._execution, agent
+        fitting = FitSettings(agent.fixed, agent.compaction, agent.cache, execution.quirks.window(agent.model))
+        self._request = ModelRequest(
+            fitting.fixed, execution.state, cache=agent.cache, stream=execution.events is not None
+        )
+        summarizing = partial(execution.observers.during, "summary")
+        self._fitter = Fitter(
+            fitting, self._model, execution.recorder, execution.state, execution.clock, execution.threads, summarizing
+        )
 
     @property
     def thinks_manually(self) -> bool:
@@ -47,15 +53,15 @@ class Rounds:
         if not isinstance(obstacle, Failure):
             return obstacle
         if undone := self._fitter.undoing(obstacle):
-            await self._work.record(undone)
+            await self._execution.record(undone)
         return await self._fall_back(obstacle)
 
     async def _ask(self, step: Ask) -> Obstacle | None:
-        messages, events = self._state.messages(), self._work.events
+        messages, events = self._state.messages(), self._execution.events
         if outcome := await self._fitter.ahead_of(messages):
             return await self._record_or_return(outcome)
         self._request.prepare(self._state, step.tool_choice, messages)
-        with self._work.observers.during(step):
+        with self._execution.observers.during(step):
             reply = await self._model.ask(self._request, events.put if events else None)
             obstacle = await self._record_or_return(reply)
         if not isinstance(obstacle, Failure):
@@ -63,27 +69,27 @@ class Rounds:
         # The settings were written for the first model. If a fallback rejects one, adapt the request instead of
         # failing.
         if self._state.settings.given_up and (cured := self._agent.cured_of(obstacle)):
-            _retrying(self._work, str(obstacle))
+            _retrying(self._execution, str(obstacle))
             self._use(cured)
             return None
         return await self._record_or_return(await self._fitter.after(obstacle))
 
     async def _fall_back(self, failure: Failure) -> Failure | None:
-        work, tried = self._work, {*self._state.settings.given_up, self._agent.model}
-        if not is_outage(failure) or not (model := next((m for m in work.agent.fallback if m not in tried), None)):
+        execution, tried = self._execution, {*self._state.settings.given_up, self._agent.model}
+        if not is_outage(failure) or not (model := next((m for m in execution.agent.fallback if m not in tried), None)):
             return failure
-        agent = work.agent.falling_back_to(model)
-        await work.record(FellBack(model, str(failure), work.quirks.adjustments(agent)))
+        agent = execution.agent.falling_back_to(model)
+        await execution.record(FellBack(model, str(failure), execution.quirks.adjustments(agent)))
         self._use(agent)
         return None
 
     async def _record_or_return(self, outcome: Replied | Outcome) -> Obstacle | None:
         if isinstance(outcome, Failure | str):
-            self._work.observers.obstructed(outcome)
+            self._execution.observers.obstructed(outcome)
             return outcome
         if isinstance(outcome, Replied):
             outcome = await self._with_typing(self._with_hidden_calls(outcome))
-        await self._work.record(outcome)
+        await self._execution.record(outcome)
         return None
 
     def _with_hidden_calls(self, reply: Replied) -> Replied:
@@ -93,12 +99,12 @@ class Rounds:
 
     async def _with_typing(self, reply: Replied) -> Replied:
         """Parse a possible answer as the output type, and record in the reply why that failed, if it did."""
-        work, output = self._work, self._agent.output
+        execution, output = self._execution, self._agent.output
         if output is None or any(block["type"] == "tool_use" for block in reply.content):
             return reply
         try:
             # The type's validators are the application's code, and may block.
-            self.outputs = [await work.clock.within(work.shared.threads.call(output.parse, reply.content))]
+            self.outputs = [await execution.clock.within(execution.threads.call(output.parse, reply.content))]
         except Expired as expired:
             return replace(reply, unchecked=expired.interruption)
         except WrongOutput as wrong:
@@ -109,6 +115,6 @@ class Rounds:
         return reply
 
 
-def _retrying(work: Work, cause: str) -> None:
+def _retrying(execution: Execution, cause: str) -> None:
     # Not a method: `Model` keeps this callback, and a reference cycle would keep a finished run until a collection.
-    work.observers.happened(work.state, Retrying(cause))
+    execution.observers.happened(execution.state, Retrying(cause))

@@ -1,7 +1,8 @@
 """What a run hands back."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
 from typing import Any, Generic, TypeAlias, cast
@@ -10,17 +11,19 @@ from typing_extensions import TypeVar
 
 from toolbound._audit.endings import advise, explain
 from toolbound._audit.verify import Report, verify
-from toolbound._core.entries import ToolFacts
+from toolbound._core import wording
+from toolbound._core.commit import Handover
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
 from toolbound._core.text import copied
-from toolbound._core.values import Call, Caller, Failure, Json, Reason, Status, Usage
+from toolbound._core.values import Call, Caller, Content, Failure, Json, Reason, Status, Usage
 from toolbound._journal.database import blocking
 from toolbound._journal.store import Store
-from toolbound._runtime.histories import continuable_history, may_hide_doubts, note_of_hidden, whole_transcript
-from toolbound._runtime.memory import SharedConversation
+from toolbound._runtime.histories import continuable_history, whole_transcript, with_late_results
+from toolbound._runtime.memory import MemoryStore
 from toolbound._tools.output import Output, WrongOutput
+from toolbound.history._repairs.doubts import Carrying, Seen, note_of_lost
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -34,8 +37,13 @@ class Run(Generic[OutputT]):
         id: The run's id.
         conversation: The id of its conversation.
         caller: The `Caller` for whom it acts, or `None`.
+        agent: The `name` of the agent that started it, or `None`.
+        version: That agent's `version`, or `None`.
+        prompt: The user's message, as text or content blocks.
+        started: When it began, as a `datetime` in UTC. A sub-agent's run has its parent's time.
         model: The model that it asked last, as the agent names it. After a fallback, this is the fallback model.
-        status: `"answered"` or `"stopped"`. With a journal it can also be `"waiting"` or `"running"`.
+        status: `"answered"` or `"stopped"`. With a journal it can also be `"waiting"` for someone, or `"running"`:
+            at work, queued, or ready to be resumed.
         reason: Why a stopped run stopped: `max_rounds`, `deadline`, `budget`, `repeating`, `truncated`, `refused`,
             `empty`, `tool_required`, `tool_failed`, `api_error`, `protocol` or `cancelled`. Otherwise `None`.
         error: The `Failure` that stopped the run, or `None`.
@@ -52,20 +60,25 @@ class Run(Generic[OutputT]):
         state: State,
         output: Output | None = None,
         parsed: Sequence[object] = (),
-        shared: SharedConversation | None = None,
+        memory: MemoryStore | None = None,
         store: Store | None = None,
     ) -> None:
         """`parsed` holds the answer as its type if the loop has that, so that validators do not run a second time.
 
-        `store` has the runs from before a compaction, which were not read for this one.
+        `memory` has the conversation's ledger. `store` has the runs from before a compaction, which were not read.
         """
         self._store = store if store and state.ancestry()[0].inherited.base else None
-        self._state, self._output, self._parsed, self._shared = state, output, parsed, shared or SharedConversation()
+        self._state, self._output, self._parsed = state, output, parsed
+        self._memory = memory or MemoryStore()
         self.id: str = state.id
         self.conversation: str = state.position.conversation
         self.caller: Caller | None = state.settings.caller
+        self.agent: str | None = state.started.agent
+        self.version: str | None = state.started.version
+        self.prompt: Content = copied(state.transcript.prompt["content"])
+        self.started: datetime = datetime.fromtimestamp(state.position.began, UTC)
         self.model: str = state.settings.policy.model
-        self.status: Status = state.ended.status
+        self.status: Status = state.phase.status
         self.reason: Reason | None = state.ended.reason
         self.error: Failure | None = state.ended.error
         self.last_text: str = state.replies.last_text
@@ -104,16 +117,21 @@ class Run(Generic[OutputT]):
     @property
     def children(self) -> "dict[str, Run]":
         """The `Run` of each sub-agent, keyed by the id of the call that started it. They all have this run's id."""
-        return {call_id: Run(child) for call_id, child in self._state.children.items()}
+        return {call_id: Run(child, memory=self._memory) for call_id, child in self._state.children.items()}
 
     @cached_property
     def messages(self) -> list[Json]:
-        """The history to send next, as plain dicts. Add a user message and the API accepts it, whatever the status."""
-        history = continuable_history(self._state)
+        """The history to send next, as plain dicts. Add a user message and the API accepts it, whatever the status.
+
+        It may end with a note that carries the guard's doubts, so that they hold when you pass it as `history=`.
+        """
+        late, doubts, lasting = self._memory.handover(self._state)
+        history = with_late_results(self._state, late)
         # The note goes last, because changing an earlier message would invalidate the thinking signatures after it.
-        if may_hide_doubts(self._state, history) and (note := note_of_hidden(self._whole, history)):
+        if note := note_of_lost(lasting, history, wording.UNSHOWN):
             history.append({"role": "user", "content": note})
-        return [copied(message) for message in history]
+        messages = [copied(message) for message in history]
+        return messages if doubts == lasting else Carrying(messages, Seen(doubts))
 
     @property
     def _whole(self) -> State:
@@ -127,7 +145,9 @@ class Run(Generic[OutputT]):
 
     def verify(self) -> Report:
         """Check the run's calls and writes, look for a source for each figure in the answer, and return a `Report`."""
-        return verify(self._whole, whole_transcript(self._whole), continuable_history(self._state))
+        with self._memory.lock:
+            unknown = self._memory.ledger.unknown_before(self._state.position.number)
+        return verify(self._whole, whole_transcript(self._whole), continuable_history(self._state), unknown)
 
     def __repr__(self) -> str:
         ending = f"{self.status}: {self.reason}" if self.reason else self.status
@@ -141,9 +161,14 @@ def state_of(run: Run) -> State:
     return run._state  # noqa: SLF001 (the way in for the rest of toolbound)
 
 
-def shared_conversation_of(run: Run, next_tools: Mapping[str, ToolFacts]) -> SharedConversation:
-    """The in-memory state to share with the runs that continue this one without a journal."""
-    return run._shared.of(run._whole, next_tools)  # noqa: SLF001 (likewise)
+def continue_in_memory(run: Run) -> tuple[MemoryStore, State]:
+    """The store and the parent of a run that continues this one without a journal."""
+    return run._memory, run._whole  # noqa: SLF001 (likewise)
+
+
+def handover_of(run: Run) -> Handover:
+    """What a run needs that continues this one in another store, as of now."""
+    return run._memory.handover(run._state)  # noqa: SLF001 (likewise)
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,36 +2,44 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from toolbound._clock import Clock
 from toolbound._core.entries import Resumed, Settled
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.recorder import Recorder
 from toolbound._core.state import State
-from toolbound._core.values import Caller
+from toolbound._core.values import Caller, Json
 from toolbound._journal.database import blocking
 from toolbound._journal.reading import Stored
+from toolbound._journal.recorder import JournalRecorder
+from toolbound._journal.resume import Resumer
 from toolbound._journal.store import Store
-from toolbound._journal.taking_up import Resumer
 from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log
-from toolbound._runtime.family import Family
+from toolbound._runtime.calls import run_function
+from toolbound._runtime.execution import Execution, connect
 from toolbound._runtime.job import Job
 from toolbound._runtime.late_writes import LateWrites
-from toolbound._runtime.memory import MemoryRates, MemoryRecorder, SharedConversation
+from toolbound._runtime.loop import drive
+from toolbound._runtime.memory import MemoryRates, MemoryRecorder, MemoryStore
+from toolbound._runtime.observers import Observers
+from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
+from toolbound._runtime.results import Result
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption
 from toolbound._runtime.streams import EventQueue
-from toolbound._runtime.sub_agent import SubAgent
+from toolbound._runtime.sub_agent import SubAgent, run_sub_agent
 from toolbound._threads import Threads
+from toolbound._tools.guard import Cleared
 from toolbound._tools.tool import Tool
 
+Holding: TypeAlias = AbstractAsyncContextManager[MemoryRecorder | JournalRecorder]
 # A queued run polls at this interval times the number of runs ahead of it, up to the longest interval.
 _QUEUE_POLL_SECONDS = 0.025
 _LONGEST_QUEUE_POLL_SECONDS = 0.5
@@ -59,25 +67,20 @@ class Runner:
         return await self.start(prompt, options).result()
 
     async def resume(self, run_id: str, deps: object, caller: Caller | None) -> Run:
-        return await self.take_up(run_id, deps, caller).result()
+        return await self.start_resuming(run_id, deps, caller).result()
 
     def start(self, prompt: Prompt, options: RunOptions, events: EventQueue | None = None) -> Job:
         """Start a new run. A request that was made before gets its stored run."""
-        deps = options.get("deps")
+        deps, system = options.get("deps"), options.get("system")
         new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=deps is not None)
-        client, system = self._clients.get(), options.get("system")
-        # The other options are stored with the run, but a function cannot be.
-        unstored = {"system": system} if callable(system) else {}
 
-        async def work(job: Job) -> Run:
+        def hold(job: Job) -> Holding:
             if self.settings.journal is None:
-                shared = new.shared_conversation()
-                holding = _in_memory(new, shared, self._rates)
-                return await self._work(job, unstored, holding, client, deps, events, shared)
-            holding = self.store.start(new, self._resumer(job, new.caller, deps, new=new))
-            return await self._work(job, unstored, holding, client, deps, events)
+                return _in_memory(new, self._rates)
+            return self.store.start(new, self._resumer(job, new.caller, lacks_deps=deps is None, new=new))
 
-        return self._kept(Job(work))
+        # The other options are stored with the run, but a function cannot be.
+        return self._job(hold, deps, events, {"system": system} if callable(system) else {})
 
     async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new."""
@@ -91,7 +94,7 @@ class Runner:
         new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=started.has_deps)
         return await self.store.start_queued(new, queued)
 
-    def take_up(
+    def start_resuming(
         self,
         run_id: str,
         deps: object,
@@ -99,65 +102,102 @@ class Runner:
         events: EventQueue | None = None,
         *,
         only_due: bool = False,
+        has_made_deps: bool = False,
     ) -> Job:
-        """Resume a stored run. With `only_due`, a run that has stopped is left alone."""
-        store, client = self.store, self._clients.get()
+        """Resume a stored run. With `only_due`, a run that has stopped is left alone.
 
-        async def work(job: Job) -> Run:
-            holding = store.take_up(run_id, self._resumer(job, caller, deps, only_due=only_due))
-            return await self._work(job, {}, holding, client, deps, events)
+        `has_made_deps` says that `deps` came from the application's function for them, which may return None.
+        """
+        store, lacks_deps = self.store, deps is None and not has_made_deps
 
-        return self._kept(Job(work))
+        def hold(job: Job) -> Holding:
+            return store.resume(run_id, self._resumer(job, caller, lacks_deps=lacks_deps, only_due=only_due))
+
+        return self._job(hold, deps, events, {})
 
     def _resumer(
-        self, job: Job, caller: Caller | None, deps: object, *, only_due: bool = False, new: RunRequest | None = None
+        self,
+        job: Job,
+        caller: Caller | None,
+        *,
+        lacks_deps: bool,
+        only_due: bool = False,
+        new: RunRequest | None = None,
     ) -> Resumer:
-        resuming = partial(self._resuming, caller, deps, only_due)
+        def resuming(state: State) -> Resumed | None:
+            if only_due and not state.phase.is_due:
+                return None
+            entry = resumption(self.settings, caller, self._quirks, state)
+            if entry and state.started.has_deps and lacks_deps:
+                raise DefinitionError(f"Run {state.id} was started with deps, which are not stored. Pass deps= again.")
+            return entry
+
         return Resumer(resuming, partial(moving, self.settings), partial(_wait_behind, new, job.clock))
 
-    def _resuming(self, caller: Caller | None, deps: object, only_due: bool, state: State) -> Resumed | None:
-        if only_due and not state.phase.is_due:
-            return None
-        entry = resumption(self.settings, caller, self._quirks, state)
-        # Do not warn in a worker: it has called its deps function, and None is a valid result.
-        if entry and state.started.has_deps and deps is None and not only_due:
-            log.log_missing_deps(state)
-        return entry
-
-    def _kept(self, job: Job) -> Job:
+    def _job(self, hold: Callable[[Job], Holding], deps: object, events: EventQueue | None, unstored: Json) -> Job:
+        client = self._clients.get()
+        job = Job(lambda job: self._execute(job, hold(job), client, deps, events, unstored))
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
-    async def _work(
-        self,
-        job: Job,
-        unstored: Mapping[str, Any],
-        holding: AbstractAsyncContextManager[Recorder],
-        client: Client,
-        deps: object,
-        events: EventQueue | None,
-        shared: SharedConversation | None = None,
+    async def _execute(
+        self, job: Job, holding: Holding, client: Client, deps: object, events: EventQueue | None, unstored: Json
     ) -> Run:
         """Hold the run, and drive it as far as it goes."""
-        run, outputs, family = None, [], None
+        finished, outputs, hooks = None, [], EventHooks(deps, self.threads, self._deliveries)
         try:
             async with holding as recorder:
                 job.begin(state := recorder.state)
                 if job.was_running:
-                    late_writes = LateWrites(state.id, partial(self._settle, recorder))
-                    family = Family(recorder, job.clock, client, deps, self.threads, late_writes, self._deliveries)
                     agent = self.settings.with_changes(**{**state.started.own, **unstored})
-                    outputs = await family.run(agent, self._quirks, self._log, events)
-            run = Run(state, self.settings.output, outputs, shared, self.settings.journal)
+                    execution = self._execution(recorder, job.clock, agent, client, deps, events, hooks)
+                    with closing(execution.late_writes):
+                        outputs = await drive(execution)
+                memory = (
+                    recorder.memory if isinstance(recorder, MemoryRecorder) else MemoryStore(await recorder.snapshot())
+                )
+            run = Run(state, self.settings.output, outputs, memory, self.settings.journal)
+            finished = None if state.ended.status == "running" else Finished(run)
         finally:
-            finished = Finished(run) if run and run.status != "running" else None
             if events:
                 events.close(finished)
         # The lease is released by now, so `on_event` can approve or deny the run's calls.
-        if family and finished:
-            await family.announce(finished)
+        if finished:
+            await hooks.announce(finished, job.clock)
         return run
+
+    def _execution(
+        self,
+        recorder: MemoryRecorder | JournalRecorder,
+        clock: Clock,
+        agent: Settings,
+        client: Client,
+        deps: object,
+        events: EventQueue | None,
+        hooks: EventHooks,
+    ) -> Execution:
+        state = recorder.state
+        clock.start(state.started.limits.seconds, recorder.worked)
+        recorder.on_cancel(clock.cancel_from_thread)
+        transport, tracing = connect(state, agent, client, self.threads)
+        return Execution(
+            state=state,
+            agent=agent,
+            quirks=self._quirks,
+            client=client,
+            transport=transport,
+            clock=clock,
+            observers=Observers(tracing, self._quirks, self._log, events, hooks.add(agent.on_event, state)),
+            events=events,
+            recorder=recorder,
+            run_tool=_run_tool,
+            deps=deps,
+            threads=self.threads,
+            late_writes=LateWrites(state.id, partial(self._settle, recorder)),
+            hooks=hooks,
+            call_ids={call.id for _, call in state.every_call()},
+        )
 
     def as_tool(self, options: Mapping[str, Any]) -> Tool:
         return Tool(SubAgent(self.settings, self._quirks, self._log, options))
@@ -195,9 +235,14 @@ def _clean_up(cleanups: list[Callable[[], object]]) -> None:
             log.log_cleanup_failure(error)
 
 
+async def _run_tool(execution: Execution, cleared: Cleared) -> Result | None:
+    return await (run_sub_agent if cleared.tool.facts.delegates else run_function)(execution, cleared)
+
+
 @asynccontextmanager
-async def _in_memory(new: RunRequest, shared: SharedConversation, rates: MemoryRates) -> AsyncIterator[Recorder]:
-    yield MemoryRecorder(shared, new.opening, new.parent_in_memory(), rates)
+async def _in_memory(new: RunRequest, rates: MemoryRates) -> AsyncIterator[MemoryRecorder]:
+    memory, parent = new.place_in_memory()
+    yield MemoryRecorder(memory, new.opening, parent, rates)
 
 
 async def _wait_behind(new: RunRequest | None, clock: Clock, ahead: int) -> None:

@@ -9,6 +9,8 @@ from typing import Any, Literal, Self
 from toolbound._core.blocks import connector_tool
 from toolbound._core.entries import ToolFacts
 from toolbound._core.errors import DefinitionError
+from toolbound._core.state import State
+from toolbound._core.text import printable
 from toolbound._core.values import Call, Content, Failure, Json, Limits, require_number
 from toolbound._journal.store import Store
 from toolbound._model.cures import allowed_max_tokens
@@ -61,11 +63,15 @@ class Settings:
     journal: Store | None
     fallback: tuple[str, ...] = ()
     thread_cleanup: Callable[[], object] | None = None
+    name: str | None = None
+    version: str | None = None
 
     def __post_init__(self) -> None:
         for model in (self.model, *self.fallback):
             if not isinstance(model, str) or not model.strip():
                 raise DefinitionError(f'model must be a name such as "claude-opus-5-5", not {model!r}.')
+        require_name("name", self.name)
+        require_name("version", self.version)
         require_number("max_tokens", self.max_tokens)
         require_type("limits", self.limits, Limits)
         self.require_prices(self.limits)
@@ -99,6 +105,14 @@ class Settings:
         require_prices(self.prices, limits, [self.model, *self.fallback])
         for inner in self.sub_agents if limits.cost is not None else ():
             inner.with_changes(prices=inner.prices.ahead_of(self.prices)).require_prices(limits)
+
+    def owns(self, run: State) -> bool:
+        """Whether a service or a worker of this agent may take up a run. Several agents may share a journal."""
+        if run.started.agent:
+            return run.started.agent == self.name
+        theirs, ours = run.settings.policy.tools.keys(), self.facts.keys()
+        # An agent that has just been given a name still has the runs that it started with the very same tools.
+        return theirs == ours or (not self.name and not theirs.isdisjoint(ours))
 
     @property
     def sub_agents(self) -> list["Settings"]:
@@ -210,3 +224,9 @@ def system_prompt(given: System) -> Content | SystemFunction | None:
         return given
     prompt: Content | None = plain(given)
     return None if not prompt or (isinstance(prompt, str) and prompt.isspace()) else prompt
+
+
+def require_name(option: str, given: object) -> str | None:
+    if given is not None and (not isinstance(given, str) or not 0 < len(given) <= 200 or printable(given) != given):
+        raise DefinitionError(f"{option} must be 1 to 200 printable characters.")
+    return given

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
 from toolbound._core.blocks import as_blocks
-from toolbound._core.entries import Inherited, MovedToEnd, Policy, Resumed, Started
+from toolbound._core.entries import Doubts, Inherited, MovedToEnd, Policy, Resumed, Started
 from toolbound._core.errors import DefinitionError, RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import State
@@ -14,17 +14,17 @@ from toolbound._core.text import digest, printable, random_id, text_of
 from toolbound._core.transcript import as_opening, as_parts
 from toolbound._core.values import Caller, Content, Identity, Json, Limits
 from toolbound._model.request import unmarked
-from toolbound._runtime.footing import inherit_from
+from toolbound._runtime.histories import inherit_from
 from toolbound._runtime.log import log_repair
-from toolbound._runtime.memory import SharedConversation
+from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.quirks import ModelQuirks
-from toolbound._runtime.run import Run, shared_conversation_of, state_of
-from toolbound._runtime.settings import Settings, System, ToolChoice, require_type, system_prompt
+from toolbound._runtime.run import Run, continue_in_memory, handover_of, state_of
+from toolbound._runtime.settings import Settings, System, ToolChoice, require_name, require_type, system_prompt
 from toolbound._tools.spec import Spec
 from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
-from toolbound.history._repairs.doubts import Seen, dropped_from, noting_lost, seen_in
+from toolbound.history._repairs.doubts import carried_by, seen_in
 from toolbound.history._rules.declined import declined
 from toolbound.history._rules.media import LIMIT_CODES
 from toolbound.history._values import plain
@@ -71,8 +71,8 @@ class RunRequest:
         settings = replace(settings, **self._own) if self._own else settings
         self._settings, self._options, self._quirks, self._has_deps = settings, options, quirks, has_deps
         self._policy = _policy(settings)
-        self.named_id = _name("run_id", options.get("run_id"))
-        self.queues_in = _name("conversation", options.get("conversation"))
+        self.named_id = require_name("run_id", options.get("run_id"))
+        self.queues_in = require_name("conversation", options.get("conversation"))
         self.if_busy = options.get("if_busy", "queue")
         self._id = self.named_id or random_id("run")
         self._limits = options.get("limits") or settings.limits
@@ -145,13 +145,12 @@ class RunRequest:
             raise RunNotFound(f"There is no run {printable(str(self.after_id))} in the journal.")
         return self._continuable(found) if found else None
 
-    def parent_in_memory(self) -> State | None:
-        return self._continuable(state_of(self._after)) if isinstance(self._after, Run) else None
-
-    def shared_conversation(self) -> SharedConversation:
-        if isinstance(self._after, Run):
-            return shared_conversation_of(self._after, self._policy.tools)
-        return SharedConversation()
+    def place_in_memory(self) -> tuple[MemoryStore, State | None]:
+        """The store and the parent of a run that has no journal."""
+        if not isinstance(self._after, Run):
+            return MemoryStore(), None
+        memory, parent = continue_in_memory(self._after)
+        return memory, self._continuable(parent)
 
     def _continuable(self, parent: State) -> State:
         status = parent.ended.status
@@ -167,16 +166,18 @@ class RunRequest:
             raise RunConflict(f"Run {parent.id} is still {status}. Resume or cancel it first.")
         return parent
 
-    def opening(self, end: State | None, letters: list[InboxItem]) -> tuple[str, Started]:
+    def opening(self, end: State | None, items: list[InboxItem]) -> tuple[str, Started]:
         """The new run's conversation id and first entry.
 
         `end` is None if the previous run is stored somewhere else. That run's history and doubts are then copied.
         """
-        before = end or (state_of(self._after) if isinstance(self._after, Run) else None)
+        before, doubts = end, Doubts()
+        if end is None and isinstance(self._after, Run):
+            before, (items, doubts, _) = state_of(self._after), handover_of(self._after)
         if before:
-            history, stored, footing = inherit_from(before, letters, self._policy.model, is_elsewhere=end is None)
+            history, stored, inherited = inherit_from(before, items, self._policy, is_elsewhere=end is None)
         else:
-            history, stored, footing = self._with_dropped_doubts(self._history), [], Inherited()
+            history, stored, inherited = self._history, [], Inherited()
         # A system prompt function is called later, once the run is held. Its result is stored only if it differs from
         # the inherited prompt.
         inherits_system = callable(self._system) or (self._system is None and "system" not in self._options)
@@ -184,9 +185,10 @@ class RunRequest:
         adjustments = self._quirks.adjustments(self._settings, before)
         asked = {"model": judged_as(self._policy.model, adjustments), "system": system}
         body = _mended(self._settings.fixed | asked | {"messages": [*history, self._prompt]}, self._id)
-        doubts = seen_in(body["messages"][len(history) if before else 0 :]).doubts(self._policy.tools)
-        if before and not end:
-            doubts |= self.shared_conversation().doubts_after(before)
+        from_outside = seen_in(
+            body["messages"][len(history) if before else 0 :], carried_by(self._options.get("history"))
+        )
+        doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(
             run_id=self._id,
             messages=as_opening(body["messages"], stored),
@@ -202,21 +204,15 @@ class RunRequest:
             after=before.id if before else None,
             has_deps=self._has_deps,
             inherited_sensitive=tuple(sorted(sensitive_fields(before, ""))) if before else (),
-            footing=footing,
+            footing=inherited,
             # A function given to `run` cannot be stored. Record None, so that a resumed run does not use the agent's
             # function instead.
             own=self._own | ({"system": None} if callable(self._options.get("system")) else {}),
             asks_system=callable(self._system),
+            agent=self._settings.name,
+            version=self._settings.version,
         )
         return self.queues_in or (before.position.conversation if before else random_id("conv")), started
-
-    def _with_dropped_doubts(self, history: list[Json]) -> list[Json]:
-        """Add a note to a trimmed history about the doubts that `trim` dropped, so that later turns still see them.
-
-        `trim` cannot do this itself, because it does not know which tools write or are untrusted.
-        """
-        dropped, tools = dropped_from(self._options.get("history")), self._policy.tools
-        return noting_lost(history, seen_in(history, dropped).doubts(tools), tools) if dropped != Seen() else history
 
 
 def _identity(run: State) -> tuple[object, ...]:
@@ -227,21 +223,24 @@ def _identity(run: State) -> tuple[object, ...]:
 def resumption(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:
     """The entry that resumes a stored run with the current agent, or None if the run has nothing to do."""
     settings = settings.with_changes(**state.started.own)
-    if not (entry := taking_up(settings, _same_caller(state, caller), quirks, state)):
+    if not (entry := resuming(settings, _same_caller(state, caller), quirks, state)):
         return None
+    if state.started.agent and settings.name not in (None, state.started.agent):
+        raise RunConflict(
+            f"Run {state.id} belongs to the agent `{state.started.agent}`, and this is `{settings.name}`."
+        )
     settings.require_prices(state.started.limits)
     approved = (call for run in state.family for call in run.calls.approved_to_start)
-    gone = {call.name for call in approved if not settings.toolbox.tool_for(state, call.id)}
-    if (choice := state.replies.choice) and "name" in choice:
-        gone |= {choice["name"]} - {tool.get("name") for tool in settings.toolbox.definitions}
-    if gone:
-        raise RunConflict(
-            f"Run {state.id} must call `{min(gone)}`, which the agent no longer has. Restore it, or cancel the run."
-        )
+    gone = {call.name: f"deny call {call.id}" for call in approved if not settings.toolbox.tool_for(state, call.id)}
+    forced = (state.replies.choice or {}).get("name")
+    if forced and all(tool.get("name") != forced for tool in settings.toolbox.definitions):
+        gone[forced] = "cancel the run"
+    for name, advice in gone.items():
+        raise RunConflict(f"Run {state.id} must call `{name}`, which the agent no longer has. Restore it, or {advice}.")
     return entry
 
 
-def taking_up(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:
+def resuming(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:
     """The part of `resumption` that a sub-agent's run needs too."""
     # An approver can decide on a held call, but an external result has to come from outside.
     is_stuck = state.phase.name == "waiting" and (not settings.approver or state.pending[0].reason == "external")
@@ -251,15 +250,15 @@ def taking_up(settings: Settings, caller: Caller | None, quirks: ModelQuirks, st
 
 
 def moving(settings: Settings, state: State, end: State) -> MovedToEnd:
-    """The entry that moves a passed run to the end of its conversation."""
+    """The entry that moves an overtaken run to the end of its conversation."""
     settings = settings.with_changes(**state.started.own)
-    history, stored, footing = inherit_from(end, [], settings.model)
+    history, stored, inherited = inherit_from(end, [], state.settings.policy)
     asked = {"model": judged_as(settings.model, state.settings.adjustments), "system": state.settings.system}
     body = _mended(settings.fixed | asked | {"messages": [*history, {"role": "user", "content": "."}]}, state.id)
     newest = end.settings.system_to_inherit
     return MovedToEnd(
         messages=as_parts(body["messages"][:-1], stored),
-        footing=footing,
+        footing=inherited,
         container=end.replies.container,
         system=None if newest == state.settings.system else newest or "",
     )
@@ -290,13 +289,8 @@ def _policy(settings: Settings) -> Policy:
         tools=settings.facts,
         read_only=settings.read_only,
         stop_on_failure=settings.on_tool_error == "stop",
+        inner_writes=settings.toolbox.inner_writes,
     )
-
-
-def _name(option: str, given: object) -> str | None:
-    if given is not None and (not isinstance(given, str) or not 0 < len(given) <= 200 or printable(given) != given):
-        raise DefinitionError(f"{option} must be 1 to 200 printable characters.")
-    return given
 
 
 def _same_caller(run: State, caller: Caller | None) -> Caller | None:

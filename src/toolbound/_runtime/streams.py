@@ -29,7 +29,7 @@ class EventQueue(Observer):
         self._idle = asyncio.Event()
 
     def recorded(self, state: State, entry: Entry, error: BaseException | None) -> None:
-        for event in () if state.above else events_of(state, entry):
+        for event in () if state.is_sub_agent else events_of(state, entry):
             self.put(event)
 
     def happened(self, state: State, event: Progress) -> None:

@@ -1,16 +1,34 @@
-"""An agent as another's tool."""
+"""An agent as another's tool, and its run inside the other's."""
 
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from toolbound._clock import Clock
+from toolbound._core.entries import CallFinished
 from toolbound._core.errors import DefinitionError
+from toolbound._core.events import Progress, ToolProgress, ToolStarted
+from toolbound._core.reports import outcome_of
 from toolbound._core.state import State
-from toolbound._core.sub_agents import within
+from toolbound._core.sub_agents import starting, within
+from toolbound._core.text import text_of
+from toolbound._model.clients import as_client
+from toolbound._runtime.execution import Execution, connect
 from toolbound._runtime.log import Log
+from toolbound._runtime.loop import drive
+from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.quirks import ModelQuirks
+from toolbound._runtime.results import Result, finish_call
 from toolbound._runtime.settings import Settings
+from toolbound._runtime.start import RunOptions, RunRequest, resuming
+from toolbound._tools.executor import Returned
+from toolbound._tools.guard import Cleared
+from toolbound._tools.output import Output, WrongOutput
 from toolbound._tools.spec import Spec
+from toolbound.history._findings import InvalidHistory
 
 _PROMPT = "The whole task. The agent sees nothing of this conversation, so give it all that it needs to know."
 _SCHEMA = {
@@ -50,3 +68,68 @@ class SubAgent(Spec):
             approver=above.approver,
             journal=above.journal,
         )
+
+
+async def run_sub_agent(above: Execution, cleared: Cleared) -> Result | None:
+    """Start the sub-agent of a call, or go on with it where it was left. Returns None if it waits or is suspended."""
+    tool, state, call_id = cleared.tool, above.state, cleared.context.call_id
+    assert isinstance(tool, SubAgent)
+    agent, began = tool.settings_under(above.agent, state), time.monotonic()
+    if not (child := state.sub_agent_of(call_id)):
+        options: RunOptions = {"caller": state.settings.caller, "run_id": state.id}
+        try:
+            new = RunRequest(agent, cleared.arguments.sent["prompt"], options, tool.quirks, has_deps=False)
+            await above.record(starting(call_id, new.opening(None, [])[1]))
+        except InvalidHistory as error:
+            return Result(CallFinished(call_id, "invalid", "invalid_input", str(error)))
+        child = state.children[call_id]
+    elif child.ended.status != "stopped" and (entry := resuming(agent, state.settings.caller, tool.quirks, child)):
+        await above.record(child.wrapped(entry))
+    if child.ended.status == "running":
+        await drive(_execution_below(above, child, agent, tool))
+    if child.ended.status in ("running", "waiting"):
+        return None
+    words = Returned("ok", None, _last_words(child, agent.output), is_output=True)
+    answer = await finish_call(state, call_id, words, tool.rules.max_result_chars)
+    return Result(replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began))
+
+
+def _execution_below(above: Execution, child: State, agent: Settings, tool: SubAgent) -> Execution:
+    clock = Clock(above.clock)
+    clock.start(child.started.limits.seconds, 0.0)
+    client = above.client if agent.client is above.agent.client else as_client(agent.client)
+    transport, tracing = connect(child, agent, client, above.threads)
+    relay = _Relay(partial(above.observers.happened, above.state), above.state, child.call_id)
+    observers = Observers(tracing, tool.quirks, tool.log, relay, above.hooks.add(agent.on_event, child))
+    return replace(
+        above,
+        state=child,
+        agent=agent,
+        quirks=tool.quirks,
+        client=client,
+        transport=transport,
+        clock=clock,
+        observers=observers,
+        events=None,
+    )
+
+
+def _last_words(child: State, output: Output | None) -> str:
+    if output and (reply := child.replies.last):
+        # Fall back to plain text: a closing message need not fit the output type, and the type may have changed.
+        with suppress(WrongOutput):
+            return output.as_json(reply.content)
+    return child.replies.last_text
+
+
+class _Relay(Observer):
+    """Reports a sub-agent's tool calls to the parent run's observers, as progress of the parent's call."""
+
+    def __init__(self, tell: Callable[[Progress], None], above: State, call_id: str) -> None:
+        self._tell, self._call = tell, above.calls[call_id]
+
+    def happened(self, state: State, event: Progress) -> None:
+        if isinstance(event, ToolStarted):
+            self._tell(ToolProgress(self._call, event.call.name))
+        elif isinstance(event, ToolProgress):
+            self._tell(ToolProgress(self._call, f"{event.call.name}: {event.text}"))

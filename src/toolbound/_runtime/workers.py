@@ -30,6 +30,10 @@ Wake = Callable[[str], Awaitable[None]]
 OnRest = Callable[[Run, Decimal | None], None]
 
 
+class NotOurs(RunHeld):
+    """The run is another agent's, whose own worker will take it."""
+
+
 class Worker:
     """Advances stored runs. `on_rest` gets each run that ends or begins to wait, and its cost since it was resumed."""
 
@@ -81,12 +85,14 @@ class Worker:
         # Reading the run expires its overdue calls. A timer often finds that there is nothing left to do.
         stored = await self.runner.store.read(run_id)
         state, is_queued = stored.state, stored.summary.phase.name == "queued"
-        if is_queued and not await self.runner.start_queued(stored):
-            return None
         if not is_queued and not state.phase.is_due and (_expiry(state) or math.inf) > time.time():
             return _expiry(state)
+        if not self.runner.settings.owns(state):
+            raise NotOurs(f"Run {run_id} belongs to another agent.")
+        if is_queued and not await self.runner.start_queued(stored):
+            return None
         deps, events = await self._deps_for(state), EventQueue()
-        job = self.runner.take_up(run_id, deps, None, events, only_due=True)
+        job = self.runner.start_resuming(run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps)
         try:
             await asyncio.shield(job.begun())
             if job.was_running:
@@ -120,7 +126,7 @@ async def sweep(runner: Runner, wake: Wake) -> None:
     """Keep looking for runs that nobody was woken for, as when a process dies between storing a run and waking it."""
     while True:
         try:
-            for run_id in await runner.store.due(time.time() - 1):
+            for run_id in await runner.store.due(time.time() - 1, runner.settings.name):
                 await wake(run_id)
         except Exception as error:
             log.log_dispatch("the search for unfinished runs failed", None, error)

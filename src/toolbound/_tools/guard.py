@@ -9,7 +9,7 @@ from toolbound._clock import Clock, Expired
 from toolbound._core import wording
 from toolbound._core.entries import CallFinished
 from toolbound._core.errors import JournalError
-from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints
+from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints, spellings
 from toolbound._core.gate import Candidate
 from toolbound._core.recorder import Charge, Rates
 from toolbound._core.state import State
@@ -73,7 +73,7 @@ class Guard:
             context = context_of(self.state, self.deps, call, partial(self.report, call))
             if tool.rules.authorize and not await self._ask(tool.rules.authorize, tool, context, arguments):
                 raise denied(call, "not_authorized", "the caller may not do this")
-            if call.id not in self.state.children:
+            if not self.state.sub_agent_of(call.id):
                 await self.require_rate(call, tool, spend=False)
             if tool.hung.is_full:
                 message = f"The tool was not run, since {MOST_HUNG} of its earlier calls have not returned."
@@ -121,22 +121,21 @@ class Guard:
         if flaw == "duplicate_id" and tool.facts.effect != "read":
             message = "This call had the id of another, so it was not run. Call again if it is really needed."
             raise invalid(call, flaw, message)
-        sent = self.state.calls.inputs[call.id]
+        sent, shown = self.state.calls.inputs[call.id], self.state.calls.shown.get(call.id)
+        validate = partial(tool.validate_as_shown, sent, *shown) if shown else partial(tool.validate, sent)
         try:
-            if tool.typed and tool.typed.has_validators:
+            if tool.has_validators:
                 # Run the validators in a thread, because they are the application's code and may block.
-                arguments: Arguments = await self.clock.within(
-                    self.threads.call(tool.validate, sent), tool.rules.timeout
-                )
+                arguments: Arguments = await self.clock.within(self.threads.call(validate), tool.rules.timeout)
                 return arguments
-            return tool.validate(sent)
+            return validate()
         except InvalidInput as error:
             raise invalid(call, "invalid_input", str(error)) from None
 
     def _permit(self, call: Call, tool: Spec) -> None:
-        if call.id in self.state.children and not tool.facts.delegates:
+        if self.state.sub_agent_of(call.id) and not tool.facts.delegates:
             raise denied(call, "unknown_tool", "it is no longer a sub-agent")
-        if tool.facts.delegates and self.state.depth >= DEEPEST:
+        if tool.facts.delegates and len(self.state.callers) >= DEEPEST:
             raise denied(call, "too_deep", f"no more than {DEEPEST} sub-agents may work inside one another")
         # A sub-agent may still be called. It inherits read-only mode, so its own writes are refused.
         if self.state.settings.policy.read_only and tool.facts.effect != "read" and not tool.facts.delegates:
@@ -153,10 +152,16 @@ class Guard:
     async def _candidate(self, call: Call, tool: Spec, context: Context, arguments: Arguments) -> Candidate:
         rule = tool.rules.approval
         approval = (await self._ask(rule, tool, context, arguments) or None) if callable(rule) else rule
-        given = self.state.calls.inputs[call.id]
-        if tool.facts.effect != "read" and not tool.facts.delegates:
-            prints = fingerprints(call.name, given, arguments.sent, arguments.for_guards)
-            return Candidate(call.id, call.name, prints, approval)
-        may_wait = approval or tool.facts.external or tool.facts.delegates
-        question = (fingerprint_as_sent(call.name, given),) if may_wait else ()
-        return Candidate(call.id, call.name, (), approval, question)
+        given, is_write = self.state.calls.inputs[call.id], tool.facts.is_write
+        spelled = spellings(given, arguments.sent, arguments.for_guards) if is_write else ()
+        may_wait = not is_write and (approval or tool.facts.external or tool.facts.delegates)
+        return Candidate(
+            call.id,
+            call.name,
+            fingerprints(call.name, spelled),
+            approval,
+            question=(fingerprint_as_sent(call.name, given),) if may_wait else (),
+            spellings=spelled,
+            preview=tool.preview(arguments) if is_write or approval or call.reason else None,
+            has_validators=tool.has_validators,
+        )

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 from toolbound._core.blocks import text_block
 from toolbound._core.text import parse_container, to_json, whole_characters
@@ -15,6 +15,9 @@ from toolbound._tools.search_results import unmixed
 from toolbound.history._repairs.reply import mend_result
 from toolbound.history._rules.images import image_type
 from toolbound.history._values import is_sendable, plain
+
+# A result before it is cut: text, or a list of blocks and texts.
+Whole: TypeAlias = str | list[Any]
 
 EMPTY = "(no output)"
 _BLOCK_FIELDS = {
@@ -27,9 +30,9 @@ _BLOCK_FIELDS = {
 
 
 class Rendering:
-    """Renders a tool's result for the model. `limit` is the most characters of text.
+    """Reads a tool's result as text or blocks. Of an iterator, it reads about `limit` characters.
 
-    The constructor reads the value. If `is_waiting` is then true, await `finish` before calling `content`.
+    The constructor reads the value. If `is_waiting` is then true, await `finish` before calling `whole`.
     """
 
     def __init__(self, value: Any, limit: int) -> None:
@@ -47,11 +50,6 @@ class Rendering:
     def is_waiting(self) -> bool:
         return bool(self._walk.waiting)
 
-    @property
-    def has_images(self) -> bool:
-        blocks = _listed(self._data) if self._may_be_blocks else []
-        return any(isinstance(block, dict) and block.get("type") == "image" for block in blocks)
-
     async def finish(self) -> None:
         await self._walk.finish()
 
@@ -59,16 +57,22 @@ class Rendering:
     def is_partly_read(self) -> bool:
         return isinstance(self._data, list) and self._data[-1:] == [UNREAD]
 
-    def content(self, *, text_only: bool = False) -> Content:
-        """The rendered content. `text_only` is for calls whose results go to code that the model wrote."""
+    def whole(self) -> Whole:
         if self._may_be_blocks and are_blocks(self._data):
-            return _render_blocks(_listed(self._data), self._limit, text_only)
-        return _render_data(self._data, self._limit)
+            return _listed(self._data)
+        return str.__str__(self._data) if isinstance(self._data, str) else to_json(self._data)
 
 
-def render(value: Any, limit: int, *, text_only: bool = False) -> Content:
-    """Render a value that holds no async iterator."""
-    return Rendering(value, limit).content(text_only=text_only)
+def fit(whole: Whole, limit: int, *, text_only: bool = False) -> Content:
+    """Cut a result to `limit` characters, in a form that the API takes. `text_only` is for the model's own code."""
+    return _render_text(whole, limit) if isinstance(whole, str) else _render_blocks(whole, limit, text_only)
+
+
+def is_slow_to_fit(whole: Whole, limit: int) -> bool:
+    """Whether `fit` has JSON to parse or an image to scale, which would hold up an event loop."""
+    if isinstance(whole, str):
+        return len(whole) > limit
+    return any(isinstance(block, dict) and block.get("type") == "image" for block in whole)
 
 
 def _render_blocks(items: list[Any], limit: int, text_only: bool) -> Content:
@@ -81,8 +85,7 @@ def _render_blocks(items: list[Any], limit: int, text_only: bool) -> Content:
     return unmixed(mend_result(unmixed(_fit_blocks(blocks, limit)[0]))) or EMPTY
 
 
-def _render_data(data: Any, limit: int) -> str:
-    text = str.__str__(data) if isinstance(data, str) else to_json(data)
+def _render_text(text: str, limit: int) -> str:
     if len(text) > limit:
         data = parse_container(text)
         text = cut_text(text, limit) if data is None else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))

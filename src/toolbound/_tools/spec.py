@@ -2,20 +2,23 @@
 
 import copy
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
-from functools import partial
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from toolbound._core.entries import InputSchema, ToolFacts
+from toolbound._core.entries import InputSchema, Preview, ToolFacts
 from toolbound._core.errors import DefinitionError
+from toolbound._core.fingerprints import any_call_of, fingerprints, spellings
+from toolbound._core.text import digest
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._threads import Hung
 from toolbound._tools.context import Context
+from toolbound._tools.preview import as_shown, with_defaults_kept
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
 from toolbound._tools.strict import strict_schema
-from toolbound._tools.validation import Validator
+from toolbound._tools.validation import InvalidInput, Validator
 from toolbound.history._rules.settings import is_custom, tool_faults
 from toolbound.history._values import plain, value_faults
 
@@ -179,6 +182,10 @@ class Spec:
     def has_external(self) -> bool:
         return self.rules.external or any(tool.has_external for tool in self.inner.values())
 
+    @property
+    def has_validators(self) -> bool:
+        return bool(self.typed and self.typed.has_validators)
+
     def bound_to(self, instance: object) -> "Spec":
         bound = copy.copy(self)
         bound.function, bound.is_unbound = partial(self.function, instance), False
@@ -192,6 +199,36 @@ class Spec:
         properties = (self._schema.get("properties") or {}).items()
         defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
         return Arguments(data, copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
+
+    def preview(self, arguments: Arguments) -> Preview:
+        return Preview(as_shown(arguments.for_guards), self._schema_digest)
+
+    @cached_property
+    def _schema_digest(self) -> str:
+        return digest(self._schema)
+
+    def validate_as_shown(self, data: Json, shown: Preview, shown_for: Json) -> Arguments:
+        """Validate the input of a call whose approver was `shown` the values for the input `shown_for`.
+
+        A default that a function makes keeps the value that was shown. Otherwise no approval would ever cover it.
+        """
+        arguments = self.validate(data)
+        fresh = self.preview(arguments)
+        kept = with_defaults_kept(arguments.sent, shown_for, shown.values, fresh.values)
+        if fresh.schema == shown.schema and kept != arguments.sent:
+            with suppress(InvalidInput):
+                return replace(self.validate(kept), sent=arguments.sent)
+        return arguments
+
+    def fingerprints_of(self, data: Json) -> tuple[str, ...]:
+        """The fingerprints of a call in a history. Validators may block, so with any, all calls of the tool match."""
+        if self.has_validators:
+            return (any_call_of(self.name),)
+        try:
+            arguments = self.validate(data)
+        except InvalidInput:
+            return ()
+        return fingerprints(self.name, spellings(data, arguments.sent, arguments.for_guards))
 
     def bind(self, arguments: Arguments, context: Context) -> Callable[[], Any]:
         args, kwargs = self._parameters.bind(arguments.for_function, context)

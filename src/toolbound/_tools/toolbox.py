@@ -1,7 +1,7 @@
 """The tools of one agent."""
 
 import copy
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
@@ -36,6 +36,7 @@ class Toolbox:
             self.tools[own.name] = spec_of(own)
             self.definitions.append(plain(own.definition))
         self.facts = {name: own.facts for name, own in self.tools.items()}
+        self.inner_writes = tuple(sorted({name for own in self.tools.values() for name in _inner_writes(own)}))
 
     def without(self, hidden: Collection[str]) -> "Toolbox":
         """A copy without the hidden tools. The order is kept, so callers with the same tools share a prompt cache."""
@@ -45,15 +46,22 @@ class Toolbox:
         rest.definitions = [definition for definition in self.definitions if definition.get("name") not in hidden]
         return rest
 
+    def fingerprints_of(self, name: str, sent: Json) -> tuple[str, ...]:
+        return self.tools[name].fingerprints_of(sent) if name in self.tools else ()
+
     def tool_for(self, run: State, call_id: str) -> Spec | None:
         """The tool that a call names, which may be one of a sub-agent's."""
-        owner = run.owner_of(call_id)
-        if not (call := owner.calls.all.get(call_id)):
+        if not (call := run.find(call_id)):
             return None
-        if not owner.above:
-            return self.tools.get(call.name)
-        sub_agent = self.tool_for(owner.above, owner.call_id)
-        return sub_agent.inner.get(call.name) if sub_agent else None
+        tools: Mapping[str, Spec] = self.tools
+        for _, outer in reversed(run.owner_of(call_id).callers):
+            tools = tools[outer.name].inner if outer.name in tools else {}
+        return tools.get(call.name)
+
+
+def _inner_writes(sub_agent: Spec) -> Iterator[str]:
+    for name, own in sub_agent.inner.items():
+        yield from [name] if own.facts.is_write else _inner_writes(own)
 
 
 def _server_tool(definition: Json) -> Json:

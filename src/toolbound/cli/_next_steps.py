@@ -21,7 +21,7 @@ def next_steps(run: State) -> list[str]:
         steps.append(f"Find out whether {call.name} took effect, then: {settle} --happened (or --not-happened)")
     if run.ended.status == "waiting":
         for call in run.pending:
-            by = f" by {moment(until)}" if (until := run.owner_of(call.id).calls.until.get(call.id)) else ""
+            by = f" by {moment(until)}" if (until := run.calls_with(call.id).until.get(call.id)) else ""
             if call.reason == "external":
                 steps.append(f"Give {call.name} its result{by}: {_command('respond', run.id, call.id)} RESULT")
             else:

@@ -69,7 +69,7 @@ class Questions:
                 for call in calls:
                     asked.add(call.id)
                     await self._give_result(Decisions(runner.store), call)
-                await watcher.follow(partial(runner.take_up, watcher.state.id, None, None))
+                await watcher.follow(partial(runner.start_resuming, watcher.state.id, None, None))
         except KeyboardInterrupt:
             if not self._can_wait:
                 await runner.store.cancel(watcher.state.id)

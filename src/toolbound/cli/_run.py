@@ -145,7 +145,7 @@ def _converse(
 
 
 async def _mention_waiting(store: Store, conversation: str, mentioned: set[str], watcher: Watcher) -> None:
-    async for page in store.pages(Selection(phases=phases_with("waiting", served=False), conversation=conversation)):
+    async for page in store.pages(Selection(phases=phases_with("waiting"), conversation=conversation)):
         for state in (run.state for run in page if run.state.id not in mentioned):
             mentioned.add(state.id)
             waits = "still waits" if state.pending else "is ready to be resumed"

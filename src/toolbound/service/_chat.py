@@ -80,7 +80,7 @@ class Chats:
         return self._stream(run, access, [], () if is_new else await self._writes_handed_out(run))
 
     async def resume(self, chat: str, access: Access) -> Response:
-        running = await self._runs_of(chat, access, 1, phases=phases_with("running", served=True))
+        running = await self._runs_of(chat, access, 1, phases=phases_with("running"))
         if not running:
             return Response(status_code=204, headers={"Cache-Control": "no-store"})
         self._streams.require_room(access)
@@ -109,7 +109,7 @@ class Chats:
         """The caller's runs in a chat, newest first. Even an approver gets only their own."""
         store, (caller, tenant) = self._runs.store, access.identity
         conversation = await id_of(store, chat, access.identity)
-        if await store.owner_of(conversation) != access.identity:
+        if await store.caller_of(conversation) != access.identity:
             return []
         return await store.summaries(
             limit, Selection(conversation=conversation, caller=caller, tenant=tenant, **wanted)
@@ -139,7 +139,7 @@ class Chats:
     async def _writes_handed_out(self, run: Summary) -> list[str]:
         """The ids of the external writes that wait. A browser that sees a reply again may already have made them."""
         state = (await self._runs.reading.read(run)).state
-        return [call.id for call in state.pending if call.id in state.owner_of(call.id).calls.writes]
+        return [call.id for call in state.pending if call.id in state.calls_with(call.id).writes]
 
     async def _answer(self, run: Summary, parts: list[ReplyPart], access: Access) -> None:
         """Apply the client's answers to the calls that wait now.
@@ -154,7 +154,7 @@ class Chats:
         for call in reversed(stored.state.pending):
             try:
                 if part := given.get(call.id):
-                    hold = stored.state.owner_of(call.id).calls.times_held[call.id]
+                    hold = stored.state.calls_with(call.id).times_held[call.id]
                     await self._pass_on(call, hold, part, reply, access)
             except RunConflict:
                 # Ignore the conflict if an operator, or a repeat of this request, has already answered the call.

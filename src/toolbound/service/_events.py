@@ -141,7 +141,7 @@ class EventStream:
         self._activity_sent = activity[-1][0] if activity else self._activity_sent
         if self._round != state.replies.rounds + 1:
             self._round, self._text = state.replies.rounds + 1, ""
-        self._at_rest = state.phase.served_status != "running"
+        self._at_rest = state.phase.status != "running"
         if self._at_rest:
             yield Event("run", self._view.run())
 

@@ -18,4 +18,4 @@ def name_of(conversation: str, owner: Identity) -> str:
 
 async def id_of(store: Store, name: str, owner: Identity) -> str:
     """The journal's id for the owner's conversation. If the owner has one with this exact id, that id is used."""
-    return name if await store.owner_of(name) == owner else name + _suffix(owner)
+    return name if await store.caller_of(name) == owner else name + _suffix(owner)

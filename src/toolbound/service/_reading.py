@@ -90,11 +90,11 @@ class Reading:
         if whose.caller is not None:
             return await id_of(self._store, name, Identity(whose.caller, whose.tenant or access.caller.tenant))
         own = await id_of(self._store, name, access.identity)
-        return name if access.is_approver and not await self._store.owner_of(own) else own
+        return name if access.is_approver and not await self._store.caller_of(own) else own
 
     async def find_conversation(self, name: str, access: Access, whose: Selection) -> tuple[str, Identity]:
         conversation = await self._id_for(name, access, whose)
-        if not (owner := await self._store.owner_of(conversation)) or not access.sees(owner):
+        if not (owner := await self._store.caller_of(conversation)) or not access.sees(owner):
             raise HTTPException(404, "There is no such conversation.")
         return conversation, owner
 

@@ -58,7 +58,7 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
     ) -> Any:
         """List the runs that you may see, newest first."""
         wanted = Selection(
-            phases=phases_with(status, served=True),
+            phases=phases_with(status),
             before=cursor,
             reason=reason,
             caller=caller,

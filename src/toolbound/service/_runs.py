@@ -18,7 +18,17 @@ from toolbound._core.recorder import Charge
 from toolbound._core.state import State
 from toolbound._core.text import digest, printable, random_id
 from toolbound._core.values import Call, Json, within_tenant
-from toolbound._runtime import Decisions, QueueFull, RunHeld, RunOptions, Selection, Summary, Worker, as_input
+from toolbound._runtime import (
+    Decisions,
+    OpenWrite,
+    QueueFull,
+    RunHeld,
+    RunOptions,
+    Selection,
+    Summary,
+    Worker,
+    as_input,
+)
 from toolbound._tools.results import are_blocks
 from toolbound.service._access import Access, Action
 from toolbound.service._metrics import Metrics
@@ -114,7 +124,7 @@ class Runs:
             if not decision.approve:
                 return await decisions.deny(run_id, decision.call_id, by=by, reason=decision.reason)
             edit, state = decision.input, (await self.reading.read(run)).state
-            if edit is not None and (call := state.owner_of(decision.call_id).calls.all.get(decision.call_id)):
+            if edit is not None and (call := state.find(decision.call_id)):
                 edit = await self.reading.throttle.compute(partial(_with_real_values, edit, state, call))
             return await decisions.approve(run_id, decision.call_id, by=by, input=edit, hold=decision.hold)
 
@@ -153,10 +163,11 @@ class Runs:
         conversation, owner = await self.reading.find_conversation(name, access, Selection())
         if not access.owns(owner):
             raise HTTPException(403, "Only its owner can delete a conversation.")
-        # Deleting the conversation would destroy the operators' only record of that write.
-        if await self.store.summaries(1, Selection(conversation=conversation, unsettled=True)):
-            raise HTTPException(409, "A write in this conversation has an unknown outcome. It must be settled first.")
-        return await self.store.delete(conversation)
+        try:
+            return await self.store.delete(conversation)
+        except OpenWrite:
+            detail = "A write in this conversation is running, or has an unknown outcome and must be settled first."
+            raise HTTPException(409, detail) from None
 
     async def _allowed(self, run_id: str, action: Action, access: Access) -> Summary:
         run = await self.reading.find(run_id, access)
@@ -164,7 +175,9 @@ class Runs:
         return run
 
     async def _change(self, run: Summary, access: Access, change: Callable[[Decisions], Awaitable[State]]) -> Json:
-        decisions = Decisions(self.store, self.worker.runner.settings.toolbox, run.number)
+        decisions = Decisions(
+            self.store, self.worker.runner.settings.toolbox, run.number, self.worker.runner.settings.name
+        )
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:

@@ -13,14 +13,14 @@ from toolbound.service._access import Access
 from toolbound.service._names import name_of
 
 # The fields of a step or a call that hold what went into a tool or came out of it.
-_DETAILS = ("input", "asked", "result", "summary")
+_DETAILS = ("input", "asked", "arguments", "cause", "result", "summary")
 
 
 def listed(run: Summary, access: Access) -> Json:
     return {
         "id": run.id,
         "conversation": _conversation(run.conversation, run.identity, access),
-        "status": run.phase.served_status,
+        "status": run.phase.status,
         "reason": run.reason,
         "caller": run.caller,
         "tenant": run.tenant,
@@ -61,7 +61,7 @@ class View:
             shown["error"] = shown["error"] | {"message": "A tool failed."}
         return shown | {
             "conversation": _conversation(state.position.conversation, owner, access),
-            "status": state.phase.served_status,
+            "status": state.phase.status,
             "queued": state.phase.name == "queued",
             "caller": owner.id,
             "tenant": owner.tenant,
@@ -95,7 +95,7 @@ class View:
 
         Its input is shown to whoever must answer or approve it, even if calls are otherwise hidden.
         """
-        calls = self._state.owner_of(call.id).calls
+        calls = self._state.calls_with(call.id)
         until = calls.until.get(call.id)
         is_theirs = call.reason == "external" or "approve" in self._access.actions(self._owner)
         given = {"input": for_approver(self._state, call)} if is_theirs or self._access.sees_calls else {}

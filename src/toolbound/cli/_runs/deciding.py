@@ -58,12 +58,12 @@ def approve(
         state = blocking(store.get(run_id))
         call_id, given = call_id or _only_approval(state), None
         # If the run has no such call, skip this. `approve` then raises an error that lists the waiting calls.
-        if text is not None and (call := state.owner_of(call_id).calls.all.get(call_id)):
+        if text is not None and (call := state.find(call_id)):
             if has_code and not toolbox.tool_for(state, call_id):
                 raise DefinitionError(f"The input cannot be checked, since `{call.name}` is not among these tools.")
             given = edited_input(text, call.input, Masker(state).call(state, call).input)
         run = blocking(Decisions(store, toolbox).approve(run_id, call_id, by=_who(by), input=given))
-    how = "" if run.owner_of(call_id).calls.decisions[call_id].edit is None else " with your input"
+    how = "" if run.calls_with(call_id).decisions[call_id].edit is None else " with your input"
     unchecked = " The input is checked when the run is resumed." if how and not has_code else ""
     _report(run, f"Approved {_named(run, call_id)}{how}.{unchecked}", as_json)
 

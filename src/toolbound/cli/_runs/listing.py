@@ -34,7 +34,7 @@ def list_runs(
     as_json: JsonOption = False,
 ) -> None:
     """List the newest runs."""
-    phases = phases_with(status, served=True)
+    phases = phases_with(status)
     selection = Selection(phases=phases, caller=caller, tenant=tenant, conversation=conversation, unsettled=unsettled)
     runs = blocking(_listing(existing_journal(journal), limit, selection))
     if as_json:

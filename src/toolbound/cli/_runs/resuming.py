@@ -63,5 +63,5 @@ def resume(
         if state.started.has_deps and state.ended.is_resumable and not deps:
             raise DefinitionError("The run was started with deps, which its tools may need. Give --deps MODULE:NAME.")
         made = loop.run(runner.threads.call(load_function(deps), state.settings.caller)) if deps else None
-        run = loop.run(watcher.watch(partial(runner.take_up, run_id, made, None)))
+        run = loop.run(watcher.watch(partial(runner.start_resuming, run_id, made, None, has_made_deps=bool(deps))))
     raise typer.Exit(exit_status(run.status))

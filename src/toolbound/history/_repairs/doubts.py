@@ -1,84 +1,105 @@
-"""Finds the reasons to doubt a later write in a list of messages, and keeps them when the list is trimmed."""
+"""The one place that reads our own prose: in messages that come from outside, where no ledger is at hand.
+
+It finds the reasons to doubt a later write, and words them so that they outlast a trim and a trip through JSON.
+"""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any, Literal, NamedTuple
 
 from toolbound._core import wording
 from toolbound._core.blocks import WEB_RESULTS, as_blocks, connector_tool, text_block
 from toolbound._core.entries import Doubts, ToolFacts
-from toolbound._core.fingerprints import fingerprint_as_sent
+from toolbound._core.fingerprints import ANY_WRITE, fingerprint_as_sent
 from toolbound._core.text import parse_container, text_of
 from toolbound._core.values import Json
-from toolbound.history._repairs.summaries import joined, parted
 
 _NOTED_UNKNOWN = re.compile(re.escape(wording.DROPPED_UNKNOWN).replace(re.escape("{name}"), "([^`]+)"))
 _NOTED_EDIT = re.compile(re.escape(wording.EDITED).replace(r"\{id\}", r"(\S+)").replace(r"\{input\}", "(.*)"))
 _NOTED_LATE = re.compile(re.escape(wording.NOTE) + r" The earlier call of `[^`]+` \((\S+)\)")
-_NOTED_WRITE = re.compile(r"\b[0-9a-f]{32}\b")
+_NOTED_WRITES, _NOTED_ELSEWHERE = (
+    re.compile(re.escape(sentence).replace(re.escape("{references}"), "([0-9a-f, ]+)"))
+    for sentence in (wording.DROPPED_WRITES, wording.ELSEWHERE)
+)
+_NOTED_TOOLS = re.compile(re.escape(wording.WRITTEN_BY).replace(re.escape("{names}"), "((?:`[^`]+`(?:, )?)+)"))
+_SUB_AGENTS_WRITE = re.compile(r"^- `([^`]+)` (.*) (was made|has an unknown outcome|was started)[^{}]*$", re.MULTILINE)
+# A note names at most so many fingerprints. Past that it puts every write in doubt.
+_MOST_REFERENCES = 120
 # The tool name for output whose call is lost. Any tool may have written it.
 _ANY_TOOL = ""
+_UNDECLARED = ToolFacts("write")
+
+
+class _Ran(NamedTuple):
+    name: str
+    input: Any
+    failed: bool
 
 
 @dataclass
 class Seen:
-    """Facts read from the messages alone. `doubts` turns them into doubts, given an agent's tools.
+    """Facts read from the messages alone.
 
     Attributes:
-        unknown: The tools with an unknown outcome.
+        plain: The doubts that show without knowing any tool: those in notes, unknown outcomes, and the web's results.
         read_from: The tools whose results the model has read.
-        writes: The fingerprints that a note gives of writes since the last answer.
-        untold: For each call that ran since the last answer: its tool, its fingerprint, and whether it failed.
+        untold: The calls that ran since the last answer, by their fingerprints.
     """
 
-    unknown: set[str] = field(default_factory=set)
-    untrusted: bool = False
+    plain: Doubts = field(default_factory=Doubts)
     read_from: set[str] = field(default_factory=set)
-    writes: set[str] = field(default_factory=set)
-    untold: set[tuple[str, str, bool]] = field(default_factory=set)
+    untold: dict[str, _Ran] = field(default_factory=dict)
 
-    def doubts(self, tools: Mapping[str, ToolFacts]) -> Doubts:
+    def doubts(self, tools: Mapping[str, ToolFacts], respell: Callable[[str, Json], Iterable[str]]) -> Doubts:
+        """The doubts for an agent with these tools. `respell` gives the other fingerprints of a call of one of them."""
         untrusted = any(facts.untrusted and self.read_from & {name, _ANY_TOOL} for name, facts in tools.items())
-        writes = self.writes | {
-            fingerprint
-            for name, fingerprint, failed in self.untold
-            if name in tools and tools[name].effect != "read" and (not failed or tools[name].can_fail_partway)
-        }
-        return Doubts(tuple(sorted(self.unknown)), self.untrusted or untrusted, tuple(sorted(writes)))
+        noted, writes, writers = {*self.plain.writes, *self.plain.elsewhere}, set[str](), set[str]()
+        for fingerprint, call in self.untold.items():
+            facts = tools.get(call.name, _UNDECLARED)
+            if facts.effect == "read" or (call.failed and not facts.can_fail_partway) or fingerprint in noted:
+                continue
+            can_respell = call.name in tools and isinstance(call.input, dict)
+            writes |= {fingerprint, *(respell(call.name, call.input) if can_respell else ())}
+            writers.add(call.name)
+        return self.plain | Doubts(untrusted=untrusted, writes=tuple(writes), tools=tuple(writers))
 
 
-class Trimmed(list[Json]):
-    """What `trim` returns when it has dropped calls.
+class Carrying(list[Json]):
+    """Messages, with facts for an agent to judge that have no place in them, and so do not survive a copy.
 
-    Only an agent knows which tools write or are untrusted, so this keeps the names and fingerprints for it to judge.
+    `trim` adds the calls that it dropped, since only an agent knows which tools write. `Run.messages` adds what later
+    turns have done. All else that the guard needs is in a note.
     """
 
-    def __init__(self, kept: Iterable[Json] = (), dropped: Seen | None = None) -> None:
-        super().__init__(kept)
-        self.dropped = dropped or Seen()
+    def __init__(self, messages: Iterable[Json] = (), carried: Seen | None = None) -> None:
+        super().__init__(messages)
+        self.carried = carried or Seen()
 
 
-def dropped_from(messages: object) -> Seen:
-    return messages.dropped if isinstance(messages, Trimmed) else Seen()
+def carried_by(messages: object) -> Seen:
+    return messages.carried if isinstance(messages, Carrying) else Seen()
 
 
 def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
-    """What the messages show. `dropped` is what was seen in earlier messages that were trimmed."""
-    seen = Seen(read_from=set(dropped.read_from), untold=set(dropped.untold)) if dropped else Seen()
+    """What the messages show. `dropped` is what their list carries besides."""
+    seen = Seen(read_from=set(dropped.read_from), untold=dict(dropped.untold)) if dropped else Seen()
     answered = {str(block.get("tool_use_id")) for message in messages for block in _blocks(message)}
     calls: dict[str, Json] = {}
     results = _Results()
     for message in messages:
         blocks = list(_blocks(message))
         if reads_as_answer(message) and not results.is_only_noted(blocks):
-            seen.writes, seen.untold, results.ran = set(), set(), {}
+            seen.untold, results.ran = {}, {}
+            if seen.plain.writes or seen.plain.restored:
+                seen.plain = replace(seen.plain, writes=(), restored=False)
         for block in blocks:
             if block["type"] == "tool_use" and isinstance(block.get("name"), str):
                 calls[str(block.get("id"))] = block
                 # A call with no result is what a crash leaves behind. `repair` also treats its outcome as unknown.
                 if str(block.get("id")) not in answered:
-                    seen.unknown.add(block["name"])
+                    seen.plain |= Doubts(unknown=(block["name"],))
             elif block["type"] == "tool_result" and (call := calls.get(str(block.get("tool_use_id")))):
                 results.read(seen, call, block)
             elif block["type"] == "text" and message.get("role") != "assistant":
@@ -86,13 +107,17 @@ def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
                 results.named = late[1] if (late := _NOTED_LATE.match(text)) else None
             elif block["type"] == "mcp_tool_use":
                 seen.read_from.add(connector_tool(block.get("server_name")))
-            else:
-                seen.untrusted |= block["type"] in WEB_RESULTS
-    seen.unknown.update(name for name, _ in results.unknown)
+            elif block["type"] in WEB_RESULTS:
+                seen.plain = replace(seen.plain, untrusted=True)
+    if dropped:
+        seen.plain |= dropped.plain
+    if results.unknown:
+        seen.plain |= Doubts(unknown=tuple(name for name, _ in results.unknown))
     edits = edits_in(messages) if results.ran else {}
-    for call, failed in chain(*results.ran.values()):
+    # A call that was made takes the place of the same call that failed.
+    for call, failed in sorted(chain(*results.ran.values()), key=lambda each: not each[1]):
         given = edits.get(str(call.get("id")), call.get("input"))
-        seen.untold.add((call["name"], fingerprint_as_sent(call["name"], given), failed))
+        seen.untold[fingerprint_as_sent(call["name"], given)] = _Ran(call["name"], given, failed)
     return seen
 
 
@@ -145,7 +170,8 @@ class _Results:
         # A later successful call of the tool must have been approved despite the unknown outcome, so it clears that
         # doubt. A late result does not, because its call may have started earlier.
         elif not is_error and not self.was_late:
-            seen.unknown.discard(name)
+            if name in seen.plain.unknown:
+                seen.plain = replace(seen.plain, unknown=tuple(each for each in seen.plain.unknown if each != name))
             self.unknown = {other for other in self.unknown if other[0] != name}
         if not (is_error and said.startswith(wording.NEVER_STARTED)):
             failed = is_error and not is_unknown and said != wording.WAITS_FOR_RESULT
@@ -167,34 +193,99 @@ def _noted_edit(block: Json) -> re.Match[str] | None:
 
 
 def _read_text(seen: Seen, text: str) -> None:
+    """A note can only add doubts, so a user who forges one gains nothing."""
     if text.startswith(wording.TOOL_OUTPUT):
         seen.read_from.add(_ANY_TOOL)
-        seen.untrusted |= "server call" in text[:40]
-    elif text.startswith(wording.DROPPED):
-        seen.unknown.update(_NOTED_UNKNOWN.findall(text))
-        seen.writes.update(_NOTED_WRITE.findall(text))
-        seen.untrusted |= wording.DROPPED_UNTRUSTED in text
+        seen.plain |= Doubts(untrusted="server call" in text[:40])
+    elif text.startswith((wording.DROPPED, wording.UNSHOWN)):
+        seen.plain |= Doubts(
+            unknown=tuple(_NOTED_UNKNOWN.findall(text)),
+            untrusted=wording.DROPPED_UNTRUSTED in text,
+            writes=_items(_NOTED_WRITES, text),
+            elsewhere=_items(_NOTED_ELSEWHERE, text),
+            tools=_items(_NOTED_TOOLS, text),
+            restored=wording.RESTORED in text,
+        )
 
 
-def note_of_lost(before: Doubts, after: Doubts) -> list[Json]:
-    """A text block that names each doubt which a shorter history no longer shows, if there is any."""
-    lost = [wording.DROPPED_UNKNOWN.format(name=name) for name in before.unknown if name not in after.unknown]
-    lost += [wording.DROPPED_UNTRUSTED] if before.untrusted and not after.untrusted else []
-    if writes := sorted(set(before.writes) - set(after.writes)):
-        lost.append(wording.DROPPED_WRITES.format(references=", ".join(writes)))
-    return [text_block(" ".join([wording.DROPPED, *lost]))] if lost else []
+def _items(sentence: re.Pattern[str], text: str) -> tuple[str, ...]:
+    return tuple(item.strip("`") for listed in sentence.findall(text) for item in listed.split(", "))
 
 
-def noting_lost(kept: list[Json], before: Doubts, tools: Mapping[str, ToolFacts]) -> list[Json]:
-    """`kept`, starting with a note of the doubts that it no longer shows."""
-    if not kept or before == Doubts() or not (note := note_of_lost(before, seen_in(kept).doubts(tools))):
-        return kept
-    head, rest = parted(kept)
-    return joined(head, note, rest)
+def note_of_lost(doubts: Doubts, messages: list[Json], opening: str) -> list[Json]:
+    """A text block that names each of the doubts which the messages do not show to every agent, if there is any."""
+    if doubts == Doubts():
+        return []
+    shown = seen_in(messages).plain
+    lost = [wording.DROPPED_UNKNOWN.format(name=name) for name in doubts.unknown if name not in shown.unknown]
+    lost += [wording.DROPPED_UNTRUSTED] * (doubts.untrusted and not shown.untrusted)
+    lost += [wording.RESTORED] * (doubts.restored and not shown.restored)
+    lost += _references(wording.DROPPED_WRITES, doubts.writes, {*shown.writes, *shown.elsewhere})
+    lost += _references(wording.ELSEWHERE, doubts.elsewhere, {*shown.elsewhere})
+    if (doubts.writes or doubts.elsewhere) and (names := [name for name in doubts.tools if name not in shown.tools]):
+        lost.append(wording.WRITTEN_BY.format(names=", ".join(f"`{name}`" for name in names)))
+    return [text_block(" ".join([opening, *lost]))] if lost else []
 
 
-def carrying(kept: list[Json], before: Seen) -> list[Json]:
-    """`kept`, with the facts from the dropped messages attached, for an agent to judge later."""
+def _references(sentence: str, fingerprints: Iterable[str], shown: set[str]) -> list[str]:
+    lost = [] if ANY_WRITE in shown else sorted(set(fingerprints) - shown)
+    return (
+        [sentence.format(references=", ".join(lost if len(lost) <= _MOST_REFERENCES else [ANY_WRITE]))] if lost else []
+    )
+
+
+def carrying(kept: list[Json], before: Seen, plain: Doubts) -> list[Json]:
+    """`kept`, with the facts from the dropped messages attached, and `plain`, which the whole list carried."""
     after = seen_in(kept)
-    lost = Seen(read_from=before.read_from - after.read_from, untold=before.untold - after.untold)
-    return kept if lost == Seen() else Trimmed(kept, lost)
+    untold = {fingerprint: call for fingerprint, call in before.untold.items() if fingerprint not in after.untold}
+    lost = Seen(plain, before.read_from - after.read_from, untold)
+    return kept if lost == Seen() else Carrying(kept, lost)
+
+
+class PastWrite(NamedTuple):
+    """`call_id` is that of the call in the messages, which for a sub-agent's write is the call of the sub-agent."""
+
+    call_id: str
+    name: str
+    input: Any
+    fate: Literal["made", "unknown", "waiting"]
+
+
+def writes_in(messages: list[Json], tools: Mapping[str, ToolFacts]) -> list[PastWrite]:
+    """The writes that the messages show. A late result takes the place of what was said of its call before."""
+    calls: dict[str, Json] = {}
+    found: dict[str, list[PastWrite]] = {}
+    edits, named = edits_in(messages), None
+    for block in (block for message in messages for block in _blocks(message)):
+        if block["type"] == "text" and (late := _NOTED_LATE.match(text_of([block]))):
+            named = late[1]
+        elif block["type"] == "tool_use":
+            calls[block["id"]] = block | {"input": edits.get(block["id"], block["input"])}
+        elif block["type"] == "tool_result" and (call := calls.get(block["tool_use_id"])):
+            if call["id"].startswith(wording.LATE_ID) and named:
+                found.pop(named, None)
+            found[call["id"]] = list(_writes_of(call, block, tools.get(call["name"], _UNDECLARED)))
+    return list(chain(*found.values()))
+
+
+def _writes_of(call: Json, result: Json, facts: ToolFacts) -> Iterator[PastWrite]:
+    said = text_of(result.get("content"))
+    if facts.delegates:
+        for name, given, fate in _SUB_AGENTS_WRITE.findall(said.partition(wording.SUB_AGENT_WRITES)[2]):
+            yield PastWrite(call["id"], name, parse_container(given) or {}, "made" if fate == "was made" else "unknown")
+    elif said in wording.WAITS:
+        yield PastWrite(call["id"], call["name"], call["input"], "waiting")
+    elif facts.is_write and not result.get("is_error"):
+        yield PastWrite(call["id"], call["name"], call["input"], "made")
+    elif facts.is_write and (
+        said.startswith(wording.UNKNOWN) or (facts.can_fail_partway and not said.startswith(wording.NEVER_STARTED))
+    ):
+        yield PastWrite(call["id"], call["name"], call["input"], "unknown")
+
+
+def listed_in(messages: list[Json]) -> tuple[list[str], int]:
+    """The lines of the list of writes with which a compacted history begins, and how many more it counts."""
+    texts = (text_of([block]) for message in messages[:1] for block in _blocks(message))
+    lines = next((text for text in texts if text.startswith(wording.WRITES)), "").split("\n")
+    more = re.fullmatch(r"- and (\d{1,9}) more", lines[-1])
+    return [line for line in lines if line.startswith(tuple(wording.FATES.values()))], int(more[1]) if more else 0

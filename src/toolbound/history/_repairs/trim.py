@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from toolbound._core.blocks import SERVER_CALLS, is_programmatic, without_thinking
-from toolbound._core.entries import Doubts
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import text_of
 from toolbound._core.values import Json, require_number
-from toolbound._core.wording import NOTE, TOOL_OUTPUT
+from toolbound._core.wording import DROPPED, NOTE, TOOL_OUTPUT
 from toolbound.history._models import restrictions
-from toolbound.history._repairs.doubts import Seen, carrying, dropped_from, note_of_lost, seen_in
+from toolbound.history._repairs.doubts import Carrying, Seen, carried_by, carrying, note_of_lost, seen_in
 from toolbound.history._repairs.orphans import without_orphans
 from toolbound.history._repairs.summaries import blocks_of, joined, parted, without_summarised
 from toolbound.history._rules.pairing import id_of
@@ -61,7 +60,7 @@ def trim(
     If the newest turn alone is too long, its oldest rounds of calls are dropped too. Its prompt and its last round
     always stay, even if they exceed `max_tokens`. So does a summary of earlier turns.
 
-    If the dropped part held a call with an unknown outcome, or untrusted content, a note at the start says so.
+    If the dropped part held a reason to doubt a later write, such as an unknown outcome, a note at the start keeps it.
     Citations of the dropped part are removed, and the others are renumbered.
 
     Args:
@@ -76,11 +75,11 @@ def trim(
     history: list[Json] = plain(list(messages))
     if not all(isinstance(message, dict) for message in history):
         raise DefinitionError("trim takes a list of messages. For a request body, pass its `messages`.")
-    count, dropped = count or _estimate, dropped_from(messages)
+    count, dropped = count or _estimate, carried_by(messages)
     head, tail = parted(still_read := without_summarised(history))
     cuts = [*([_Cut(0, 0, 0)] if still_read != history else []), *_cuts(tail, summarised=bool(head))]
     if not cuts or count(history) <= max_tokens:
-        return carrying(history, seen_in(history, dropped)) if dropped != Seen() else history
+        return Carrying(history, dropped) if dropped != Seen() else history
 
     before = seen_in(history, dropped)
 
@@ -88,13 +87,12 @@ def trim(
         kept = [*tail[cut.prompt : cut.gap], *tail[cut.resume :]]
         if cut.prompt and any(map(_is_result, blocks := blocks_of(kept[0]))):
             kept[0] = kept[0] | {"content": [block for block in blocks if not _is_result(block)]}
-        doubts = before.doubts({})
-        note = note_of_lost(doubts, seen_in([*head, *kept]).doubts({})) if doubts != Doubts() else []
+        note = note_of_lost(before.plain, [*head, *kept], DROPPED)
         kept = without_orphans(history, joined(head, note, kept))
         return kept if restrictions(model).binds is False else without_thinking(kept)
 
     least = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: count(rest(cut)) <= max_tokens)
-    return carrying(rest(cuts[least]), before)
+    return carrying(rest(cuts[least]), before, dropped.plain)
 
 
 class _Cut(NamedTuple):

@@ -8,19 +8,19 @@ from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
-from toolbound._core.conversation import changes_from
+from toolbound._core.commit import Commit, commit_of
 from toolbound._core.entries import Started
 from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import Position, State
 from toolbound._core.values import Content, Identity
-from toolbound._journal import ends, inbox, marks, queued_runs, turns
-from toolbound._journal.database import Database, Execute, off_loop
-from toolbound._journal.leases import Lease, Leases, RunHeld
-from toolbound._journal.reading import RunReader, Stored, Summary
+from toolbound._journal import append, inbox, queue
+from toolbound._journal.append import Commits
+from toolbound._journal.database import Database, Execute, Stale, off_loop
+from toolbound._journal.leases import Arrival, Lease, Leases, RunHeld
+from toolbound._journal.queue import WaitBehind
+from toolbound._journal.reading import RunReader, Stored, Summary, end_of
 from toolbound._journal.records import Record, encode
-from toolbound._journal.turns import WaitBehind
-from toolbound._journal.writing import Amendment, Stale, insert
 
 
 class Submission(Protocol):
@@ -56,7 +56,7 @@ class Submission(Protocol):
     def end_among(self, found: State | None) -> State | None:
         """The run to continue, given what the journal has for it. Raises if it cannot be continued."""
 
-    def opening(self, end: State | None, letters: list[InboxItem]) -> tuple[str, Started]:
+    def opening(self, end: State | None, items: list[InboxItem]) -> tuple[str, Started]:
         """The run's conversation, and its first entry."""
 
 
@@ -75,19 +75,19 @@ class ReadElsewhere(NamedTuple):
 class _Creation:
     """A new run, ready to insert.
 
-    With `takes_turn`, it may start only while its conversation is free. `replaces` is the number of a queued run.
+    With an `arrival`, it may start only in its turn. `replaces` is the queued run whose turn that is.
     """
 
     conversation: str
     record: Record
     started: Started
     body: str
-    end: Amendment | None
-    left_behind: Amendment | None
-    letters: list[int]
+    end: Commits | None
+    left_behind: Commits | None
+    items: list[InboxItem]
     posted_as: str | None
-    takes_turn: bool
-    replaces: int | None = None
+    arrival: Arrival | None
+    replaces: Summary | None
 
 
 def _require_same_message(posted: inbox.Posted, new: Submission) -> None:
@@ -109,7 +109,7 @@ class Creator:
                 if own and own.reader:
                     return ReadElsewhere(own.reader)
             with suppress(Stale):
-                creation = await self._prepare(new, lease.arrived, own)
+                creation = await self._prepare(new, lease.arrival, own)
                 return await self._leases.acquire(self._insert, creation, lease)
         return None
 
@@ -118,32 +118,30 @@ class Creator:
 
         Returns the run's state or the id of the run that handles the request, and whether the request is new.
         """
+        arrival = await self._database.read(queue.arrive, new.queues_in, new.identity) if new.queues_in else None
         while True:
             if earlier := await self._submitted_before(new):
                 return earlier, False
             with suppress(Stale):
-                is_busy = await self._database.read(self._is_busy, new) if new.queues_in else False
-                if is_busy:
+                ahead = (
+                    await self._database.read(queue.count_ahead, self._leases, new.queues_in, arrival) if arrival else 0
+                )
+                if ahead:
                     if new.if_busy == "refuse":
                         raise RunConflict("The conversation is busy with another run.")
                     started = replace(new.opening(None, [])[1], is_queued=True)
                     body = encode(Record(started, 0.0), None)
-                    return await self._database.write(self._enqueue, new, started, body), True
-                creation = await self._prepare(new, None, None)
+                    return await self._database.write(self._enqueue, new, arrival, started, body), True
+                creation = await self._prepare(new, arrival, None)
                 return (await self._database.write(self._insert, creation, None)).state, True
-
-    def _is_busy(self, execute: Execute, new: Submission, queued: int | None = None) -> bool:
-        assert new.queues_in
-        turns.find_own(execute, new.queues_in, new.identity)
-        return turns.is_busy(execute, self._leases, new.queues_in, queued)
 
     async def _submitted_before(self, new: Submission) -> str | None:
         def find(execute: Execute) -> str | None:
             if not (new.named_id and new.queues_in and (own := inbox.find(execute, new.queues_in, new.named_id))):
                 return None
-            turns.find_own(execute, new.queues_in, new.identity)
+            queue.find_own(execute, new.queues_in, new.identity)
             _require_same_message(own, new)
-            return own.reader or next((run.id for run in queued_runs.ahead_of(execute, new.queues_in)), None)
+            return own.reader or next((run.id for run in queue.unfinished(execute, new.queues_in)), None)
 
         # Check the runs before the inbox. A joined message's queued run is deleted when the message is read, so the
         # other order could miss both.
@@ -151,45 +149,47 @@ class Creator:
         joined = await self._database.read(find) if new.named_id and new.queues_in else None
         return joined or (new.named_id if was_made else None)
 
-    def _enqueue(self, execute: Execute, new: Submission, started: Started, body: str) -> str:
-        assert new.queues_in
-        conversation = turns.open_conversation(execute, self._database, new.queues_in, new.identity)
-        if not self._is_busy(execute, new) or inbox.find(execute, new.queues_in, started.run_id):
+    def _enqueue(self, execute: Execute, new: Submission, arrival: Arrival, started: Started, body: str) -> str:
+        name = new.queues_in
+        assert name
+        conversation = queue.open_conversation(execute, self._database, name, new.identity)
+        if not queue.count_ahead(execute, self._leases, name, arrival) or inbox.find(execute, name, started.run_id):
             raise Stale
-        queued_runs.require_room(execute, conversation, new.identity)
-        number = _insert_row(execute, started, conversation, time.time())
-        insert(execute, number, 0, [body])
+        queue.require_room(execute, conversation, new.identity)
+        number = append.insert_run(execute, started, conversation, time.time())
+        append.store(execute, conversation, number, 0, body, Commit(started), self._leases.is_held)
+        arrival = queue.add_run(execute, name, arrival, number)
         if not new.joins_with:
             return started.run_id
-        arrived = inbox.last_arrival(execute, conversation)
-        inbox.post_message(execute, conversation, new.joins_with, started.run_id, new.digest, arrived)
-        return queued_runs.ahead_of(execute, new.queues_in)[0].id
+        inbox.post_message(execute, conversation, new.joins_with, started.run_id, new.digest, arrival)
+        return queue.unfinished(execute, name)[0].id
 
     async def start_queued(self, new: Submission, queued: Stored) -> bool:
         """Start a queued run. Returns False if its turn has not come, or if it is no longer queued."""
-        summary = queued.summary
+        run = queued.summary
 
-        def look(execute: Execute) -> tuple[bool, inbox.Posted | None]:
-            is_free = queued_runs.is_queued(execute, summary.number) and not self._is_busy(execute, new, summary.number)
-            return is_free, inbox.find(execute, summary.conversation, summary.id)
+        def in_its_turn(execute: Execute) -> tuple[Arrival, inbox.Posted | None] | None:
+            arrival = queue.arrival_of(execute, run)
+            if arrival and not queue.count_ahead(execute, self._leases, run.conversation, arrival):
+                return arrival, inbox.find(execute, run.conversation, run.id)
+            return None
 
-        while (found := await self._database.read(look))[0]:
+        while found := await self._database.read(in_its_turn):
             with suppress(Stale):
-                # Leave out the messages that were joined later. The run reads them after its prompt, in the usual way.
-                creation = await self._prepare(new, 1, found[1], queued)
-                await self._database.write(self._insert, creation, None)
+                await self._database.write(self._insert, await self._prepare(new, *found, queued), None)
                 return True
         return False
 
     async def arrive(self, new: Submission, lease: Lease) -> bool:
         """Join the conversation's queue, if there is one to join. False if the request was made before."""
-        if not new.queues_in or lease.has_queued:
+        if not new.queues_in or lease.arrival:
             return not await self._was_made_before(new)
         # Without the lock, tasks that were started in order would race each other on the database's threads.
         async with self._arriving.setdefault((asyncio.get_running_loop(), new.queues_in), asyncio.Lock()):
             if await self._was_made_before(new):
                 return False
-            await self._leases.acquire(turns.join_queue, self._leases, lease, new.queues_in, new.identity, flush=False)
+            joining = self._leases, lease, new.queues_in, new.identity
+            lease.arrival = await self._leases.acquire(queue.join, *joining, flush=False)
         return True
 
     async def _wait_for_turn(
@@ -204,8 +204,9 @@ class Creator:
 
         def look(execute: Execute) -> tuple[int, inbox.Posted | None]:
             # Another caller may have begun the conversation since we joined its queue.
-            turns.find_own(execute, conversation, new.identity)
-            ahead = turns.count_ahead(execute, self._leases, lease, conversation)
+            queue.find_own(execute, conversation, new.identity)
+            assert lease.arrival
+            ahead = queue.count_ahead(execute, self._leases, conversation, lease.arrival)
             return ahead, inbox.find(execute, conversation, name) if new.joins_with or new.named_id else None
 
         while True:
@@ -219,14 +220,14 @@ class Creator:
             await wait_behind(1 if new.joins_with else ahead)
 
     def _post(self, execute: Execute, new: Submission, lease: Lease, name: str) -> None:
-        assert new.queues_in and new.joins_with
-        number = turns.find_own(execute, new.queues_in, new.identity, self._database.lock_row)
+        assert new.queues_in and new.joins_with and lease.arrival
+        number = queue.find_own(execute, new.queues_in, new.identity, self._database.lock_row)
         # The conversation has no row yet if its first run is still being stored.
         if number is None or inbox.find(execute, new.queues_in, name):
             return
         # Do not post the message if the running run was started by this same request.
         if not execute("SELECT 1 FROM runs WHERE id = ?", [name]).fetchone():
-            inbox.post_message(execute, number, new.joins_with, name, new.digest, lease.arrived)
+            inbox.post_message(execute, number, new.joins_with, name, new.digest, lease.arrival)
 
     async def _was_made_before(self, new: Submission) -> bool:
         if not new.named_id or not (found := await self._find(new.named_id)):
@@ -240,50 +241,71 @@ class Creator:
         return None
 
     async def _prepare(
-        self, new: Submission, before: int | None, own: inbox.Posted | None, queued: Stored | None = None
+        self, new: Submission, arrival: Arrival | None, own: inbox.Posted | None, queued: Stored | None = None
     ) -> _Creation:
-        """Build the new run. It reads the letters that arrived `before` a queue number, and `own` is its prompt."""
+        """Build the new run. It reads the inbox's items that came before its `arrival`, and `own` is its prompt."""
         if new.queues_in:
-            found = await ends.read(self._reader, new.queues_in)
+            found = await self._reader.last_in(new.queues_in)
         else:
             found = await self._find(new.after_id) if new.after_id is not None else None
         # A repeat of this request may have created the run while we waited. That run must not become our parent.
         if found and found.summary.id == new.named_id and new.queues_in:
             raise Stale
-        end = ends.closing(found) if new.end_among(found.state if found else None) and found else None
-        letters: list[InboxItem] = []
+        end = append.closing(found) if new.end_among(found.state if found else None) and found else None
+        items: list[InboxItem] = []
         if end and end.run.summary.has_unread:
-            letters = await self._database.read(inbox.unread, end.run.summary.conversation_number, before)
-            letters = [letter for letter in letters if not own or letter.number != own.number]
-        opening = partial(new.opening, end.run.state if end else None, letters)
+            before = arrival.number if arrival else None
+            items = await self._database.read(inbox.unread, end.run.summary.conversation_number, before)
+            items = [item for item in items if not own or item.number != own.number]
+        opening = partial(new.opening, end.run.state if end else None, items)
         # After a compaction, `opening` searches all earlier messages for secrets, which is too slow for the event loop.
         is_slow = end and end.run.state.was_compacted
         conversation, started = await off_loop(None, opening) if is_slow else opening()
         if queued:
-            footing = replace(started.footing, restored=started.footing.restored or queued.state.restored)
-            started = replace(started, request=queued.state.started.request, footing=footing)
-        record, parent = Record(started, 0.0), ends.parent_from(end)[1]
-        read = [letter.number for letter in letters]
-        body, replaces = encode(record, parent.started if parent else None), queued.summary.number if queued else None
-        left_behind = await self._passing_end(conversation) if end and not new.queues_in else None
-        posted_as = own.name if own else new.named_id
-        takes_turn = bool(new.queues_in)
-        return _Creation(conversation, record, started, body, end, left_behind, read, posted_as, takes_turn, replaces)
+            inherited = replace(started.footing, restored=started.footing.restored or queued.state.restored)
+            started = replace(started, request=queued.state.started.request, footing=inherited)
+        record, parent = Record(started, 0.0), append.parent_from(end)[1]
+        body = encode(record, parent.started if parent else None)
+        left_behind = await self._overtaking_end(conversation) if end and not new.queues_in else None
+        posted_as, replaces = own.name if own else new.named_id, queued.summary if queued else None
+        return _Creation(conversation, record, started, body, end, left_behind, items, posted_as, arrival, replaces)
 
-    async def _passing_end(self, conversation: str) -> Amendment | None:
-        """Pass the conversation's last run if it is waiting, because the new branch becomes the end."""
+    async def _overtaking_end(self, conversation: str) -> Commits | None:
+        """Overtake the conversation's last run if it is waiting, because the new branch becomes the end."""
 
         def find(execute: Execute) -> list[Summary]:
-            return [end for end in turns.end_of(execute, conversation) if end.phase.status == "waiting"]
+            return [end for end in end_of(execute, conversation) if end.status in ("waiting", "decided")]
 
-        return next(map(ends.closing, await self._reader.load(find)), None)
+        return next(map(append.closing, await self._reader.load(find)), None)
 
     def _insert(self, execute: Execute, creation: _Creation, lease: Lease | None) -> Created:
-        started, at = creation.started, creation.record.at
+        started, at, queued = creation.started, creation.record.at, creation.replaces
         caller = Identity.of(started.caller)
-        conversation = turns.open_conversation(execute, self._database, creation.conversation, caller)
-        if creation.takes_turn:
-            ends.take_turn(execute, self._leases, creation.conversation, creation.end, lease, creation.replaces)
+        conversation = queue.open_conversation(execute, self._database, creation.conversation, caller)
+        if queued and not queue.arrival_of(execute, queued):
+            raise Stale
+        self._make_way(execute, creation)
+        parent_number, parent = append.parent_from(creation.end)
+        number = queued.number if queued else append.insert_run(execute, started, conversation, at)
+        # This request, or a repeat of it, may also have posted its prompt to the inbox. Mark that as read too.
+        own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
+        prompt = [own.number] if own and own.request == started.request else []
+        append.start_run(execute, number, started, at, _heard(execute, creation, prompt, parent_number))
+        append.put_at_end(execute, conversation, number, parent_number, started.footing)
+        state = State(started, Position(creation.conversation, number, parent, queued.created if queued else at))
+        commit = commit_of(state, started)
+        commit.read = (*(item.number for item in creation.items), *prompt)
+        if not append.store(execute, conversation, number, 0, creation.body, commit, self._leases.is_held):
+            raise Stale
+        if lease:
+            self._leases.take(execute, lease, number)
+        return Created(conversation, state)
+
+    def _make_way(self, execute: Execute, creation: _Creation) -> None:
+        """Take the turn, and close or overtake the runs that the new one leaves behind."""
+        if creation.arrival:
+            end = creation.end.run.summary if creation.end else None
+            queue.take_turn(execute, self._leases, creation.conversation, creation.arrival, end)
         if creation.end:
             creation.end.store(execute, self._database, self._leases)
         if creation.left_behind:
@@ -291,39 +313,11 @@ class Creator:
                 creation.left_behind.store(execute, self._database, self._leases)
             except RunHeld:
                 raise Stale from None
-        parent_number, parent = ends.parent_from(creation.end)
-        if number := creation.replaces:
-            if not queued_runs.is_queued(execute, number):
-                raise Stale
-            execute("DELETE FROM entries WHERE run = ?", [number])
-        else:
-            number = _insert_row(execute, started, conversation, at)
-        execute(
-            f"UPDATE runs SET status = 'running', updated = ?, epoch = 0, {ends.AT_THE_END} WHERE number = ?",
-            [at, parent_number, ends.has_base(started), conversation, number],
-        )
-        # This request, or a repeat of it, may also have posted its prompt to the inbox. Mark that letter as read too.
-        own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
-        prompt = [own.number] if own and own.request == started.request else []
-        if not inbox.claim(execute, creation.letters + prompt, number):
-            raise Stale
-        state = State(started, Position(creation.conversation, number, parent))
-        insert(execute, number, 0, [creation.body])
-        marks.apply(execute, conversation, number, changes_from(state, started), self._leases.is_held)
-        if lease:
-            self._leases.take(execute, lease, number)
-        return Created(conversation, state)
 
 
-def _insert_row(execute: Execute, started: Started, conversation: int, at: float) -> int:
-    """Insert the row of a run that has no position in its conversation yet, and return its number."""
-    execute(
-        "INSERT INTO runs (id, caller, tenant, status, created, updated, conversation, position) "
-        "VALUES (?, ?, ?, 'queued', ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
-        [started.run_id, *Identity.of(started.caller), at, at, conversation],
-    )
-    (number,) = execute("SELECT number FROM runs WHERE id = ?", [started.run_id]).fetchone()
-    # Another request with this id came first. Raising also rolls back the closing of the previous run.
-    if execute("SELECT 1 FROM entries WHERE run = ? AND seq = 0", [number]).fetchone():
-        raise Stale
-    return int(number)
+def _heard(execute: Execute, creation: _Creation, prompt: list[int], parent: int | None) -> int | None:
+    """The last run whose ending the user could know of when they sent the oldest message that the new run reads."""
+    sent = [item.number for item in creation.items if item.message] + prompt
+    if sent:
+        return inbox.heard_with(execute, sent[0])
+    return creation.arrival.heard if creation.arrival else parent
