@@ -60,12 +60,12 @@ def take_hand_out(execute: Execute, database: Database, run: Summary, call_id: s
 # A run's row
 
 
-def insert_run(execute: Execute, started: Started, conversation: int, at: float) -> int:
+def insert_run(execute: Execute, started: Started, conversation: int, at: float, heard: int | None) -> int:
     """Insert the row of a run that has no position in its conversation yet, and return its number."""
     execute(
-        "INSERT INTO runs (id, caller, tenant, agent, version, status, created, updated, conversation, position) "
-        "VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
-        [started.run_id, *Identity.of(started.caller), started.agent, started.version, at, at, conversation],
+        "INSERT INTO runs (id, caller, tenant, agent, version, status, created, updated, conversation, heard, "
+        "position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
+        [started.run_id, *Identity.of(started.caller), started.agent, started.version, at, at, conversation, heard],
     )
     (number,) = execute("SELECT number FROM runs WHERE id = ?", [started.run_id]).fetchone()
     # Another request with this id came first. Raising also rolls back the closing of the previous run.
@@ -163,6 +163,8 @@ class Commits:
         if self.steps:
             if summary.status == "queued" and state.phase.name != "queued":
                 queue.withdraw(execute, summary)
+            elif summary.status != "queued" and state.phase.name == "queued":
+                queue.add_run(execute, summary.conversation, summary.number)
             sum_up(execute, state, state.phase, records[-1].worked)
 
 

@@ -59,24 +59,27 @@ def join(execute: Execute, leases: Leases, lease: Lease, conversation: str, call
         if not leases.is_waiting(execute, ticket, owner):
             execute("DELETE FROM queue WHERE ticket = ?", [ticket])
     leases.enlist(execute, lease)
-    return _insert(execute, conversation, arrival, lease.ticket, lease.owner, None)
+    return arrival._replace(number=_insert(execute, conversation, lease.ticket, lease.owner, None))
 
 
-def add_run(execute: Execute, conversation: str, arrival: Arrival, run: int) -> Arrival:
-    """Put a queued run at the end of the queue."""
-    return _insert(execute, conversation, arrival, str(run), "", run)
+def add_run(execute: Execute, conversation: str, run: int) -> int:
+    """Put a queued run at the end of the queue, and return its number there."""
+    return _insert(execute, conversation, str(run), "", run)
 
 
-def _insert(execute: Execute, conversation: str, arrival: Arrival, ticket: str, owner: str, run: int | None) -> Arrival:
-    query = "INSERT INTO queue (ticket, conversation, owner, run, heard) VALUES (?, ?, ?, ?, ?)"
-    execute(query, [ticket, conversation, owner, run, arrival.heard])
+def _insert(execute: Execute, conversation: str, ticket: str, owner: str, run: int | None) -> int:
+    execute(
+        "INSERT INTO queue (ticket, conversation, owner, run) VALUES (?, ?, ?, ?)", [ticket, conversation, owner, run]
+    )
     query = "SELECT number FROM queue WHERE ticket = ? AND conversation = ?"
-    return arrival._replace(number=execute(query, [ticket, conversation]).fetchone()[0])
+    return int(execute(query, [ticket, conversation]).fetchone()[0])
 
 
 def arrival_of(execute: Execute, run: Summary) -> Arrival | None:
     """The place of a queued run, or None if it is not queued."""
-    query = "SELECT number, heard FROM queue WHERE conversation = ? AND run = ?"
+    query = (
+        "SELECT q.number, r.heard FROM queue q JOIN runs r ON r.number = q.run WHERE q.conversation = ? AND q.run = ?"
+    )
     row = execute(query, [run.conversation, run.number]).fetchone()
     return Arrival(row[0], row[1], is_served=True) if row else None
 

@@ -105,10 +105,9 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE runs RENAME COLUMN cancel TO must_stop",
         "ALTER TABLE runs ADD COLUMN agent TEXT",
         "ALTER TABLE runs ADD COLUMN version TEXT",
-        # In all three tables, the last run whose ending the user could know of when they sent the message.
+        # In both tables, the last run whose ending the user could know of when they sent the message.
         "ALTER TABLE runs ADD COLUMN heard {big}",
         "ALTER TABLE inbox ADD COLUMN heard {big}",
-        "ALTER TABLE queue ADD COLUMN heard {big}",
         # A queued run, for a request that no process waits for.
         "ALTER TABLE queue ADD COLUMN run {big}",
     )

@@ -156,9 +156,9 @@ class Creator:
         if not queue.count_ahead(execute, self._leases, name, arrival) or inbox.find(execute, name, started.run_id):
             raise Stale
         queue.require_room(execute, conversation, new.identity)
-        number = append.insert_run(execute, started, conversation, time.time())
+        number = append.insert_run(execute, started, conversation, time.time(), arrival.heard)
         append.store(execute, conversation, number, 0, body, Commit(started), self._leases.is_held)
-        arrival = queue.add_run(execute, name, arrival, number)
+        arrival = arrival._replace(number=queue.add_run(execute, name, number))
         if not new.joins_with:
             return started.run_id
         inbox.post_message(execute, conversation, new.joins_with, started.run_id, new.digest, arrival)
@@ -286,7 +286,7 @@ class Creator:
             raise Stale
         self._make_way(execute, creation)
         parent_number, parent = append.parent_from(creation.end)
-        number = queued.number if queued else append.insert_run(execute, started, conversation, at)
+        number = queued.number if queued else append.insert_run(execute, started, conversation, at, None)
         # This request, or a repeat of it, may also have posted its prompt to the inbox. Mark that as read too.
         own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
         prompt = [own.number] if own and own.request == started.request else []

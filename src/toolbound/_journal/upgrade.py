@@ -17,7 +17,6 @@ from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
 from toolbound._journal import append, queue, stats
 from toolbound._journal.database import Execute
-from toolbound._journal.leases import Arrival
 from toolbound._journal.reading import IS_UNFINISHED, Summary, end_of, entry_rows, folded, summaries
 from toolbound._journal.records import Record, decode, encode, settings_for
 
@@ -139,9 +138,10 @@ def complete_ledgers(execute: Execute) -> None:
 def _enqueue(execute: Execute, run: Summary) -> None:
     # It has waited for the conversation's last run at least. Of those before, we take it that the user had heard.
     heard = next((end.parent for end in end_of(execute, run.conversation)), None)
-    arrival = queue.add_run(execute, run.conversation, Arrival(0, heard), run.number)
+    execute("UPDATE runs SET heard = ? WHERE number = ?", [heard, run.number])
+    arrived = queue.add_run(execute, run.conversation, run.number)
     query = "UPDATE inbox SET arrived = ?, heard = ? WHERE conversation = ? AND name = ?"
-    execute(query, [arrival.number, heard, run.conversation_number, run.id])
+    execute(query, [arrived, heard, run.conversation_number, run.id])
 
 
 def _complete_unfinished(execute: Execute, run: Summary) -> None:

@@ -146,7 +146,8 @@ class Run(Generic[OutputT]):
     def verify(self) -> Report:
         """Check the run's calls and writes, look for a source for each figure in the answer, and return a `Report`."""
         with self._memory.lock:
-            unknown = self._memory.ledger.unknown_before(self._state.position.number)
+            number, has_begun = self._state.position.number, not self._state.started.is_queued
+            unknown = self._memory.ledger.unknown_before(number) if has_begun else []
         return verify(self._whole, whole_transcript(self._whole), continuable_history(self._state), unknown)
 
     def __repr__(self) -> str:
