@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 from windowed import is_summary_request
 
 from toolbound import Caller, Limits, ToolError, TransientError, tool
-from toolbound._core.tally import Tally
 from toolbound._journal import stats
+from toolbound._journal.stats import Tally
 from toolbound._runtime import Scope, blocking
 from toolbound.cli import app
 from toolbound.testing import HttpError, Reply, call

@@ -147,3 +147,13 @@ def test_a_write_that_waits_its_turn_is_not_made_from_the_messages_too(one, jour
     one.fake.add([call("sign"), ORDER], ORDER, "No.")
     waiting = one.agent([sign, one.shop.order], journal=journal).run("Go.")
     assert outcomes(one.agent().run("Go on.", history=saved(waiting.messages))) == [("denied", REPEAT)]
+
+
+def test_a_renamed_tool_is_asked_about_once_even_where_only_messages_are_kept(one):
+    asked = []
+    agent = one.agent(approver=lambda ctx, call: asked.append(call.reason) or True)
+    messages = one.play(call("pay", amount=1), "Unsure.", tools=[pay]).messages
+    for qty in (1, 2, 3):
+        one.fake.add(call("order", qty=qty), "Ordered.")
+        messages = agent.run("Order.", history=saved(messages)).messages
+    assert (asked, len(one.shop.orders)) == ([UNKNOWN], 3)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from toolbound._core.blocks import WEB_RESULTS, connector_tool
 from toolbound._core.decisions import prints_of_open
 from toolbound._core.entries import (
+    BackedUp,
     CallFinished,
     Decided,
     Doubts,
@@ -83,6 +84,10 @@ def commit_of(top: State, stored: Entry) -> Commit:
             commit.read = entry.letters
         case Joined():
             commit.read = (entry.letter,)
+        case BackedUp():
+            # The original journal may have given these writes to a client since.
+            out = (call.id for call in top.pending if call.id in top.calls_with(call.id).writes)
+            commit.added += (Row("taken", "", number, call_id) for call_id in out)
         case Overtaken():
             commit.added += _waiting(state, entry)
         case Replied():

@@ -72,6 +72,8 @@ class Doubts:
         elsewhere: Those of the writes that no answer here can tell of: they wait, or were made on another branch.
         tools: The tools behind those fingerprints, so that a repeat is known under a tool's new name too.
         restored: The history comes from a backup, and has had no answer since.
+        cleared: The tools that have succeeded since the last unknown outcome, and so are not in doubt for a tool that
+            they may have replaced.
     """
 
     unknown: tuple[str, ...] = ()
@@ -80,6 +82,7 @@ class Doubts:
     elsewhere: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     restored: bool = False
+    cleared: tuple[str, ...] = ()
 
     def __or__(self, other: "Doubts") -> "Doubts":
         return Doubts(
@@ -89,6 +92,7 @@ class Doubts:
             tuple(sorted({*self.elsewhere, *other.elsewhere})),
             tuple(sorted({*self.tools, *other.tools})),
             self.restored or other.restored,
+            tuple(sorted({*self.cleared, *other.cleared})),
         )
 
 

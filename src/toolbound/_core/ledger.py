@@ -239,3 +239,4 @@ def import_(doubts: Doubts, run: int, policy: Policy) -> Iterator[Row]:
     # A history does not say which tools its agent had, so any of ours may be the one that is gone.
     if writers.difference(policy.tools, policy.inner_writes):
         yield from (Row("changed", name) for name in policy.writes)
+        yield from (Row("approved", name, run, IMPORTED) for name in doubts.cleared if name not in doubts.unknown)

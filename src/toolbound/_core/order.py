@@ -87,7 +87,9 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             waits_at_end = status == "waiting" and not run.is_overtaken
             return None if waits_at_end else "it does not wait at the end of its conversation"
         case MovedToEnd():
-            return None if status == "running" and run.is_overtaken else "it is not being resumed after it was passed"
+            return (
+                None if status == "running" and run.is_overtaken else "it is not being resumed after it was overtaken"
+            )
         case Held() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
         case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead():
@@ -110,7 +112,11 @@ def _about_ending(run: Ordered, entry: Ended) -> str | None:
 
 def _why_idle(run: Ordered) -> str | None:
     return (
-        f"it is {run.ended.status}" if run.ended.status != "running" else "it was passed" if run.is_overtaken else None
+        f"it is {run.ended.status}"
+        if run.ended.status != "running"
+        else "it was overtaken"
+        if run.is_overtaken
+        else None
     )
 
 

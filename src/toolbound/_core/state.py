@@ -369,7 +369,7 @@ class State(Tree):
         if calls.open:
             return
         finished = calls.of_last_reply
-        # Late results reach the model as letters.
+        # Late results reach the model through the inbox.
         if not calls.late:
             self._show_results(finished)
         calls.asked, calls.late = {}, {}
@@ -435,9 +435,7 @@ class State(Tree):
                 decision, facts = calls.decisions.get(call.id), run.settings.facts(call)
                 could_start = call.id not in calls.writes or call.id in calls.repeatable
                 if (decision.approved if decision else call.reason) and could_start and facts.is_write:
-                    calls.hold(
-                        Held(call.id, "restored", (), until=calls.until.get(call.id), preview=calls.preview_of(call.id))
-                    )
+                    calls.hold(Held(call.id, "restored", (), until=calls.until.get(call.id)))
 
 
 def fold(entries: list[Entry], position: Position) -> State:

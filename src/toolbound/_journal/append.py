@@ -12,7 +12,6 @@ from toolbound._core.ledger import Row
 from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
-from toolbound._core.tally import tally
 from toolbound._core.values import Identity
 from toolbound._journal import inbox, marks, queue, reading, stats
 from toolbound._journal.database import Database, Execute, Stale
@@ -104,7 +103,7 @@ def sum_up(execute: Execute, state: State, phase: Phase, worked: float) -> None:
         "owner = NULL, epoch = epoch + 1, must_stop = must_stop * ? WHERE number = ?",
         [*phase, time.time(), *counts, int(phase.can_go_on), state.position.number],
     )
-    stats.keep(execute, state.position.number, tally(state, worked))
+    stats.keep(execute, state.position.number, stats.tally(state, worked))
 
 
 def count_unsettled(execute: Execute, run: int, count: int) -> None:

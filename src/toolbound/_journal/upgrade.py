@@ -12,13 +12,13 @@ from toolbound._core.entries import Adjusted, Entry, Started
 from toolbound._core.errors import JournalError
 from toolbound._core.ledger import Row
 from toolbound._core.state import Position, State
-from toolbound._core.tally import NO_SUCH_TOOL, tally
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
 from toolbound._journal import append, queue, stats
 from toolbound._journal.database import Execute
 from toolbound._journal.reading import IS_UNFINISHED, Summary, end_of, entry_rows, folded, summaries
 from toolbound._journal.records import Record, decode, encode, settings_for
+from toolbound._journal.stats import NO_SUCH_TOOL
 
 # A run's number, its id, and the number of the run that it continues.
 _Member = tuple[int, str, int | None]
@@ -104,7 +104,7 @@ def _convert(execute: Execute, run_id: str, position: Position, since: float) ->
         commits.append((since, commit_of(before, entry)))
         if _held_history(entry):
             append.restate(execute, position.number, seq, encode(record, settings_for(entry, state)))
-    stats.keep(execute, position.number, tally(state, records[-1].worked))
+    stats.keep(execute, position.number, stats.tally(state, records[-1].worked))
     return _Converted(state, commits, since)
 
 
@@ -161,4 +161,6 @@ def _complete_unfinished(execute: Execute, run: Summary) -> None:
             case {"kind": "moved", **rest} if not has_moved:
                 has_moved = True
                 execute("UPDATE runs SET heard = ? WHERE number = ?", [rest.get("left"), run.number])
+    # Nothing recorded whether a client was asked to make these writes, so none may be asked now.
+    rows |= {Row("taken", "", row.run, row.call_id) for row in rows if row.kind == "out"}
     append.add_rows(execute, run.conversation_number, rows)

@@ -21,7 +21,7 @@ from toolbound._core.text import copied
 from toolbound._core.values import Call
 from toolbound._runtime.decisions import as_input
 from toolbound._runtime.execution import Execution
-from toolbound._runtime.results import Result, from_late_write, from_tool
+from toolbound._runtime.results import CallResult, from_late_write, from_tool
 from toolbound._tools.executor import execute
 from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted
 
@@ -221,7 +221,7 @@ def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:
     return isinstance(answer, Mapping) and bool(answer) and known.issuperset(answer)
 
 
-async def run_function(execution: Execution, cleared: Cleared) -> Result:
+async def run_function(execution: Execution, cleared: Cleared) -> CallResult:
     """Run a call's function. If it is a write, its start is on record."""
     state, call_id = execution.state, cleared.context.call_id
     returned = await execute(

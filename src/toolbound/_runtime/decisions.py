@@ -69,6 +69,8 @@ class Decisions:
                 raise DefinitionError(
                     f"Call {call.id} still waits.{advice} {printable(str(error), keep=chr(10))}"
                 ) from None
+            except Exception as error:
+                raise DefinitionError(f"Call {call.id} still waits, since a validator of its tool failed.") from error
 
     async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> State:
         def denial(state: State) -> list[Entry]:

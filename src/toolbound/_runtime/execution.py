@@ -18,7 +18,7 @@ from toolbound._runtime.late_writes import LateWrites
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
-from toolbound._runtime.results import Result
+from toolbound._runtime.results import CallResult
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.streams import EventQueue
 from toolbound._threads import Threads
@@ -26,7 +26,7 @@ from toolbound._tools.guard import Cleared
 from toolbound._tools.redaction import scrub
 
 # Runs a call that has passed the gate. It returns None if the call stays open, as when its sub-agent waits.
-RunTool: TypeAlias = Callable[["Execution", Cleared], Awaitable[Result | None]]
+RunTool: TypeAlias = Callable[["Execution", Cleared], Awaitable[CallResult | None]]
 
 
 class Suspended(Exception):

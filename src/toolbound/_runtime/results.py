@@ -18,7 +18,7 @@ from toolbound._tools.redaction import scrub
 from toolbound._tools.results import Rendering, fit, is_slow_to_fit
 
 
-class Result(NamedTuple):
+class CallResult(NamedTuple):
     """`error` is an exception behind the entry that only the log may hold."""
 
     entry: CallFinished
@@ -42,13 +42,13 @@ async def finish_call(state: State, call_id: str, returned: Returned, limit: int
     )
 
 
-async def from_tool(state: State, cleared: Cleared, returned: Returned) -> Result:
+async def from_tool(state: State, cleared: Cleared, returned: Returned) -> CallResult:
     call_id, limit = cleared.context.call_id, cleared.tool.rules.max_result_chars
     try:
-        return Result(await finish_call(state, call_id, returned, limit), returned.error)
+        return CallResult(await finish_call(state, call_id, returned, limit), returned.error)
     except Exception as error:
         unshown = replace(not_shown(cleared, error), attempts=returned.attempts, seconds=returned.seconds)
-        return Result(await finish_call(state, call_id, unshown, limit), error)
+        return CallResult(await finish_call(state, call_id, unshown, limit), error)
 
 
 def from_late_write(state: State, cleared: Cleared, returned: Returned) -> Settled:

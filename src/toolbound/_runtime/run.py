@@ -91,7 +91,7 @@ class Run(Generic[OutputT]):
     def text(self) -> str:
         """The text of the final reply. Unless the run is answered, this raises `NoAnswer` with the reason."""
         if self.status != "answered":
-            raise NoAnswer(f"The run has no answer: {explain(self._state.ended)} {advise(self._state.ended)}")
+            raise NoAnswer(f"The run has no answer: {explain(self._state)} {advise(self._state)}")
         return self.last_text
 
     @cached_property

@@ -29,7 +29,7 @@ from toolbound._runtime.memory import MemoryRates, MemoryRecorder, MemoryStore
 from toolbound._runtime.observers import Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
-from toolbound._runtime.results import Result
+from toolbound._runtime.results import CallResult
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption
@@ -235,7 +235,7 @@ def _clean_up(cleanups: list[Callable[[], object]]) -> None:
             log.log_cleanup_failure(error)
 
 
-async def _run_tool(execution: Execution, cleared: Cleared) -> Result | None:
+async def _run_tool(execution: Execution, cleared: Cleared) -> CallResult | None:
     return await (run_sub_agent if cleared.tool.facts.delegates else run_function)(execution, cleared)
 
 

@@ -21,7 +21,7 @@ from toolbound._runtime.log import Log
 from toolbound._runtime.loop import drive
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.quirks import ModelQuirks
-from toolbound._runtime.results import Result, finish_call
+from toolbound._runtime.results import CallResult, finish_call
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.start import RunOptions, RunRequest, resuming
 from toolbound._tools.executor import Returned
@@ -70,7 +70,7 @@ class SubAgent(Spec):
         )
 
 
-async def run_sub_agent(above: Execution, cleared: Cleared) -> Result | None:
+async def run_sub_agent(above: Execution, cleared: Cleared) -> CallResult | None:
     """Start the sub-agent of a call, or go on with it where it was left. Returns None if it waits or is suspended."""
     tool, state, call_id = cleared.tool, above.state, cleared.context.call_id
     assert isinstance(tool, SubAgent)
@@ -81,7 +81,7 @@ async def run_sub_agent(above: Execution, cleared: Cleared) -> Result | None:
             new = RunRequest(agent, cleared.arguments.sent["prompt"], options, tool.quirks, has_deps=False)
             await above.record(starting(call_id, new.opening(None, [])[1]))
         except InvalidHistory as error:
-            return Result(CallFinished(call_id, "invalid", "invalid_input", str(error)))
+            return CallResult(CallFinished(call_id, "invalid", "invalid_input", str(error)))
         child = state.children[call_id]
     elif child.ended.status != "stopped" and (entry := resuming(agent, state.settings.caller, tool.quirks, child)):
         await above.record(child.wrapped(entry))
@@ -91,7 +91,7 @@ async def run_sub_agent(above: Execution, cleared: Cleared) -> Result | None:
         return None
     words = Returned("ok", None, _last_words(child, agent.output), is_output=True)
     answer = await finish_call(state, call_id, words, tool.rules.max_result_chars)
-    return Result(replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began))
+    return CallResult(replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began))
 
 
 def _execution_below(above: Execution, child: State, agent: Settings, tool: SubAgent) -> Execution:

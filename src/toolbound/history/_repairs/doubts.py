@@ -46,11 +46,18 @@ class Seen:
         plain: The doubts that show without knowing any tool: those in notes, unknown outcomes, and the web's results.
         read_from: The tools whose results the model has read.
         untold: The calls that ran since the last answer, by their fingerprints.
+        cleared: As in `Doubts`.
     """
 
     plain: Doubts = field(default_factory=Doubts)
     read_from: set[str] = field(default_factory=set)
     untold: dict[str, _Ran] = field(default_factory=dict)
+    cleared: set[str] = field(default_factory=set)
+
+    def add(self, doubts: Doubts) -> None:
+        self.plain |= doubts
+        if doubts.unknown:
+            self.cleared.clear()
 
     def doubts(self, tools: Mapping[str, ToolFacts], respell: Callable[[str, Json], Iterable[str]]) -> Doubts:
         """The doubts for an agent with these tools. `respell` gives the other fingerprints of a call of one of them."""
@@ -63,7 +70,8 @@ class Seen:
             can_respell = call.name in tools and isinstance(call.input, dict)
             writes |= {fingerprint, *(respell(call.name, call.input) if can_respell else ())}
             writers.add(call.name)
-        return self.plain | Doubts(untrusted=untrusted, writes=tuple(writes), tools=tuple(writers))
+        cleared = tuple(self.cleared) if self.plain.unknown else ()
+        return self.plain | Doubts(untrusted=untrusted, writes=tuple(writes), tools=tuple(writers), cleared=cleared)
 
 
 class Carrying(list[Json]):
@@ -99,7 +107,7 @@ def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
                 calls[str(block.get("id"))] = block
                 # A call with no result is what a crash leaves behind. `repair` also treats its outcome as unknown.
                 if str(block.get("id")) not in answered:
-                    seen.plain |= Doubts(unknown=(block["name"],))
+                    seen.add(Doubts(unknown=(block["name"],)))
             elif block["type"] == "tool_result" and (call := calls.get(str(block.get("tool_use_id")))):
                 results.read(seen, call, block)
             elif block["type"] == "text" and message.get("role") != "assistant":
@@ -110,7 +118,7 @@ def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
             elif block["type"] in WEB_RESULTS:
                 seen.plain = replace(seen.plain, untrusted=True)
     if dropped:
-        seen.plain |= dropped.plain
+        seen.add(dropped.plain)
     if results.unknown:
         seen.plain |= Doubts(unknown=tuple(name for name, _ in results.unknown))
     edits = edits_in(messages) if results.ran else {}
@@ -167,9 +175,11 @@ class _Results:
         is_unknown = is_error and said.startswith(wording.UNKNOWN)
         if is_unknown:
             self.unknown.add((name, call_id))
+            seen.cleared.clear()
         # A later successful call of the tool must have been approved despite the unknown outcome, so it clears that
         # doubt. A late result does not, because its call may have started earlier.
         elif not is_error and not self.was_late:
+            seen.cleared.add(name)
             if name in seen.plain.unknown:
                 seen.plain = replace(seen.plain, unknown=tuple(each for each in seen.plain.unknown if each != name))
             self.unknown = {other for other in self.unknown if other[0] != name}
@@ -198,7 +208,7 @@ def _read_text(seen: Seen, text: str) -> None:
         seen.read_from.add(_ANY_TOOL)
         seen.plain |= Doubts(untrusted="server call" in text[:40])
     elif text.startswith((wording.DROPPED, wording.UNSHOWN)):
-        seen.plain |= Doubts(
+        noted = Doubts(
             unknown=tuple(_NOTED_UNKNOWN.findall(text)),
             untrusted=wording.DROPPED_UNTRUSTED in text,
             writes=_items(_NOTED_WRITES, text),
@@ -206,6 +216,7 @@ def _read_text(seen: Seen, text: str) -> None:
             tools=_items(_NOTED_TOOLS, text),
             restored=wording.RESTORED in text,
         )
+        seen.add(noted)
 
 
 def _items(sentence: re.Pattern[str], text: str) -> tuple[str, ...]:
