@@ -37,7 +37,7 @@ def main(arguments: list[str]) -> None:
         case _:
             sys.exit("usage: orders.py ask PROMPT | approve RUN CALL | deny RUN CALL")
     for call in run.pending:
-        print(f"{call.name} {call.input} waits. Approve or deny: {run.id} {call.id}")
+        print(f"{call.name} {call.arguments} waits. Approve or deny: {run.id} {call.id}")
     if run.status != "waiting":
         print(run.text)
 
