@@ -13,14 +13,16 @@ from pathlib import Path
 
 import pytest
 from crashing import PROCESSES, once_free, patience_for, start
+from journals import varied_2
 from samples import ANN, FOLDER, HISTORY, as_far_as, make_tools, read_back, read_run, restore
 from support import ROOT, outcomes
-from upgrading import kill_on_request, open_slowly, raw, write_impatiently
+from upgrading import kill_on_request, open_once, open_slowly, raw, write_impatiently
 
 from toolbound import Caller, JournalError, RunConflict
 from toolbound.testing import call
 
 OLD = "format-1-varied"
+TABLES_OF_2 = ("conversations", "runs", "entries", "marks", "tallies", "queue", "inbox")
 
 
 @pytest.fixture
@@ -45,8 +47,14 @@ def assert_same(agent, then, run_ids):
         assert as_far_as(then[run_id]["run"], read_run(agent.get(run_id))) == then[run_id]["run"]
 
 
+def without_old_words(then):
+    """A run that only had to be resumed was explained as one that waits."""
+    del then["decided"]["listed"]["reason"], then["decided"]["timeline"]["ending"]
+    return then
+
+
 def test_every_run_reads_back_the_same(agent, journal, then):
-    now = read_back(agent, journal)
+    then, now = without_old_words(then), read_back(agent, journal)
     # This ending was explained as a request that failed.
     for timeline in (then["set-aside"]["timeline"], now["set-aside"]["timeline"]):
         del timeline["ending"], timeline["steps"][-1]["text"]
@@ -167,24 +175,21 @@ def test_a_damaged_run_harms_no_other(agent, journal, then, seq):
         agent.get("chain-2")
 
 
-def test_a_kill_at_any_statement_loses_nothing(agent, journal, then, tmp_path):
-    kept = ("thinking-1", "thinking-2", "pruned-2", "crashed")
-    raw(journal, f"DELETE FROM {{}}runs WHERE id NOT IN {kept}")
-    raw(journal, "DELETE FROM {}entries WHERE run NOT IN (SELECT n FROM {}runs)")
+def rows_of(journal, tables):
+    return [sorted(raw(journal, f"SELECT * FROM {{}}{table}"), key=repr) for table in tables]
+
+
+def kill_at_each_statement(journal, tables, tmp_path, assert_whole):
+    """Each kill must leave the tables untouched, or wholly migrated. Returns how many left them untouched."""
     file = "://" not in journal and Path(journal).read_bytes()
-
-    def rows():
-        return [sorted(raw(journal, f"SELECT * FROM {{}}{table}")) for table in ("runs", "entries")]
-
-    old, (pipe, far_end), untouched = rows(), PROCESSES.Pipe(), 0
+    old, (pipe, far_end), untouched = rows_of(journal, tables), PROCESSES.Pipe(), 0
     killer = start(kill_on_request, journal, shutil.copy(FOLDER / f"{OLD}.db", str(tmp_path / "scratch.db")), far_end)
     try:
         for number in count():
             pipe.send(number)
             status = pipe.recv()
-            if status != -signal.SIGKILL or rows() != old:
-                assert_same(agent, then, kept)
-                agent.close()
+            if status != -signal.SIGKILL or rows_of(journal, tables) != old:
+                assert_whole()
                 # In PostgreSQL nothing follows the commit.
                 if status != -signal.SIGKILL or not file:
                     break
@@ -193,7 +198,39 @@ def test_a_kill_at_any_statement_loses_nothing(agent, journal, then, tmp_path):
                 untouched += 1
     finally:
         killer.kill()
-    assert (status in (0, -signal.SIGKILL), untouched > 40) == (True, True)
+    assert status in (0, -signal.SIGKILL)
+    return untouched
+
+
+def test_a_kill_at_any_statement_loses_nothing(agent, journal, then, tmp_path):
+    kept = ("thinking-1", "thinking-2", "pruned-2", "crashed")
+    raw(journal, f"DELETE FROM {{}}runs WHERE id NOT IN {kept}")
+    raw(journal, "DELETE FROM {}entries WHERE run NOT IN (SELECT n FROM {}runs)")
+
+    def assert_whole():
+        assert_same(agent, then, kept)
+        agent.close()
+
+    assert kill_at_each_statement(journal, ("runs", "entries"), tmp_path, assert_whole) > 40
+
+
+def test_a_kill_at_any_statement_loses_nothing_of_format_2(request, journal, tmp_path):
+    spared = request.getfixturevalue("postgres").new_journal() if "://" in journal else str(tmp_path / "spared.db")
+    for each in (journal, spared):
+        restore("format-2-varied", each)
+    open_once(spared)
+
+    def migrated(each):
+        # A sequence is not rolled back, so the queue's numbers differ after a kill. Only their order matters.
+        queue = raw(each, "SELECT conversation, run FROM {}queue ORDER BY number")
+        join = "SELECT i.number, body, i.heard, q.run FROM {}inbox i LEFT JOIN {}queue q ON q.number = i.arrived"
+        return rows_of(each, set(TABLES_OF_2) - {"queue", "inbox"}), queue, raw(each, f"{join} ORDER BY 1")
+
+    def assert_whole():
+        open_once(journal)
+        assert migrated(journal) == migrated(spared)
+
+    assert kill_at_each_statement(journal, TABLES_OF_2, tmp_path, assert_whole) > 40
 
 
 def test_a_second_process_waits_for_as_long_as_it_takes(agent, journal, then):
@@ -244,18 +281,20 @@ print(made, last)
 """
 
 
-@pytest.mark.skipif(sqlite3.sqlite_version_info < (3, 35), reason="the old release needs RETURNING")
-def test_a_process_of_the_old_release_can_do_no_damage(one, agent, journal, then, made, tmp_path):
-    archive = shutil.which("git") and subprocess.run(
-        ["git", "archive", "9e0faf0", "src"], cwd=ROOT, capture_output=True
-    )
+def old_process(release, script, tmp_path, *words):
+    archive = shutil.which("git") and subprocess.run(["git", "archive", release, "src"], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("the old release is not in this checkout's history")
     subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
-    one.fake.add([call("order", sku="A"), call("order", sku="B")], "Done.")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "src"), str(ROOT / "tests")])}
-    words = [sys.executable, "-c", OLD_PROCESS, one.fake.url, journal]
-    with subprocess.Popen(words, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as old:
+    command = [sys.executable, "-c", script, *words]
+    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+@pytest.mark.skipif(sqlite3.sqlite_version_info < (3, 35), reason="the old release needs RETURNING")
+def test_a_process_of_the_old_release_can_do_no_damage(one, agent, journal, then, made, tmp_path):
+    one.fake.add([call("order", sku="A"), call("order", sku="B")], "Done.")
+    with old_process("9e0faf0", OLD_PROCESS, tmp_path, one.fake.url, journal) as old:
         assert old.stdout.readline() == "writing\n"
         assert agent.get("live").status == "running"
         if "://" not in journal:
@@ -268,6 +307,79 @@ def test_a_process_of_the_old_release_can_do_no_damage(one, agent, journal, then
     assert_same(agent, then, then)
     run = once_free(lambda: agent.resume("live"), patience_for(journal))
     assert (outcomes(run), made) == ([("unknown", "interrupted"), ("not_run", "earlier_unknown")], [])
+
+
+PROCESS_OF_2 = """
+import sys, anthropic
+from fastapi.testclient import TestClient
+from journals.varied_2 import CALLERS, MODEL, make_tools, submit
+from toolbound import Agent, JournalError
+from toolbound._runtime import blocking
+from toolbound.service import create_app
+
+def in_the_write():
+    print("writing", flush=True)
+    input()
+
+def served(method, path, **options):
+    if api.request(method, path, headers={"Authorization": "Bearer ann"}, **options).status_code >= 500:
+        raise JournalError("It failed.")
+
+url, journal = sys.argv[1:]
+made, client = [], anthropic.Anthropic(base_url=url, api_key="dummy-key")
+agent = Agent(MODEL, make_tools(made, in_the_write), client=client, journal=journal)
+api = TestClient(create_app(agent, authenticate=CALLERS.get), raise_server_exceptions=False)
+store = agent._runner.store
+waiting, out = (agent.get(run_id).pending[0].id for run_id in ("waiting", "handed-out"))
+unknown = agent.get("unknown").calls[-1].id
+for number, attempt in enumerate([
+    lambda: agent.run("Go.", run_id="live"),
+    lambda: agent.run("Go."),
+    lambda: agent.run("Go.", conversation="told"),
+    lambda: agent.run("Go.", conversation="new"),
+    lambda: agent.resume("approved"),
+    lambda: agent.approve("waiting", waiting, by="ops"),
+    lambda: agent.respond("handed-out", out, "shipped", by="depot"),
+    lambda: agent.settle("unknown", unknown, happened=False, by="ops"),
+    lambda: agent.cancel("waiting"),
+    lambda: served("POST", "/v1/runs", json={"prompt": "Go."}),
+    lambda: served("POST", "/v1/runs", json={"prompt": "Go.", "conversation": "queue"}),
+    lambda: served("POST", "/v1/runs", json={"prompt": "Go.", "conversation": "queue", "if_busy": "join"}),
+    lambda: blocking(store.prune(2**40)),
+    lambda: agent.forget(conversation="unknown"),
+    lambda: agent.close() or agent.get("waiting"),
+]):
+    try:
+        attempt()
+        sys.exit(f"Attempt {number} was not refused.")
+    except JournalError as error:
+        last = error
+print(made, last)
+"""
+
+
+def test_a_process_of_format_2_can_do_no_damage(one, journal, made, tmp_path):
+    restore("format-2-varied", journal)
+    agent = one.agent(varied_2.make_tools(made), journal=journal)
+    one.fake.add([call("order", sku="A"), call("order", sku="B")], "Done.")
+
+    def rows():
+        # It still frees the run that it held, and may leave a ticket that counts for nothing once it has gone.
+        runs = raw(journal, "SELECT number, status, reason, epoch, must_stop, position FROM {}runs ORDER BY 1")
+        queued = raw(journal, "SELECT * FROM {}queue WHERE run IS NOT NULL ORDER BY 1")
+        return runs, queued, rows_of(journal, set(TABLES_OF_2) - {"runs", "queue"})
+
+    with old_process("82778d2", PROCESS_OF_2, tmp_path, one.fake.url, journal) as old:
+        assert old.stdout.readline() == "writing\n"
+        assert agent.get("live").status == "running"
+        with pytest.raises(RunConflict, match="still alive"):
+            agent.resume("live")
+        before = rows()
+        said = old.communicate("\n")[0]
+    assert (old.returncode, said.startswith("[('order', 'A', 1)] "), "newer journal format" in said) == (0, True, True)
+    assert rows() == before
+    run = once_free(lambda: agent.resume("live"), patience_for(journal))
+    assert ([outcome for outcome, _ in outcomes(run)], made) == (["unknown", "not_run"], [])
 
 
 def test_the_file_shrinks_and_stands_alone(one, tmp_path):
@@ -283,7 +395,7 @@ def test_the_file_shrinks_and_stands_alone(one, tmp_path):
 
 
 def test_a_journal_of_format_2_opens_whole(one, tmp_path, made):
-    then = restore("format-2", file := str(tmp_path / "runs.db"))
+    then = without_old_words(restore("format-2", file := str(tmp_path / "runs.db")))
     agent = one.agent(make_tools(made), journal=file)
     assert (len(then), as_far_as(then, read_back(agent, file))) == (38, then)
     assert [run.id for run in agent.runs(caller=Caller("ann", tenant="shop-a"))] == ["tenant-2", "tenant-1"]

@@ -39,7 +39,7 @@ class Broadcast:
                 now = database.now(execute)
                 execute("DELETE FROM news WHERE at < ?", [now - KEPT_SECONDS])
                 values = [now, self._name, int(is_subscription), body]
-                execute("INSERT INTO news (at, sender, is_wish, body) VALUES (?, ?, ?, ?)", values)
+                execute("INSERT INTO news (at, sender, is_subscription, body) VALUES (?, ?, ?, ?)", values)
 
         # Encode as ASCII, because a piece of text may end in half a character, which no database accepts.
         database, body = self._database, json.dumps(items, separators=(",", ":"))
@@ -50,13 +50,16 @@ class Broadcast:
 
         def look(execute: Execute) -> tuple[int, bool]:
             (last,) = execute("SELECT coalesce(max(number), 0) FROM news", []).fetchone()
-            query = "SELECT 1 FROM news WHERE is_wish = 1 AND sender != ? AND at > ? LIMIT 1"
+            query = "SELECT 1 FROM news WHERE is_subscription = 1 AND sender != ? AND at > ? LIMIT 1"
             return last, bool(execute(query, [self._name, self._database.now(execute) - KEPT_SECONDS]).fetchone())
 
         return await self._database.read(look)
 
     async def receive(self, after: int, *, only_subscriptions: bool) -> list[Message]:
-        query = "SELECT number, is_wish, body FROM news WHERE number > ? AND sender != ? AND is_wish >= ? ORDER BY 1"
+        query = (
+            "SELECT number, is_subscription, body FROM news "
+            "WHERE number > ? AND sender != ? AND is_subscription >= ? ORDER BY 1"
+        )
         rows = await self._database.read(
             lambda execute: execute(query, [after, self._name, int(only_subscriptions)]).fetchall()
         )

@@ -103,6 +103,8 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         # As above: the old release can neither read a run nor append to one without these two. Never reuse their names.
         "ALTER TABLE runs RENAME COLUMN has_base TO has_checkpoint",
         "ALTER TABLE runs RENAME COLUMN cancel TO must_stop",
+        # Nor can it erase a conversation without this one. Its `prune` would take the record of an unsettled write.
+        "ALTER TABLE news RENAME COLUMN is_wish TO is_subscription",
         "ALTER TABLE runs ADD COLUMN agent TEXT",
         "ALTER TABLE runs ADD COLUMN version TEXT",
         # In both tables, the last run whose ending the user could know of when they sent the message.
