@@ -20,18 +20,26 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self, *settings):
+    def __init__(self, *settings, copy_of=None):
+        """With `copy_of`, it is a base backup of that server, and has not started."""
         self.folder, self.port, self._settings = Path(tempfile.mkdtemp()), free_port(), settings
         # PostgreSQL refuses to run as root.
         self._user = "postgres" if os.geteuid() == 0 else None
         if self._user:
             shutil.chown(self.folder, self._user)
-        self._run("initdb", "--auth=trust", "--username=toolbound", "--encoding=UTF8", "--no-sync")
-        self.start()
+        if copy_of:
+            self._run("pg_basebackup", "--dbname", copy_of.url, "--checkpoint=fast", "--no-sync")
+        else:
+            self._run("initdb", "--auth=trust", "--username=toolbound", "--encoding=UTF8", "--no-sync")
+            self.start()
 
     def _run(self, program, *words):
         command = [Path(os.environ["POSTGRES_BIN"], program), "--pgdata", self.folder / "data", *words]
         subprocess.run(command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
+
+    @property
+    def url(self):
+        return f"postgresql://toolbound@127.0.0.1:{self.port}/postgres"
 
     @property
     def pid(self):
@@ -41,19 +49,28 @@ class Postgres:
         options = f"-h 127.0.0.1 -p {self.port} -k {self.folder} -N 300" + "".join(f" -c {s}" for s in self._settings)
         self._run("pg_ctl", "start", "--log", self.folder / "log", "--options", options)
 
-    def stop(self):
-        """As a crash would."""
-        self._run("pg_ctl", "stop", "--mode=immediate")
+    def stop(self, mode="immediate"):
+        """By default, as a crash would."""
+        self._run("pg_ctl", "stop", f"--mode={mode}")
+
+    def start_as(self, kind, *settings):
+        """Starts a base backup. `kind` is "recovery" or "standby"."""
+        (self.folder / "data" / f"{kind}.signal").touch()
+        self._settings += settings
+        self.start()
+
+    def promote(self):
+        self._run("pg_ctl", "promote")
 
     def new_journal(self):
-        url, schema = f"postgresql://toolbound@127.0.0.1:{self.port}/postgres", f"s{uuid.uuid4().hex}"
+        url, schema = self.url, f"s{uuid.uuid4().hex}"
         with psycopg.connect(url) as connection:
             connection.execute(f"CREATE SCHEMA {schema}")
         return f"{url}?options=-csearch_path%3D{schema}"
 
     def drop_idle_connections(self):
         """Agents that tests leave open would otherwise use up the server's connections."""
-        with psycopg.connect(f"postgresql://toolbound@127.0.0.1:{self.port}/postgres") as connection:
+        with psycopg.connect(self.url) as connection:
             connection.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE state = 'idle'")
 
     def new_database(self, encoding="UTF8", **defaults):
@@ -68,8 +85,15 @@ class Postgres:
         return self
 
     def __exit__(self, *exception):
-        self.stop()
+        if (self.folder / "data" / "postmaster.pid").exists():
+            self.stop()
         shutil.rmtree(self.folder)
+
+
+def client(program, *words, stdin=None):
+    """Runs one of PostgreSQL's client programs, and returns what it wrote."""
+    command = [Path(os.environ["POSTGRES_BIN"], program), *words]
+    return subprocess.run(command, input=stdin, stdout=subprocess.PIPE, check=True).stdout
 
 
 class _InFront:

@@ -8,6 +8,7 @@ from serving import until
 from support import sql, store_of
 
 from toolbound import Agent, DefinitionError, JournalError
+from toolbound._journal.schema import FORMAT
 from toolbound._runtime import Selection, blocking, open_store
 
 
@@ -38,8 +39,8 @@ def test_a_refusal_comes_with_its_cause(one, postgres):
 def test_a_newer_format_is_refused(one, journal):
     one.play("Done.", journal=journal)
     with psycopg.connect(journal) as connection:
-        connection.execute("UPDATE toolbound_format SET version = 3")
-    with pytest.raises(JournalError, match="newer journal format 3"):
+        connection.execute("UPDATE toolbound_format SET version = version + 1")
+    with pytest.raises(JournalError, match=f"newer journal format {FORMAT + 1}"):
         one.agent(journal=journal).get("r")
 
 

@@ -29,10 +29,11 @@ def crowd(url):
     """Four agents open a new journal at once, and make 24 runs in 6 conversations."""
 
     def model(request):
-        return call("order") if request["messages"][-1]["content"] == "Go." else "Done."
+        prompt = request["messages"][-1]["content"]
+        return call("order", sku=prompt) if isinstance(prompt, str) else "Done."
 
     async def go(agents):
-        return await asyncio.gather(*(agents[n % 4].run("Go.", conversation=f"c{n % 6}") for n in range(24)))
+        return await asyncio.gather(*(agents[n % 4].run(f"Go {n}.", conversation=f"c{n % 6}") for n in range(24)))
 
     with Harness("async-json") as harness, FakeClaude(then=model) as fake:
         agents = [harness.agent(client=harness.client(fake.url), journal=url) for _ in range(4)]
@@ -77,7 +78,7 @@ def test_set_up_sees_what_another_made_just_before_it_got_the_lock(postgres, mon
         return execute(connection, query, values)
 
     monkeypatch.setattr(module, "_execute", overtaken)
-    assert (blocking(late.count_due()), early.database._is_set_up) == (0, True)
+    assert (blocking(late.count_due(None)), early.database._is_set_up) == (0, True)
 
 
 def test_a_crash_loses_no_commit_where_commits_are_not_flushed_by_default(one):

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
+from samples import restore
 from servers import PgBouncer, Relay
 from serving import until
 from support import outcomes, sql, store_of
@@ -119,8 +120,24 @@ def test_a_long_migration_is_not_cut_off_nor_are_those_who_wait_behind_it(postgr
     url = postgres.new_database(statement_timeout="2s")
     # More of them wait than the pooler has connections.
     with PgBouncer(postgres) as pooler, ThreadPoolExecutor(5) as threads:
-        counts = threads.map(lambda _: blocking(open_store(pooler.to(url)).count_due()), range(5))
+        counts = threads.map(lambda _: blocking(open_store(pooler.to(url)).count_due(None)), range(5))
         assert (list(counts), len(migrations)) == ([0] * 5, 1)
+
+
+@pytest.mark.parametrize(("first", "then"), [("queue", "runs"), ("inbox", "runs"), ("runs", "queue"), ("runs", "news")])
+def test_a_migration_does_not_deadlock_with_a_process_of_format_2(journal, monkeypatch, first, then):
+    restore("format-2-varied", journal)
+    shut_out, attempts = module._shut_out_old_release, []
+    monkeypatch.setattr(module, "_shut_out_old_release", lambda *args: (attempts.append(1), shut_out(*args)))
+    with ThreadPoolExecutor(1) as threads, psycopg.connect(journal) as old:
+        # In a deadlock, this process would be the first to notice, and so the one to fail.
+        old.execute("SET deadlock_timeout = '50ms'")
+        old.execute(f"SELECT 1 FROM toolbound_{first}")
+        opened = threads.submit(blocking, open_store(journal).check())
+        until(lambda: len(attempts) > 1 or old.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
+        old.execute(f"SELECT 1 FROM toolbound_{then}")
+        old.commit()
+        opened.result()
 
 
 def test_a_migration_lets_an_old_process_finish_its_transaction(journal, monkeypatch):
@@ -131,7 +148,7 @@ def test_a_migration_lets_an_old_process_finish_its_transaction(journal, monkeyp
             pass
     with ThreadPoolExecutor(1) as threads, psycopg.connect(journal) as old:
         old.execute("SELECT n FROM toolbound_runs FOR UPDATE")
-        count = threads.submit(blocking, open_store(journal).count_due())
+        count = threads.submit(blocking, open_store(journal).count_due(None))
         until(lambda: old.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall())
         old.execute("INSERT INTO toolbound_owners VALUES ('old', now())")
         old.execute("INSERT INTO toolbound_entries VALUES (1, 0, '{}')")

@@ -45,18 +45,21 @@ def back_up(database: Database, path: Path) -> int:
     return count
 
 
-def mark_unfinished(execute: Execute, copy: Database) -> int:
+def mark_unfinished(execute: Execute, copy: Database, *, skip_damaged: bool = False) -> int:
     """Mark each unfinished run of a journal that is a copy of another, and count them."""
     # The original's processes have nothing to do with the copy.
     execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL", [])
     execute("DELETE FROM queue WHERE run IS NULL", [])
     execute("DELETE FROM news", [])
-    reader, leases = RunReader(copy), Leases(copy)
+    # Read no more than a worker would, so that a run that is too damaged to mark is also too damaged to go on.
+    reader, leases = RunReader(copy, from_checkpoint=True), Leases(copy)
     unfinished = summaries(execute, IS_UNFINISHED, [])
     for summary in unfinished:
         try:
             run = reader.read_within(execute, summary)
         except JournalError as error:
+            if skip_damaged:
+                continue
             advice = (
                 f"Run {summary.id} is unfinished, and cannot be marked. Its conversation is {summary.conversation}."
             )

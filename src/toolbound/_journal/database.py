@@ -72,6 +72,7 @@ class Database(ABC):
         round_down: A template for the SQL that rounds a positive number down.
         join_texts: The aggregate that joins texts with a separator.
         lock: Guards the connections, and the change between holding leases and holding none.
+        generation: Changes when the database was restored under this process. What was read before may then be wrong.
     """
 
     threads: ClassVar[int]
@@ -79,6 +80,7 @@ class Database(ABC):
     round_down: ClassVar[str] = "CAST({} AS INTEGER)"
     join_texts: ClassVar[str] = "group_concat"
     lock_free_rows: ClassVar[str] = ""
+    generation = ""
 
     def __init__(self) -> None:
         self._reset()

@@ -10,7 +10,7 @@ import re
 import time
 import uuid
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, partial
 from pathlib import Path
@@ -20,8 +20,10 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from toolbound._core.errors import DefinitionError, JournalError
-from toolbound._journal.database import Database, Execute, Rows, Unreachable
+from toolbound._journal.database import Database, Execute, Rows, Stale, Unreachable
+from toolbound._journal.leases import RunHeld
 from toolbound._journal.postgres_pool import BoundedConnection, Connections
+from toolbound._journal.postgres_restore import ADD_STAMP, INCOMPLETE, Found, Stamp, mark_restored, may_mark
 from toolbound._journal.schema import FORMAT, migrate
 
 _NOT_PLAIN = re.compile("[^\x02-\x7f]")
@@ -54,6 +56,7 @@ def _stored(character: str, codec: str) -> str:
 STATEMENT_SECONDS = 30.0
 _MIGRATION_PAUSE_SECONDS = 60.0
 _POLL_SECONDS = 0.05
+_FIRST_STAMPED = 3
 _SETTING_UP = int.from_bytes(b"tlbd")
 _DIALECT = {
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
@@ -61,6 +64,7 @@ _DIALECT = {
     "real": "DOUBLE PRECISION",
     "only_key": "",
 }
+_TABLES = ("conversations", "runs", "entries", "marks", "queue", "owners", "rates", "inbox", "tallies", "news")
 _OWN_TABLES = (
     "CREATE TABLE owners (name TEXT PRIMARY KEY, until TIMESTAMPTZ NOT NULL)",
     "CREATE TABLE toolbound_format AS SELECT 0 AS version",
@@ -82,13 +86,7 @@ _FLUSH = "set_config('synchronous_commit', replace(current_setting('synchronous_
 @cache
 def _in_dialect(query: str) -> bytes:
     """Translate a query for psycopg, and prefix our tables' names, since the application may share the database."""
-    return (
-        re.sub(
-            r"\b(?=(conversations|runs|entries|marks|queue|owners|rates|inbox|tallies|news)(\b|_))", "toolbound_", query
-        )
-        .replace("?", "%s")
-        .encode()
-    )
+    return re.sub(rf"\b(?=({'|'.join(_TABLES)})(\b|_))", "toolbound_", query).replace("?", "%s").encode()
 
 
 def _execute(connection: BoundedConnection, query: str, values: Sequence[Any]) -> Rows:
@@ -102,6 +100,20 @@ def _settings(**timeouts: float) -> str:
     """SQL that sets timeouts for one transaction. They are given in seconds, and 0 means no timeout."""
     calls = [f"set_config('{name}_timeout', '{int(seconds * 1000)}', true)" for name, seconds in timeouts.items()]
     return ", ".join([_FLUSH, *calls])
+
+
+def _require_known(version: int) -> None:
+    if version > FORMAT:
+        raise JournalError(f"The database has the newer journal format {version}. Upgrade toolbound to use it.")
+
+
+def _shut_out_old_release(execute: Execute, version: int) -> None:
+    """Lock the tables that a migration alters, once the old release's transactions on them have ended."""
+    execute("LOCK TABLE runs IN ACCESS EXCLUSIVE MODE", [])
+    if version > 1:
+        # Its transactions use these both before and after `runs`, so waiting for them could deadlock in either order.
+        # Failing lets go of `runs`, and we try again.
+        execute("LOCK TABLE inbox, queue, news IN ACCESS EXCLUSIVE MODE NOWAIT", [])
 
 
 class Postgres(Database):
@@ -127,8 +139,8 @@ class Postgres(Database):
         # After a fork, keep the inherited connections open. Closing them would end the parent's sessions.
         self._inherited.append(getattr(self, "_connections", None))
         self._new_connections()
-        self._name = uuid.uuid4().hex
-        self._renewed = -self._term
+        self._process = uuid.uuid4().hex
+        self._renewed = "", 0.0
 
     def _new_connections(self) -> None:
         # One connection for each thread, one for the pulse, and one for a sync caller.
@@ -144,53 +156,93 @@ class Postgres(Database):
         try:
             if not self._is_set_up:
                 self._set_up()
-            with self._connections.transaction(begin, settings, STATEMENT_SECONDS) as connection:
-                yield partial(_execute, connection)
+            for _ in range(2):
+                query = self._stamp.query
+                with self._connections.transaction(begin, settings, STATEMENT_SECONDS, query) as (connection, rows):
+                    execute = partial(_execute, connection)
+                    if self._may_go_on(execute, [Found(*row) for row in rows], write):
+                        yield execute
+                        return
+                self._alone(self._mark_restored)
+            raise Unreachable(INCOMPLETE)
         except psycopg.Error as error:
             lost = isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout)
             kind = Unreachable if lost else JournalError
             raise kind(f"The PostgreSQL journal cannot be used: {' '.join(str(error).split())}") from None
 
+    def _may_go_on(self, execute: Execute, found: list[Found], write: bool) -> bool:
+        """False if the journal was restored, and its unfinished runs must be marked first."""
+        for each in found:
+            _require_known(each.version)
+        self.generation = max((each.generation for each in found), default="")
+        if found and all(each.is_original for each in found):
+            return True
+        # A read marks too, so that an approver sees the doubt before deciding.
+        if may_mark(execute):
+            return False
+        if write:
+            raise JournalError(
+                "The PostgreSQL journal was restored, and its unfinished runs are not marked yet. "
+                "Open it once with a role that may update its tables, toolbound_format among them."
+            )
+        return True
+
+    def _mark_restored(self, execute: Execute) -> None:
+        mark_restored(execute, self, self._stamp, [f"toolbound_{table}" for table in _TABLES])
+
     def _set_up(self) -> None:
+        with self.lock:
+            if not self._is_set_up:
+                self._alone(self._bring_up_to_date)
+                self._is_set_up = True
+
+    def _alone(self, function: Callable[[Execute], None]) -> None:
+        """Call a function in a transaction that has no time limit, while no other process is in such a transaction."""
         # At a stricter isolation level, we would miss what the lock's last holder committed just before we took the
         # lock.
         begin = "BEGIN ISOLATION LEVEL READ COMMITTED"
         settings = _settings(idle_in_transaction_session=_MIGRATION_PAUSE_SECONDS, lock=0, statement=0)
-        with self.lock:
-            while not self._is_set_up:
-                with self._connections.transaction(begin, settings, math.inf) as connection:
-                    execute = partial(_execute, connection)
-                    # Poll for the lock. Waiting for it would tie up one of a pooler's few connections for a whole
-                    # migration.
-                    if has_lock := execute("SELECT pg_try_advisory_xact_lock(?)", [_SETTING_UP]).fetchone()[0]:
-                        self._bring_up_to_date(execute)
-                self._is_set_up = has_lock
-                if not has_lock:
-                    time.sleep(_POLL_SECONDS)
+        # These mean that a transaction which began before ours got in the way.
+        in_the_way = psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected, Stale, RunHeld
+        while True:
+            with suppress(*in_the_way), self._connections.transaction(begin, settings, math.inf) as (connection, _):
+                execute = partial(_execute, connection)
+                # Poll for the lock. Waiting for it would tie up one of a pooler's few connections for a whole
+                # migration.
+                if execute("SELECT pg_try_advisory_xact_lock(?)", [_SETTING_UP]).fetchone()[0]:
+                    return function(execute)
+            time.sleep(_POLL_SECONDS)
 
     def _bring_up_to_date(self, execute: Execute) -> None:
+        self._stamp = Stamp(execute)
         visible = "SELECT 1 FROM pg_tables WHERE tablename = 'toolbound_format' AND schemaname = current_schema()"
         if execute(visible, []).fetchall():
-            (version,) = execute("SELECT version FROM toolbound_format", []).fetchone()
-            if version > FORMAT:
-                raise JournalError(f"The database has the newer journal format {version}. Upgrade toolbound to use it.")
+            if not (row := execute("SELECT version FROM toolbound_format", []).fetchone()):
+                raise Unreachable(INCOMPLETE)
+            _require_known(version := row[0])
         elif self._create:
             version = 0
             for statement in _OWN_TABLES:
                 execute(statement, [])
         else:
             raise JournalError("There is no journal in that database.")
-        if version == FORMAT:
-            return
+        if version < FORMAT:
+            self._migrate(execute, version)
+
+    def _migrate(self, execute: Execute, version: int) -> None:
+        if version < _FIRST_STAMPED:
+            execute(ADD_STAMP, [])
+        # A new stamp must not hide that the journal was restored before this migration.
+        is_original = version < _FIRST_STAMPED or self._stamp.is_original(execute)
         if version:
-            # A process of the old release always uses this table before it locks a row of another. Locking this table
-            # first therefore cannot deadlock with that process.
-            execute("LOCK TABLE runs IN ACCESS EXCLUSIVE MODE", [])
+            _shut_out_old_release(execute, version)
         migrate(execute, _DIALECT, version)
         if version:
             # Without statistics on the new columns, the planner would scan whole tables to find one conversation.
             execute("ANALYZE conversations, runs, entries, marks, tallies", [])
         execute("UPDATE toolbound_format SET version = ?", [FORMAT])
+        if is_original:
+            self._stamp.renew(execute)
 
     def copy_to(self, path: Path) -> Database:
         raise DefinitionError("Only a SQLite journal can be backed up this way. For PostgreSQL, use pg_dump.")
@@ -208,22 +260,28 @@ class Postgres(Database):
         # for each other.
         execute("SELECT pg_advisory_xact_lock(?)", [_SETTING_UP << 32 | zlib.crc32(name.encode())])
 
-    def owner(self, execute: Execute) -> str:
-        if self._is_due():
-            execute(_RENEW, [self._name, self._term])
-        return self._name
+    @property
+    def _name(self) -> str:
+        """It changes with a restore, which hands out run numbers and epochs again. So no older lease passes for new."""
+        return f"{self._process}-{self.generation}"
 
-    def _is_due(self) -> bool:
-        return time.monotonic() - self._renewed > self._term / 5
+    def owner(self, execute: Execute) -> str:
+        if self._is_due(name := self._name):
+            execute(_RENEW, [name, self._term])
+        return name
+
+    def _is_due(self, name: str) -> bool:
+        renewed_name, renewed_at = self._renewed
+        return name != renewed_name or time.monotonic() - renewed_at > self._term / 5
 
     def is_alive(self, execute: Execute, owner: str) -> bool:
         query = "SELECT 1 FROM owners WHERE name = ? AND until > clock_timestamp()"
         return owner != self._name and bool(execute(query, [owner]).fetchone())
 
     def on_pulse(self) -> None:
-        if self._is_due():
+        if self._is_due(self._name):
             began = time.monotonic()
             with self.transaction(write=True) as execute:
-                execute(_RENEW, [self._name, self._term])
+                execute(_RENEW, [name := self._name, self._term])
                 execute(_SWEEP, [])
-            self._renewed = began
+            self._renewed = name, began

@@ -97,16 +97,19 @@ class Connections:
         weakref.finalize(self, _close_all, self._idle, os.getpid())
 
     @contextmanager
-    def transaction(self, begin: str, settings: str, patience: float) -> Iterator[BoundedConnection]:
+    def transaction(
+        self, begin: str, settings: str, patience: float, query: str = "SELECT"
+    ) -> Iterator[tuple[BoundedConnection, list[Any]]]:
         """A transaction that commits on success. `settings` is a list of `set_config` calls.
 
-        A statement may take up to `patience` seconds, as long as the server is seen to be working on it.
+        It comes with the rows of `query`, which costs no round trip of its own. A later statement may take up to
+        `patience` seconds, as long as the server is seen to be working on it.
         """
         with self._slot():
-            connection, backend = self._begin(f"{begin}; SELECT pg_backend_pid(), {settings}".encode())
+            connection, backend, rows = self._begin(f"{begin}; SELECT pg_backend_pid(), {settings}; {query}".encode())
             connection.keeps_waiting = lambda quiet: quiet < patience and self._is_busy(backend)
             try:
-                yield connection
+                yield connection, rows
                 connection.commit()
             finally:
                 connection.keeps_waiting = None
@@ -135,7 +138,7 @@ class Connections:
         finally:
             self._slots.release()
 
-    def _begin(self, statements: bytes) -> tuple[BoundedConnection, int]:
+    def _begin(self, statements: bytes) -> tuple[BoundedConnection, int, list[Any]]:
         try:
             return _begin_on(self._idle.pop(), statements)
         except (IndexError, OperationalError):
@@ -189,11 +192,13 @@ class Connections:
         return False
 
 
-def _begin_on(connection: BoundedConnection, statements: bytes) -> tuple[BoundedConnection, int]:
+def _begin_on(connection: BoundedConnection, statements: bytes) -> tuple[BoundedConnection, int, list[Any]]:
     try:
         cursor = connection.execute(statements)
         cursor.nextset()
-        return connection, cursor.fetchall()[0][0]
+        backend = cursor.fetchall()[0][0]
+        cursor.nextset()
+        return connection, backend, cursor.fetchall()
     except BaseException:
         connection.close()
         raise

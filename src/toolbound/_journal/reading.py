@@ -220,6 +220,7 @@ class RunReader:
         self._database, self._from_checkpoint = database, from_checkpoint
         # The run's creation time is cached too, because a recreated database reuses run numbers.
         self._remembered: dict[int, tuple[float, State, int]] = {}
+        self._generation = database.generation
 
     async def read(self, run_id: str) -> Stored:
         (run,) = await self.load(lambda execute: [summary(execute, run_id)])
@@ -259,6 +260,8 @@ class RunReader:
         return run.parent is not None and not (self._from_checkpoint and run.has_checkpoint)
 
     def _fetch_line(self, execute: Execute, last: Summary, fetched: _Fetched) -> None:
+        if self._generation != self._database.generation:
+            self._remembered, self._generation = {}, self._database.generation
         created, known, size = self._remembered.get(last.conversation_number, (0.0, None, 0))
         stop = [known.position.number if known else 0, created]
         line = (

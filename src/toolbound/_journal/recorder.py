@@ -176,11 +176,12 @@ class JournalRecorder:
         return self.has_unread and any(item.message for item in self._unread(execute))
 
     def _check_lease(self, execute: Execute) -> None:
-        query = f"SELECT epoch, must_stop, {HAS_UNREAD} FROM runs WHERE number = ?{self.database.lock_row}"
+        query = f"SELECT epoch, must_stop, {HAS_UNREAD}, owner FROM runs WHERE number = ?{self.database.lock_row}"
         if not (row := execute(query, [self.lease.run]).fetchone()):
             raise RunNotFound(f"Run {self.state.id} was erased from the journal while it was running.")
-        if row[0] != self.lease.epoch:
-            raise RunConflict(f"Run {self.state.id} was taken over by another process.")
+        # The epoch alone would not do, because a restore turns it back, and it can then reach ours again.
+        if (row[0], row[3]) != (self.lease.epoch, self.lease.owner):
+            raise RunConflict(f"Run {self.state.id} was taken over by another process, or its journal was restored.")
         self.lease.cancelled, self.has_unread = bool(row[1]), bool(row[2])
 
     async def _read(self, function: Callable[[Execute], T]) -> T:
