@@ -52,13 +52,18 @@ function Chat({ stored }) {
     let isCurrent = true;
     // Only news replaces the messages, or it would undo an approval that has not been sent yet.
     const standing = (messages) => JSON.stringify(messages.map((message) => message.metadata));
-    const take = (fresh) => isCurrent && chat.setMessages((old) => (standing(old) === standing(fresh) ? old : fresh));
+    function take(fresh) {
+      if (!isCurrent || standing(chat.messages) === standing(fresh)) return;
+      chat.setMessages(fresh);
+      // Only a stream gives the browser a write to make.
+      if (fresh.at(-1)?.metadata.pending.some(({ reason }) => reason === "external")) chat.resumeStream();
+    }
     const timer = setInterval(() => load().then(take, console.warn), 3000);
     return () => {
       isCurrent = false;
       clearInterval(timer);
     };
-  }, [chat.status, isUnfinished]);
+  }, [chat.status, chat.messages, isUnfinished]);
 
   async function decide(message, part, approved) {
     await chat.addToolApprovalResponse({ id: part.approval.id, approved });
@@ -117,9 +122,12 @@ function Part({ part, progress, isBusy, decide }) {
     "output-error": part.errorText,
     "output-denied": "Denied.",
   };
+  // Defaults and validators may change the input, and the user must see what will really run.
+  const asked = (part.state === "approval-requested" && part.approval.descriptor) || {};
   return (
     <div className="call">
-      <code><bdo dir="ltr">{getToolName(part)} {spelledOut(part.input)}</bdo></code>
+      <code><bdo dir="ltr">{getToolName(part)} {spelledOut(asked.arguments ?? part.input)}</bdo></code>
+      {asked.cause && <small>Asking again: {asked.cause}</small>}
       <small>{news[part.state]}</small>
       {part.state === "approval-requested" && (
         <>

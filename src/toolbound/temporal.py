@@ -13,11 +13,11 @@ from typing import Any
 from temporalio import activity, workflow
 from temporalio.client import Client
 from temporalio.common import RetryPolicy
-from temporalio.exceptions import ApplicationError, WorkflowAlreadyStartedError
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, WorkflowAlreadyStartedError
 from temporalio.worker import Worker as TemporalWorker
 
 from toolbound import RunNotFound
-from toolbound._runtime import BaseAgent, DepsFactory, RunHeld, Runner, Worker, log_dispatch, runner_of, sweep
+from toolbound._runtime import BaseAgent, DepsFactory, NotOurs, RunHeld, Runner, Worker, log_dispatch, runner_of, sweep
 
 __all__ = ["work"]
 
@@ -26,6 +26,9 @@ _HEARTBEAT = timedelta(seconds=10)
 _CALL_SECONDS = 2.0
 _REMIND_SECONDS = 15
 _MOST_REMEMBERED = 10_000
+# How often a run is offered to the workers of a task queue, if each turns out to be another agent's.
+_MOST_OFFERS = 20
+_OFFER_DELAY = timedelta(milliseconds=100)
 
 
 @workflow.defn(name="toolbound.run", sandboxed=False)
@@ -142,6 +145,12 @@ async def work(
         beating = asyncio.create_task(_keep_beating())
         try:
             return await worker.advance(run_id, dispatcher.wake)
+        except NotOurs:
+            # Its own agent may share this task queue. If none of its workers takes the run, its sweep starts it anew.
+            if activity.info().attempt >= _MOST_OFFERS:
+                return None
+            benign = ApplicationErrorCategory.BENIGN
+            raise ApplicationError("NotOurs", next_retry_delay=_OFFER_DELAY, category=benign) from None
         except RunNotFound as error:
             log_dispatch(
                 "a run is not in this worker's journal: it was erased, or --journal or --queue is wrong", run_id, error

@@ -122,7 +122,8 @@ def test_approve_takes_the_tools_and_the_journal_of_an_agent(shell, start, agent
 def test_without_the_tool_an_edit_is_checked_on_resuming(runs, start, agent):
     start(call("refund", amount=500), "No.")
     assert "checked when the run is resumed" in runs("approve", "r", "--input", '{"amount": "many"}')
-    assert outcomes(agent.resume("r")) == [("invalid", "invalid_input")]
+    (waiting,) = agent.resume("r").pending
+    assert (waiting.input, waiting.cause.startswith("the edit was refused as invalid_input")) == ({"amount": 500}, True)
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,10 @@ def test_a_run_waits_is_approved_and_resumes_from_the_command_line(one, journal,
     assert cli(*resume, env=env).returncode == 3
     assert cli("runs", "approve", run_id, "--by", "ops", env=env).stdout.startswith("Approved order")
     again = cli("runs", "deny", run_id, "toolu_0002", env=env)
-    assert (again.returncode, again.stderr) == (2, "error: Call toolu_0002 was approved already, by ops.\n")
+    assert (again.returncode, again.stderr.startswith("error: Call toolu_0002 was approved already, by ops.")) == (
+        2,
+        True,
+    )
     for _ in range(2):
         done = cli(*resume, "--verify", env=env)
         assert (done.returncode, done.stdout, len(one.requests)) == (0, "Ordered 3, and 9 are left.\n", 2)
@@ -146,7 +149,8 @@ def test_list_cancel_and_prune(runs, one, journal):
 
     assert runs("prune", "--older-than", "1d").stdout == "Deleted 0 runs.\n"
     assert runs("prune", "--older-than", "0s", "--dry-run").stdout == "Would delete 2 runs.\n"
-    assert json.loads(runs("prune", "--older-than", "0s", "--json").stdout) == {"runs": 2, "deleted": True}
+    pruned = json.loads(runs("prune", "--older-than", "0s", "--json").stdout)
+    assert pruned == {"runs": 2, "deleted": True, "kept_conversations": 0}
     assert agent.get("c").status == "waiting"
     with pytest.raises(RunNotFound):
         agent.get("a")

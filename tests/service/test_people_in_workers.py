@@ -38,7 +38,7 @@ def host(request, place, journal, monkeypatch):
 
 @pytest.fixture
 def no_sweep(monkeypatch):
-    async def nothing(store, before):
+    async def nothing(*_):
         return []
 
     monkeypatch.setattr("toolbound._runtime.Store.due", nothing)

@@ -88,7 +88,7 @@ def test_a_joined_message_is_streamed_ahead_of_the_reply_to_it(host, monkeypatch
 
     may_read, may_end, kinds = threading.Event(), threading.Event(), []
 
-    async def read_late(loop, step, real=Loop._read_letters):
+    async def read_late(loop, step, real=Loop._read_inbox):
         await asyncio.to_thread(may_read.wait, 60)
         return await real(loop, step)
 
@@ -96,7 +96,7 @@ def test_a_joined_message_is_streamed_ahead_of_the_reply_to_it(host, monkeypatch
         assert not may_read.is_set() or await asyncio.to_thread(may_end.wait, 60)
         return reply
 
-    monkeypatch.setattr(Loop, "_read_letters", read_late)
+    monkeypatch.setattr(Loop, "_read_inbox", read_late)
     monkeypatch.setattr(Rounds, "_with_typing", record_late)
     host.start()
     host.fake.add(pause := Pause("First."), "Second.")

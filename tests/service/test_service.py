@@ -270,7 +270,7 @@ def test_a_run_that_cannot_be_taken_up_is_stopped_and_stays_resumable(serve, fak
     until(lambda: "toolbound_runs_running 0.0" in ann.get("/metrics").text)
     assert bob.rest(bob.start())["text"] == "Done."
     with Agent(MODEL, client=fake.client(), journal=journal) as elsewhere:
-        assert elsewhere.resume(stuck["id"]).text == "Done."
+        assert elsewhere.resume(stuck["id"], deps=1).text == "Done."
 
 
 def test_a_run_that_had_deps_does_not_go_on_without_them(serve, fake, journal, paid):

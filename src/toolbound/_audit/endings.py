@@ -1,6 +1,7 @@
 """Why a run has no answer, and what to do about it."""
 
 from toolbound._core.entries import Ended
+from toolbound._core.state import State
 from toolbound._core.steps import SETUP_ERROR, UNKNOWN_COST, WORKER_ERROR
 from toolbound._core.text import printable
 
@@ -27,6 +28,7 @@ _ENDINGS: dict[str, tuple[str, str]] = {
     "waiting": ("A call needs approval.", "Decide on run.pending, then resume the run."),
     "running": ("It has not ended.", "Get it again later, or resume it if its process has died."),
 }
+_DECIDED = ("running. What it waited for has come, and it needs only to be resumed.", "Resume it.")
 
 
 def _words(ended: Ended) -> tuple[str, str]:
@@ -35,12 +37,18 @@ def _words(ended: Ended) -> tuple[str, str]:
     return _ENDINGS[ended.reason or ended.status]
 
 
-def explain(ended: Ended, *, has_external: bool = False) -> str:
-    if ended.status == "waiting" and has_external:
+def explain(state: State) -> str:
+    """How the run stands now."""
+    return _DECIDED[0] if state.phase.name == "decided" else explain_ending(state, state.ended)
+
+
+def explain_ending(state: State, ended: Ended) -> str:
+    """How the run stood when it reached this ending."""
+    if ended.status == "waiting" and any(run.calls.handed_out for run in state.family):
         return "waiting. A call needs approval, or its result from outside."
     cause = f" {printable(str(ended.error)).rstrip('.')}." if ended.error else ""
     return f"{ended.reason or ended.status}. {_words(ended)[0]}{cause}"
 
 
-def advise(ended: Ended) -> str:
-    return _words(ended)[1]
+def advise(state: State) -> str:
+    return _DECIDED[1] if state.phase.name == "decided" else _words(state.ended)[1]

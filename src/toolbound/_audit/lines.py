@@ -41,6 +41,10 @@ def status_tone(status: str) -> Tone:
     return _STATUS_TONES.get(status, "wary")
 
 
+def agent_label(name: str | None, version: str | None) -> str:
+    return " ".join(filter(None, [name, version and f"version {version}"]))
+
+
 def headline(view: Json) -> list[str]:
     counts = [
         counted(view["rounds"], "round"),
@@ -48,7 +52,8 @@ def headline(view: Json) -> list[str]:
         f"{duration(view['seconds'])} of work",
     ]
     caller = Identity(view["caller"], view["tenant"]).label
-    places = (("for", caller), ("in", view["conversation"]), ("after", view["after"]))
+    agent = agent_label(view["agent"], view["version"])
+    places = (("by", agent), ("for", caller), ("in", view["conversation"]), ("after", view["after"]))
     origin = [f"{word} {name}" for word, name in places if name]
     spent = [tokens(view["usage"]), money.for_people(view["cost"])]
     return [" · ".join([view["model"], *origin, view["started"]]), " · ".join([*counts, *spent])]
@@ -73,14 +78,17 @@ def line(step: Json) -> Line:
                 filter(None, [step["reason"], *attempts, step.get("by") and f"by {step['by']}", step["id"]])
             )
             asked = printable_json(step["asked"]) if "asked" in step else None
-            details = _given(("asked", asked), ("input", printable_json(step["input"])), ("result", step["result"]))
+            details = _given(("asked", asked), *_values(step), ("result", step["result"]))
             return Line(step["name"], step["outcome"], _OUTCOME_TONES.get(step["outcome"], "wary"), facts, details)
         case "compacted":
             facts = f"{step['text']} · about {step['before']:,} to {step['after']:,} tokens"
             cost = _spent(step) if any(step["usage"].values()) else None
             return Line("history", "compacted", "wary", facts, _given(("summary", step["summary"]), ("took", cost)))
+        case "postponed":
+            cost = _spent(step) if any(step["usage"].values()) else None
+            return Line("history", "postponed", "wary", step["text"], _given(("took", cost)))
         case "held":
-            details = _given(("input", printable_json(step["input"])))
+            details = _given(*_values(step), ("cause", step.get("cause")))
             return Line(step["name"], "held", "wary", f"{step['text']} · {step['id']}", details)
         case "settled":
             verdict, facts = (
@@ -107,6 +115,10 @@ def line(step: Json) -> Line:
         case "resumed":
             return Line("run", "resumed", "plain", f"{step['text']} at {step['at']}")
     return Line("loop", step["kind"], "plain", step["text"])
+
+
+def _values(step: Json) -> list[tuple[str, str]]:
+    return [(name, printable_json(step[name])) for name in ("input", "arguments") if name in step]
 
 
 def _given(*details: tuple[str, str | None]) -> tuple[tuple[str, str], ...]:

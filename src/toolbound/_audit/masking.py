@@ -58,9 +58,14 @@ def masked(state: State, call: Call) -> Call:
     return replace(call, input=shown, **{name: mask(getattr(call, name), sensitive, known) for name in _MASKED})
 
 
-def for_approver(state: State, call: Call) -> Any:
-    """A call's input, masked by field name only. Masking by pattern would let the model hide text from the approver."""
-    return without_fields(call.input, sensitive_fields(state.owner_of(call.id), call.name))
+def for_approver(state: State, call: Call) -> Call:
+    """A call whose input and arguments are masked by field name only.
+
+    Masking them by pattern would let the model hide text from the approver.
+    """
+    sensitive = sensitive_fields(state.owner_of(call.id), call.name)
+    given, arguments = (without_fields(each, sensitive) for each in (call.input, call.arguments))
+    return replace(masked(state, call), input=given, arguments=arguments)
 
 
 @dataclass

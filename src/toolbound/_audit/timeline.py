@@ -1,12 +1,12 @@
 """A run's records as one masked JSON object, which the terminal, the page and the service all show."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import UTC, datetime
 
 from toolbound._audit.changes import REWRITES, UNDONE
-from toolbound._audit.endings import explain
+from toolbound._audit.endings import explain, explain_ending
 from toolbound._audit.masking import Masker
 from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
@@ -34,7 +34,7 @@ from toolbound._core.entries import (
 )
 from toolbound._core.gate import DOUBTS
 from toolbound._core.state import State
-from toolbound._core.text import text_of
+from toolbound._core.text import canonical, text_of
 from toolbound._core.values import Call, Content, Json
 from toolbound._journal.records import Record
 
@@ -49,6 +49,8 @@ def overview(state: State, masker: Masker) -> Json:
     return {
         "id": state.id,
         "conversation": state.position.conversation,
+        "agent": state.started.agent,
+        "version": state.started.version,
         "status": state.phase.status,
         "reason": ended.reason,
         "text": masker.text(state.replies.last_text) if ended.status == "answered" else None,
@@ -64,9 +66,16 @@ def overview(state: State, masker: Masker) -> Json:
 
 def call_view(call: Call) -> Json:
     shown = asdict(call) | {"result": None if call.result is None else _as_text(call.result)}
-    return {
-        key: value for key, value in shown.items() if key not in ("asked", "arguments", "cause") or value is not None
-    }
+    del shown["asked"], shown["arguments"], shown["cause"]
+    return shown | ({} if call.asked is None else {"asked": call.asked}) | besides_input(call)
+
+
+def besides_input(call: Call) -> Json:
+    """What an approver must see besides a masked call's input: `arguments` if they differ from it, and any `cause`."""
+    differs = call.arguments is not None and canonical(call.arguments) != canonical(call.input)
+    # A call that has been handed out no longer waits for the approval that the cause is about.
+    has_cause = call.cause is not None and call.reason != "external"
+    return ({"arguments": call.arguments} if differs else {}) | ({"cause": call.cause} if has_cause else {})
 
 
 def _as_text(content: Content) -> str:
@@ -83,7 +92,7 @@ def timeline(state: State, records: Sequence[Record], masker: Masker) -> Json:
         "started": moment(records[0].at),
         "seconds": records[-1].worked,
         "prompt": masker.text(_as_text(state.transcript.prompt["content"])),
-        "ending": masker.text(explain(state.ended, has_external=_has_external(state))),
+        "ending": masker.text(explain(state)),
         "steps": steps(state, records, masker),
     }
 
@@ -99,14 +108,16 @@ def steps(state: State, records: Sequence[Record], masker: Masker, since: int = 
 def _steps(state: State, records: Sequence[Record], masker: Masker, since: int) -> Iterator[Json]:
     rounds: Counter[str] = Counter()
     models: dict[str, str] = {}
-    edits: dict[str, Json] = {}
+    edits: defaultdict[str, list[Json]] = defaultdict(list)
     for seq, record in enumerate(records):
         run, entry = state.opened(record.entry)
         rounds[run.call_id] += isinstance(entry, Replied)
         if isinstance(entry, Started | Resumed | FellBack):
             models[run.call_id] = entry.model if isinstance(entry, FellBack) else entry.policy.model
         if isinstance(entry, Decided) and entry.edit is not None:
-            edits[entry.call_id] = entry.edit
+            edits[entry.call_id].append(entry.edit)
+        elif isinstance(entry, Held) and entry.voids_edit:
+            edits[entry.call_id].pop()
         # A run submitted for a worker always has `Resumed` as its second entry, so that one is not worth showing.
         is_news = seq > since and (seq > 1 or not isinstance(entry, Resumed))
         if is_news and (step := _step(run, entry, masker, edits)):
@@ -115,8 +126,8 @@ def _steps(state: State, records: Sequence[Record], masker: Masker, since: int) 
     # A write that has started and has no result yet is the first thing that an operator looks for.
     for run in state.family:
         for call in run.calls.cut_off:
-            so_far = {"reason": "started", "attempts": run.calls.starts[call.id]}
-            step = {"kind": "call"} | call_view(masker.call(run, call)) | so_far
+            so_far = replace(call, reason="started", attempts=run.calls.starts[call.id], cause=None)
+            step = {"kind": "call"} | call_view(masker.call(run, so_far))
             yield _placed(step, run, None, records[-1], rounds)
 
 
@@ -137,10 +148,6 @@ def _placed(step: Json, run: State, seq: int | None, record: Record, rounds: Cou
     return step
 
 
-def _has_external(state: State) -> bool:
-    return any(run.calls.handed_out for run in state.family)
-
-
 def _as_it_was(state: State, entry: CallFinished, masker: Masker) -> Json:
     """A call as it first ended. A later settlement is shown as a step of its own."""
     call = call_view(masker.call(state, state.calls[entry.call_id]))
@@ -149,8 +156,22 @@ def _as_it_was(state: State, entry: CallFinished, masker: Masker) -> Json:
     return call | ({"by": entry.by} if entry.by else {})
 
 
-def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) -> Json | None:
-    """`edits` has each call's last edit up to this entry."""
+def _as_held(state: State, entry: Held, masker: Masker, edits: list[Json]) -> Json:
+    """A call as its approver was shown it at the time."""
+    call = state.calls[entry.call_id]
+    given = edits[-1] if edits else call.input if call.asked is None else call.asked
+    arguments = entry.preview.values if entry.preview else None
+    shown = masker.call(state, Call(call.id, call.name, given, arguments=arguments, cause=entry.cause))
+    why = DOUBTS.get(entry.doubt, entry.doubt)
+    return {"id": call.id, "name": call.name, "input": shown.input, "text": why} | besides_input(shown)
+
+
+def _spent(entry: Rewritten) -> Json:
+    return {"seconds": entry.seconds, "usage": asdict(entry.usage), "cost": money.for_json(entry.cost)}
+
+
+def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, list[Json]]) -> Json | None:
+    """`edits` has each call's edits up to this entry, without those that were taken back."""
     match entry:
         case Started() if state.is_sub_agent:
             prompt = masker.text(_as_text(state.transcript.prompt["content"]))
@@ -187,9 +208,7 @@ def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) ->
         case MovedToEnd():
             return {"kind": "note", "text": "the run went on at the end of its conversation"}
         case Held():
-            call, why = state.calls[entry.call_id], DOUBTS.get(entry.doubt, entry.doubt)
-            asked = masker.input(state, call, edits.get(call.id, call.input if call.asked is None else call.asked))
-            return {"kind": "held", "id": call.id, "name": call.name, "input": asked, "text": why}
+            return {"kind": "held"} | _as_held(state, entry, masker, edits[entry.call_id])
         case Decided():
             call = state.calls[entry.call_id]
             decision = {"approved": entry.approved, "by": entry.by, "text": masker.text(entry.reason)}
@@ -200,9 +219,10 @@ def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) ->
         case Adjusted():
             return {"kind": "adjusted", "text": f"the API rejected the request's {entry.what}, and the run went on"}
         case Rewritten(is_compaction=True):
-            sizes = {"before": entry.before, "after": entry.after, "usage": asdict(entry.usage)}
             said = {"text": REWRITES[entry.how], "summary": masker.text(entry.summary)}
-            return {"kind": "compacted", "seconds": entry.seconds, "cost": money.for_json(entry.cost)} | sizes | said
+            return {"kind": "compacted", "before": entry.before, "after": entry.after} | _spent(entry) | said
+        case Rewritten(how="postponed"):
+            return {"kind": "postponed", "text": REWRITES[entry.how]} | _spent(entry)
         case Rewritten():
             return {"kind": "adjusted", "text": REWRITES[entry.how]}
         case Undone():
@@ -212,6 +232,6 @@ def _step(state: State, entry: Entry, masker: Masker, edits: dict[str, Json]) ->
         case BackedUp():
             return {"kind": "backup", "text": "this journal was copied here, so later writes need approval"}
         case Ended():
-            why = explain(entry, has_external=_has_external(state))
+            why = explain_ending(state, entry)
             return {"kind": "ended", "status": entry.status, "text": masker.text(why)}
     return None

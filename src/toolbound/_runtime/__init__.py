@@ -19,7 +19,7 @@ from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.start import RunOptions
 from toolbound._runtime.streams import EventReader, Start
-from toolbound._runtime.workers import DepsFactory, LocalDispatcher, Worker, sweep
+from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Worker, sweep
 
 __all__ = [
     "BaseAgent",
@@ -29,6 +29,7 @@ __all__ = [
     "EventReader",
     "LiveState",
     "LocalDispatcher",
+    "NotOurs",
     "OpenWrite",
     "QueueFull",
     "RunHeld",

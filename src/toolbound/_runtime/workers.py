@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -124,10 +125,18 @@ def _expiry(state: State) -> float | None:
 
 async def sweep(runner: Runner, wake: Wake) -> None:
     """Keep looking for runs that nobody was woken for, as when a process dies between storing a run and waking it."""
+    is_ours: dict[str, bool] = {}
     while True:
         try:
-            for run_id in await runner.store.due(time.time() - 1, runner.settings.name):
-                await wake(run_id)
+            due = await runner.store.due(time.time() - 1, runner.settings.name)
+            is_ours = {run_id: is_ours[run_id] for run_id in due if run_id in is_ours}
+            for run_id in due:
+                # Only its entries say whose an unnamed run is. If they cannot be read, the worker reports that.
+                with suppress(JournalError, RunNotFound):
+                    if run_id not in is_ours:
+                        is_ours[run_id] = runner.settings.owns(await runner.store.get(run_id))
+                if is_ours.get(run_id, True):
+                    await wake(run_id)
         except Exception as error:
             log.log_dispatch("the search for unfinished runs failed", None, error)
         await asyncio.sleep(SWEEP_SECONDS)

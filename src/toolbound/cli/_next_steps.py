@@ -2,15 +2,26 @@
 
 import shlex
 
-from toolbound._audit.timeline import moment
+from toolbound._audit import besides_input, for_approver, moment
 from toolbound._core.state import State
-from toolbound._core.values import Json
+from toolbound._core.text import printable_json
+from toolbound._core.values import Call, Json
 
 
 def open_ends(run: State) -> Json:
     """The fields that a run's JSON adds to its overview: when it expires, and its unsettled writes."""
     expires = run.expires
     return {"expires": expires and moment(expires), "unsettled": [call.id for call in run.unsettled]}
+
+
+def before_deciding(run: State, call: Call) -> list[str]:
+    """Lines to print with a waiting call's input: the values that its function will get, and why it waits again."""
+    more, lines = besides_input(for_approver(run, call)), []
+    if "arguments" in more:
+        lines.append(f"  Its function will get {printable_json(more['arguments'])}")
+    if "cause" in more:
+        lines.append(f"  It waits again: {' '.join(more['cause'].split())}")
+    return lines
 
 
 def next_steps(run: State) -> list[str]:
@@ -26,6 +37,7 @@ def next_steps(run: State) -> list[str]:
                 steps.append(f"Give {call.name} its result{by}: {_command('respond', run.id, call.id)} RESULT")
             else:
                 steps.append(f"Decide on {call.name}{by}: {_command('approve', run.id, call.id)} (or deny)")
+                steps += before_deciding(run, call)
         steps.append(f"Go on, with the same --tools or --agent: {_command('resume', run.id)}")
     return ["Next, with the same --journal:", *(f"  {step}" for step in steps)] if steps else []
 

@@ -15,6 +15,7 @@ from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
 from toolbound.cli._given import edited_input
 from toolbound.cli._keyboard import Keyboard, interruptible
+from toolbound.cli._next_steps import before_deciding
 from toolbound.cli._watching import Watcher
 
 _NO_RESULT = "Nobody gave a result."
@@ -48,7 +49,7 @@ class Questions:
     def _edit(self, call: Call) -> Json | None:
         while text := self._keyboard.line("  Run it with this whole input, as JSON (Enter goes back): "):
             try:
-                edit = edited_input(text, call.input, for_approver(self._watcher.state, call))
+                edit = edited_input(text, call.input, for_approver(self._watcher.state, call).input)
                 if tool := self._toolbox.tool_for(self._watcher.state, call.id):
                     tool.validate(edit)
                 if edit or not call.input:
@@ -92,6 +93,7 @@ class Questions:
             self._watcher.say((f"  {conflict}", "yellow"))
 
     def _show(self, call: Call, why: str) -> None:
-        shown = printable_json(for_approver(self._watcher.state, call))
+        shown = printable_json(for_approver(self._watcher.state, call).input)
         self._watcher.say(("? ", "bold yellow"), (call.name, "bold"), " ", shown)
-        self._watcher.say(f"  {why}")
+        for line in [*before_deciding(self._watcher.state, call), f"  {why}"]:
+            self._watcher.say(line)

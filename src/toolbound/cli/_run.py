@@ -15,7 +15,6 @@ import typer
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.money import as_dollars
-from toolbound._core.phase import phases_with
 from toolbound._core.values import Caller
 from toolbound._runtime import Runner, RunOptions, Selection, Settings, Store, open_store, system_prompt
 from toolbound.cli._keyboard import Keyboard, readable
@@ -145,10 +144,10 @@ def _converse(
 
 
 async def _mention_waiting(store: Store, conversation: str, mentioned: set[str], watcher: Watcher) -> None:
-    async for page in store.pages(Selection(phases=phases_with("waiting"), conversation=conversation)):
+    async for page in store.pages(Selection(phases=["waiting", "decided"], conversation=conversation)):
         for state in (run.state for run in page if run.state.id not in mentioned):
             mentioned.add(state.id)
-            waits = "still waits" if state.pending else "is ready to be resumed"
+            waits = "still waits" if state.phase.status == "waiting" else "is ready to be resumed"
             watcher.say(("note: ", "bold"), f"an earlier run of this conversation {waits}.")
             for line in next_steps(state):
                 watcher.say(line)

@@ -26,7 +26,7 @@ Target = Annotated[str, typer.Argument(metavar="MODULE:NAME", help="An Agent or 
 JournalOption = Annotated[
     str | None, typer.Option(envvar="TOOLBOUND_JOURNAL", help="The journal. By default the agent's own, or runs.db.")
 ]
-QueueOption = Annotated[str, typer.Option(help="Temporal's task queue. Each agent needs its own.")]
+QueueOption = Annotated[str, typer.Option(help="Temporal's task queue. Give each agent its own.")]
 RunsOption = Annotated[int, typer.Option(min=1, help="How many runs may be in progress at once.")]
 DrainOption = Annotated[float, typer.Option(min=0, help="Seconds that runs get to finish after SIGTERM.")]
 

@@ -19,7 +19,8 @@ Part = str | tuple[str, str]
 
 
 def exit_status(status: str) -> int:
-    return {"answered": 0, "waiting": WAITING}.get(status, FAILED)
+    # A run comes back as "running" only if it was decided just now, and has yet to be resumed.
+    return {"answered": 0, "waiting": WAITING, "running": WAITING}.get(status, FAILED)
 
 
 def console(file: TextIO) -> "Console":

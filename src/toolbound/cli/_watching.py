@@ -114,7 +114,7 @@ class Watcher(logging.Handler):
 
     def _show_expired(self) -> None:
         """A call expires while no process works on its run, so no event tells of it."""
-        for call in (call for run in self.state.family for call in run.calls.all.values()):
+        for _, call in self.state.every_call():
             if call.reason == "expired" and call.id not in self._ended:
                 self._finished(call)
         self._spin()
@@ -200,7 +200,7 @@ class Watcher(logging.Handler):
             money.for_people(run.cost),
         ]
         if run.reason:
-            self.say(("stopped: ", "bold yellow"), explain(self.state.ended))
+            self.say(("stopped: ", "bold yellow"), explain(self.state))
         self.say((f"{run.status} · {' · '.join(totals)}", "dim"))
         for call in run.pending:
             self.say(("? ", "bold yellow"), *self._named(call), f" waits as {call.id}: {_WAITS[str(call.reason)]}")
@@ -224,7 +224,7 @@ class Watcher(logging.Handler):
                 (f"{vars(record).get('tool', 'A validator')} raised an exception, which the model does not see:", "red")
             )
             self._notes.extend((line, "dim") for line in record.exc_text.split("\n"))
-        elif vars(record).get("event") in ("undeclared", "repeat", "adjusted", "repair", "deps"):
+        elif vars(record).get("event") in ("undeclared", "repeat", "adjusted", "rewritten", "repair", "deps"):
             self._notes.append((f"note: {record.getMessage().partition(': run_id=')[0]}", "dim"))
 
     def _show_notes(self) -> None:

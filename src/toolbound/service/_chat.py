@@ -1,6 +1,6 @@
 """The routes that the Vercel AI SDK's `useChat` talks to. A chat is a conversation, and each reply is a run."""
 
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
-from toolbound import RunConflict, RunNotFound
+from toolbound import JournalError, RunConflict, RunNotFound
 from toolbound._audit import Masker
 from toolbound._core.blocks import as_blocks
 from toolbound._core.phase import phases_with
@@ -17,10 +17,10 @@ from toolbound._core.text import digest
 from toolbound._core.values import Call, Content, Json
 from toolbound._runtime import Selection, Stored, Summary
 from toolbound.service._access import Access
-from toolbound.service._chat_message import PROMPT, ChatReply, user_message, user_part
+from toolbound.service._chat_message import PROMPT, ChatReply, user_message, user_part, writes_out
 from toolbound.service._chat_request import AssistantMessage, ChatRequest, ReplyPart, UserMessage
 from toolbound.service._chat_stream import ChatStream
-from toolbound.service._events import Streams
+from toolbound.service._events import Event, Streams
 from toolbound.service._http import KEEP_ALIVE, Who, as_json, as_stream, new_router
 from toolbound.service._models import Decision, Result
 from toolbound.service._names import id_of
@@ -47,7 +47,7 @@ def chat_routes(runs: Runs, streams: Streams) -> APIRouter:
 
     @router.get("/{chat:path}/stream", response_class=StreamingResponse, responses=streamed | {204: {}})
     async def resume_chat(chat: str, who: Who) -> Response:
-        """The newest reply that is being worked on, from its start. 204 if there is none."""
+        """The newest reply that is being worked on, or else the last if it waits for an external write. Or 204."""
         return await chats.resume(chat, who)
 
     @router.get("/{chat:path}/messages", response_model=ChatPage)
@@ -68,23 +68,30 @@ class Chats:
         (message,) = request.messages
         if isinstance(message, AssistantMessage):
             run = await self._find(message.id, request.id, access)
-            # Before the answers, since a write that they set free is new to every browser.
-            handed_out = await self._writes_handed_out(run)
             await self._answer(run, message.parts, access)
-            return self._stream(run, access, message.parts, handed_out)
-        run, is_new = await self._run_for(message, request.id, access)
+            return self._stream(run, access, message.parts)
+        run = await self._run_for(message, request.id, access)
         if request.trigger == "regenerate-message" and run.reason == "api_error":
             # A second click finds it resumed already.
             with suppress(RunConflict):
                 await self._runs.resume(run.id, access)
-        return self._stream(run, access, [], () if is_new else await self._writes_handed_out(run))
+        return self._stream(run, access, [])
 
     async def resume(self, chat: str, access: Access) -> Response:
-        running = await self._runs_of(chat, access, 1, phases=phases_with("running"))
-        if not running:
+        if not (run := await self._to_resume(chat, access)):
             return Response(status_code=204, headers={"Cache-Control": "no-store"})
         self._streams.require_room(access)
-        return self._stream(running[0], access, [], await self._writes_handed_out(running[0]))
+        return self._stream(run, access, [])
+
+    async def _to_resume(self, chat: str, access: Access) -> Summary | None:
+        # Read the last run second, so that it is not missed if it begins to wait in between.
+        if running := await self._runs_of(chat, access, 1, phases=phases_with("running")):
+            return running[0]
+        # A write that was handed out while no page was open needs a stream. The SDK can resume only the last reply.
+        for last in await self._runs_of(chat, access, 1):
+            if last.phase.status == "waiting" and writes_out((await self._runs.reading.read(last)).state):
+                return last
+        return None
 
     async def page(self, chat: str, limit: int, before: int | None, access: Access) -> Json:
         """A page of a chat, in the order of the user's messages.
@@ -121,25 +128,34 @@ class Chats:
             raise RunNotFound
         return run
 
-    async def _run_for(self, message: UserMessage, chat: str, access: Access) -> tuple[Summary, bool]:
-        """The run for a message, and whether it is new. Sending the same message again gives the same run."""
+    async def _run_for(self, message: UserMessage, chat: str, access: Access) -> Summary:
+        """The run for a message. Sending the same message again gives the same run."""
         new = message.as_run(chat)
         if message.id.endswith(PROMPT):
             run = await self._find(message.id.removesuffix(PROMPT), chat, access)
             prompt = (await self._runs.reading.read(run)).state.transcript.prompt["content"]
             if _parts(prompt) != _parts(new.content):
                 raise HTTPException(409, _EDITED)
-            return run, False
+            return run
         try:
-            started, is_new = await self._runs.start(new, access, f"chat:{digest(chat, message.id)}")
+            started, _ = await self._runs.start(new, access, f"chat:{digest(chat, message.id)}")
         except RunConflict:
             raise HTTPException(409, _EDITED) from None
-        return await self._runs.reading.find(started["id"], access, own=True), is_new
+        return await self._runs.reading.find(started["id"], access, own=True)
 
-    async def _writes_handed_out(self, run: Summary) -> list[str]:
-        """The ids of the external writes that wait. A browser that sees a reply again may already have made them."""
+    async def _take_writes(self, run: Summary, events: list[Event]) -> list[str]:
+        """Take the external writes that these events hand out. Returns those that this stream did not get."""
+        pending = (call for event in events if event.kind == "run" for call in event.data["pending"])
+        if not (external := [call["id"] for call in pending if call["reason"] == "external"]):
+            return []
         state = (await self._runs.reading.read(run)).state
-        return [call.id for call in state.pending if call.id in state.calls_with(call.id).writes]
+        withheld = [call_id for call_id in external if call_id in state.calls_with(call_id).writes]
+        # If the journal fails now, still pass on what was taken, since no other stream can get that any more.
+        with suppress(JournalError):
+            for call_id in list(withheld):
+                if await self._runs.store.take_hand_out(run, call_id):
+                    withheld.remove(call_id)
+        return withheld
 
     async def _answer(self, run: Summary, parts: list[ReplyPart], access: Access) -> None:
         """Apply the client's answers to the calls that wait now.
@@ -173,16 +189,20 @@ class Chats:
                 decision = Decision(call_id=call.id, approve=said.approved, reason=said.reason, hold=hold)
                 await self._runs.decide(reply.id, decision, access)
 
-    def _stream(self, run: Summary, access: Access, has: list[ReplyPart], not_again: Collection[str]) -> Response:
-        stream = ChatStream(ChatReply(run.id, may_approve="approve" in access.actions(run.identity)), has, not_again)
+    def _stream(self, run: Summary, access: Access, has: list[ReplyPart]) -> Response:
+        stream = ChatStream(ChatReply(run.id, may_approve="approve" in access.actions(run.identity)), has)
 
         async def chunks() -> AsyncIterator[str]:
             yield stream.start()
             async with aclosing(self._streams.follow(run, access)) as following:
                 async for events in following:
+                    try:
+                        withheld = await self._take_writes(run, events)
+                    except (JournalError, RunNotFound):
+                        break
                     # Parsing a tool's result is slow, so it runs in a thread. Text alone does not need one.
                     is_light = all(event.kind == "text" for event in events)
-                    tell = partial(stream.tell, events)
+                    tell = partial(stream.tell, events, withheld)
                     yield (tell() if is_light else await self._throttle.compute_for(access, tell)) or KEEP_ALIVE
             yield stream.end()
 

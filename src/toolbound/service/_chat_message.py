@@ -1,18 +1,19 @@
 """Converts a run to the AI SDK's messages: the user's message, and one reply built from the run's events.
 
 The SDK expects the browser to run any call that is not marked `providerExecuted`. So we mark every call, except an
-external one that waits for its result.
+external one that waits for its result. If that is a write, only the one stream that has taken it leaves it unmarked.
 
 The SDK also sends approvals only when no other call of the last step is open. So we do not yet show a call that waits
 for its turn, and a sub-agent's waiting calls get a step of their own.
 """
 
 import base64
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from toolbound._core.state import State
 from toolbound._core.text import parse_container, to_json
 from toolbound._core.values import Json
 from toolbound._runtime import Stored
@@ -39,6 +40,13 @@ def user_part(block: Json) -> Json | None:
     data = source["data"] if source["type"] == "base64" else base64.b64encode(source["data"].encode()).decode()
     part = {"type": "file", "mediaType": source["media_type"], "url": f"data:{source['media_type']};base64,{data}"}
     return part | ({"filename": block["title"]} if block.get("title") else {})
+
+
+def writes_out(state: State) -> list[str]:
+    """The ids of the external writes that wait for their results."""
+    return [
+        call.id for call in state.pending if call.reason == "external" and call.id in state.calls_with(call.id).writes
+    ]
 
 
 def _for_browser(value: Any) -> Any:
@@ -90,9 +98,11 @@ class _ChatCall:
         if outcome != "pending":
             return {"state": "output-error", "errorText": f"{outcome}: {result}" if result else outcome}
         if waits_for == "external":
-            return {"state": "input-available", "providerExecuted": False}
+            return {"state": "input-available", "providerExecuted": facts["is_withheld"]}
         if waits_for and approval:
-            return {"state": "approval-requested", "approval": approval}
+            descriptor = {name: _for_browser(facts[name]) for name in ("arguments", "cause") if facts[name] is not None}
+            more = {"descriptor": descriptor} if descriptor else {}
+            return {"state": "approval-requested", "approval": approval | more}
         if waits_for or facts.get("has_started"):
             return {"state": "input-available"}
         return {"state": "approval-responded", "approval": approval} if approval and "approved" in approval else None
@@ -130,10 +140,11 @@ class ChatReply:
         reply = cls(run["id"], may_approve="approve" in run["may"])
         for step in view.steps(stored):
             reply.apply(Event(step["kind"], step, step["seq"]))
-        reply.apply(Event("run", run))
+        reply.apply(Event("run", run), writes_out(stored.state))
         return reply
 
-    def apply(self, event: Event) -> None:
+    def apply(self, event: Event, withheld: Collection[str] = ()) -> None:
+        """`withheld` goes with the run's last event. It has the external calls that this client must not run."""
         kind, data = event.kind, event.data
         match kind:
             case "text":
@@ -150,7 +161,7 @@ class ChatReply:
             case "inside":
                 self._inside(data)
             case "run":
-                self._rest(data)
+                self._rest(data, withheld)
             case _:
                 self._about_call(kind, data)
 
@@ -190,13 +201,14 @@ class ChatReply:
                 why = {"reason": step["text"]} if step["text"] else {}
                 self._note(step, approval=(asked or {"id": step["id"]}) | {"approved": step["approved"]} | why)
 
-    def _rest(self, run: Json) -> None:
+    def _rest(self, run: Json, withheld: Collection[str]) -> None:
         self.run, order = run, {call["id"]: place for place, call in enumerate(run["calls"])}
         for call in run["calls"]:
             if call["id"] in self._delegating:
                 self._note(call)
         for call in run["pending"]:
-            self._note(call, waits_for=call["reason"])
+            more = {"arguments": call.get("arguments"), "cause": call.get("cause")}
+            self._note(call, waits_for=call["reason"], is_withheld=call["id"] in withheld, **more)
         for step in self.steps:
             step.calls.sort(key=lambda call_id: order.get(call_id, len(order)))
 

@@ -65,12 +65,12 @@ class _Copy:
 
 
 class ChatStream:
-    """Streams one reply. `has` is the client's copy. The client is not asked to run the calls in `not_again`."""
+    """Streams one reply. `has` is the client's copy."""
 
-    def __init__(self, reply: ChatReply, has: list[ReplyPart], not_again: Collection[str] = ()) -> None:
+    def __init__(self, reply: ChatReply, has: list[ReplyPart]) -> None:
         self._reply, self._copy = reply, _Copy()
         # A call that the client already holds as its own is not sent again anyway, and must stay its own.
-        self._not_again = {*not_again} - {part.tool_call_id for part in has if not part.provider_executed}
+        self._own = {part.tool_call_id for part in has if not part.provider_executed}
         self._is_text_open = self._is_step_open = False
         for part in has:
             self._copy.add(part)
@@ -78,10 +78,12 @@ class ChatStream:
     def start(self) -> str:
         return _as_sse({"type": "start", "messageId": self._reply.id, "messageMetadata": self._reply.metadata})
 
-    def tell(self, events: list[Event]) -> str:
+    def tell(self, events: list[Event], withheld: Collection[str]) -> str:
+        """The chunks for these events. The client is not asked to run the external calls in `withheld`."""
         reply, chunks = self._reply, list[Json]()
+        withheld = [call_id for call_id in withheld if call_id not in self._own]
         for event in events:
-            reply.apply(event)
+            reply.apply(event, withheld)
         for place in sorted(reply.changed):
             chunks += self._step(place, reply.steps[place])
         reply.changed.clear()
@@ -143,7 +145,7 @@ class ChatStream:
 
     def _call(self, part: Json) -> Iterator[Json]:
         call_id, state, last_step = part["toolCallId"], part["state"], self._copy.last_step
-        is_ours = part["providerExecuted"] or call_id in self._not_again
+        is_ours = part["providerExecuted"]
         standing = _PartState(state, is_ours, part["approval"]["id"] if state == "approval-requested" else None)
         shown = self._copy.calls.get(call_id)
         # Only the client can put a call into `approval-responded`, and it then stays so while it runs.
@@ -171,6 +173,7 @@ def _outcome(part: Json, about: Json, *, was_denied: bool) -> Iterator[Json]:
     # A page may expect a denied call to have an `approval`, and only an approval request gives it one.
     if state == "approval-requested" or (state == "output-denied" and not was_denied):
         why = {"reason": approval["requestReason"]} if "requestReason" in approval else {}
+        why |= {"approvalDescriptor": approval["descriptor"]} if "descriptor" in approval else {}
         yield {"type": "tool-approval-request", "toolCallId": about["toolCallId"], "approvalId": approval["id"]} | why
     if state == "output-denied":
         yield {"type": "tool-output-denied", "toolCallId": about["toolCallId"]}

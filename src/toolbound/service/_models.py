@@ -133,6 +133,11 @@ class CallView(BaseModel):
     attempts: int
     seconds: float
     asked: Annotated[dict[str, Any] | None, Field(description="What the model sent, if an approver edited it.")] = None
+    arguments: Annotated[
+        dict[str, Any] | None,
+        Field(description="What its function gets, if it needs approval and defaults or validators change its input."),
+    ] = None
+    cause: Annotated[str | None, Field(description="Why it waits again after an approval.")] = None
 
 
 class PendingCall(CallView):
@@ -147,6 +152,8 @@ class RunView(BaseModel):
     reason: Reason | None
     caller: str | None
     tenant: str | None
+    agent: Annotated[str | None, Field(description="The name of the agent that started it.")]
+    version: Annotated[str | None, Field(description="That agent's version at the time.")]
     text: Annotated[str | None, Field(description="The answer, if the status is `answered`.")]
     last_text: str
     rounds: int
@@ -170,6 +177,12 @@ class WholeRun(RunView):
     updated: str
 
 
+class SingleRun(WholeRun):
+    stranded: Annotated[
+        list[CallView], Field(description="The approved calls whose tools are gone. Deny them, and the run goes on.")
+    ]
+
+
 class Steps(BaseModel):
     steps: list[dict[str, Any]]
 
@@ -181,6 +194,8 @@ class RunSummary(BaseModel):
     reason: Reason | None
     caller: str | None
     tenant: str | None
+    agent: str | None
+    version: str | None
     created: str
     updated: str
     queued: bool

@@ -9,8 +9,8 @@ from fastapi import HTTPException
 from toolbound import RunNotFound
 from toolbound._audit import Masker, fragment, timeline
 from toolbound._core.state import State
-from toolbound._core.values import Identity, Json
-from toolbound._runtime import By, Scope, Selection, Store, Stored, Summary
+from toolbound._core.values import Call, Identity, Json
+from toolbound._runtime import By, Scope, Selection, Settings, Store, Stored, Summary
 from toolbound.service._access import Access
 from toolbound.service._listing import Listing
 from toolbound.service._names import id_of
@@ -21,8 +21,10 @@ T = TypeVar("T")
 
 
 class Reading:
-    def __init__(self, store: Store) -> None:
-        self._store, self.throttle = store, CallerThrottle()
+    def __init__(self, store: Store, agent: Settings) -> None:
+        self._store = store
+        self._agent = agent
+        self.throttle = CallerThrottle()
 
     async def find(self, run_id: str, access: Access, *, own: bool = False) -> Summary:
         """Find a run that the caller may see. Another caller's run looks exactly like one that does not exist."""
@@ -43,7 +45,17 @@ class Reading:
         return await self.throttle.compute_for(access, lambda: View(state, access).run())
 
     async def run(self, run_id: str, access: Access) -> Json:
-        return await self._show(run_id, access, lambda run: View(run.state, access).whole(run.summary))
+        def show(run: Stored) -> Json:
+            view = View(run.state, access)
+            return view.whole(run.summary) | {"stranded": list(map(view.call, self._stranded(run.state)))}
+
+        return await self._show(run_id, access, show)
+
+    def _stranded(self, state: State) -> list[Call]:
+        """The approved calls that keep a run of ours from going on, because their tools are gone."""
+        approved = [call for run in state.family for call in run.calls.approved_to_start]
+        gone = [call for call in approved if not self._agent.toolbox.tool_for(state, call.id)]
+        return gone if gone and self._agent.owns(state) else []
 
     async def steps(self, run_id: str, access: Access) -> Json:
         return {"steps": await self._show(run_id, access, lambda run: View(run.state, access).steps(run))}

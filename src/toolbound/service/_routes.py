@@ -72,7 +72,7 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
         )
         return as_json(await reading.page(wanted, limit, who, with_prompts=prompts))
 
-    @router.get("/{run_id}", response_model=models.WholeRun)
+    @router.get("/{run_id}", response_model=models.SingleRun)
     async def get_run(run_id: str, who: Who) -> Any:
         return as_json(await reading.run(run_id, who))
 
@@ -148,7 +148,7 @@ def conversation_routes(runs: Runs) -> APIRouter:
 
     @router.delete("/{conversation:path}", status_code=204)
     async def delete_conversation(conversation: str, who: Who) -> None:
-        """Erase a conversation of yours, with its waiting and queued runs."""
+        """Erase a conversation of yours, with its waiting and queued runs. 409 while a write in it has no outcome."""
         await runs.forget(conversation, who)
 
     return router

@@ -11,11 +11,12 @@ from fastapi import HTTPException
 from limits import RateLimitItem
 from pydantic import TypeAdapter, ValidationError
 
-from toolbound import DefinitionError, JournalError, RunNotFound
+from toolbound import DefinitionError, JournalError, RunConflict, RunNotFound
 from toolbound._audit import for_approver, unmasked
 from toolbound._core.blocks import text_block
 from toolbound._core.recorder import Charge
 from toolbound._core.state import State
+from toolbound._core.steps import WORKER_ERROR
 from toolbound._core.text import digest, printable, random_id
 from toolbound._core.values import Call, Json, within_tenant
 from toolbound._runtime import (
@@ -56,7 +57,7 @@ class Runs:
     ) -> None:
         self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
         self.store = worker.runner.store
-        self.reading = Reading(self.store)
+        self.reading = Reading(self.store, worker.runner.settings)
         self._slots, self._rate = RunSlots(dispatcher.load, max_runs), rate
 
     async def start(self, new: NewRun, access: Access, key: str | None) -> tuple[Json, bool]:
@@ -122,7 +123,8 @@ class Runs:
 
         async def decide(decisions: Decisions) -> State:
             if not decision.approve:
-                return await decisions.deny(run_id, decision.call_id, by=by, reason=decision.reason)
+                state = await decisions.deny(run_id, decision.call_id, by=by, reason=decision.reason)
+                return await self._revived(state)
             edit, state = decision.input, (await self.reading.read(run)).state
             if edit is not None and (call := state.find(decision.call_id)):
                 edit = await self.reading.throttle.compute(partial(_with_real_values, edit, state, call))
@@ -131,6 +133,14 @@ class Runs:
         shown = await self._change(run, access, decide)
         self.metrics.decisions.labels(str(decision.approve).lower()).inc()
         return shown
+
+    async def _revived(self, state: State) -> State:
+        """A run whose approved call lost its tool has been set aside. With that call denied, it can go on."""
+        if state.ended.error and state.ended.error.type == WORKER_ERROR:
+            # Someone may have resumed it meanwhile.
+            with suppress(RunConflict):
+                return await self.store.revive(state.id, number=state.position.number)
+        return state
 
     async def respond(self, run_id: str, given: Result, access: Access) -> Json:
         run, by = await self._allowed(run_id, "respond", access), str(access.identity.label)
@@ -166,7 +176,7 @@ class Runs:
         try:
             return await self.store.delete(conversation)
         except OpenWrite:
-            detail = "A write in this conversation is running, or has an unknown outcome and must be settled first."
+            detail = "A write in this conversation has no outcome yet. It must end, or be settled, first."
             raise HTTPException(409, detail) from None
 
     async def _allowed(self, run_id: str, action: Action, access: Access) -> Summary:
@@ -175,9 +185,9 @@ class Runs:
         return run
 
     async def _change(self, run: Summary, access: Access, change: Callable[[Decisions], Awaitable[State]]) -> Json:
-        decisions = Decisions(
-            self.store, self.worker.runner.settings.toolbox, run.number, self.worker.runner.settings.name
-        )
+        agent = self.worker.runner.settings
+        # Our tools say nothing about the calls of an agent with another name.
+        decisions = Decisions(self.store, agent.toolbox if run.agent in (None, agent.name) else None, run.number)
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
@@ -192,12 +202,14 @@ class Runs:
                 if time.monotonic() > give_up:
                     raise
                 await asyncio.sleep(0.05)
-        await self.dispatcher.wake(run.id)
+        # Another agent's run is left for that agent's sweep to find.
+        if agent.owns(state):
+            await self.dispatcher.wake(run.id)
         return await self.reading.view(state, access)
 
 
 def _with_real_values(edit: Json, state: State, call: Call) -> Json:
-    return unmasked(as_input(edit), call.input, for_approver(state, call))
+    return unmasked(as_input(edit), call.input, for_approver(state, call).input)
 
 
 def _require_inline(result: object) -> None:

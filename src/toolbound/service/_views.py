@@ -1,8 +1,9 @@
 """Runs as one caller may see them. All of this takes time, so it is called off the event loop."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from toolbound._audit import Masker, call_view, for_approver, moment, overview, steps
+from toolbound._audit import Masker, besides_input, call_view, for_approver, moment, overview, steps
 from toolbound._core.blocks import as_blocks
 from toolbound._core.entries import Ended, Joined, Replied
 from toolbound._core.state import State
@@ -24,6 +25,8 @@ def listed(run: Summary, access: Access) -> Json:
         "reason": run.reason,
         "caller": run.caller,
         "tenant": run.tenant,
+        "agent": run.agent,
+        "version": run.version,
         "created": moment(run.created),
         "updated": moment(run.updated),
         "queued": run.phase.name == "queued",
@@ -93,13 +96,16 @@ class View:
     def _pending(self, call: Call) -> Json:
         """A waiting call.
 
-        Its input is shown to whoever must answer or approve it, even if calls are otherwise hidden.
+        Whoever must answer or approve it sees its input, arguments and cause, even if calls are otherwise hidden.
         """
         calls = self._state.calls_with(call.id)
         until = calls.until.get(call.id)
         is_theirs = call.reason == "external" or "approve" in self._access.actions(self._owner)
-        given = {"input": for_approver(self._state, call)} if is_theirs or self._access.sees_calls else {}
-        return self.call(call) | given | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
+        shown = self.call(call)
+        if is_theirs or self._access.sees_calls:
+            whole = replace(for_approver(self._state, call), cause=self._masker.call(self._state, call).cause)
+            shown |= {"input": whole.input} | besides_input(whole)
+        return shown | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
 
     def steps(self, stored: Stored, since: int = 0) -> list[Json]:
         return [self._step(step, stored) for step in steps(self._state, stored.records, self._masker, since)]

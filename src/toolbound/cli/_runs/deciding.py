@@ -8,7 +8,7 @@ import typer
 
 from toolbound._audit.masking import Masker
 from toolbound._audit.timeline import overview
-from toolbound._core.errors import DefinitionError
+from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.state import State
 from toolbound._core.values import Call
 from toolbound._runtime import Decisions, Store, blocking
@@ -49,7 +49,7 @@ def approve(
 ) -> None:
     """Approve a waiting call. It runs when the run is resumed.
 
-    With --tools, --agent or --mcp, an --input that is not valid is refused at once, and the call goes on waiting.
+    With --tools, --agent or --mcp, a call that could not run is refused at once, and goes on waiting.
     """
     # Read this before loading the user's code, which could read standard input too.
     text, has_code = None if edit is None else given_text("--input", edit), bool(tools or agent or mcp)
@@ -62,7 +62,11 @@ def approve(
             if has_code and not toolbox.tool_for(state, call_id):
                 raise DefinitionError(f"The input cannot be checked, since `{call.name}` is not among these tools.")
             given = edited_input(text, call.input, Masker(state).call(state, call).input)
-        run = blocking(Decisions(store, toolbox).approve(run_id, call_id, by=_who(by), input=given))
+        run = blocking(
+            Decisions(store, toolbox, agent=own.name if own else None).approve(
+                run_id, call_id, by=_who(by), input=given
+            )
+        )
     how = "" if run.calls_with(call_id).decisions[call_id].edit is None else " with your input"
     unchecked = " The input is checked when the run is resumed." if how and not has_code else ""
     _report(run, f"Approved {_named(run, call_id)}{how}.{unchecked}", as_json)
@@ -71,15 +75,31 @@ def approve(
 def deny(
     run_id: RunId,
     call_id: CallId = None,
-    journal: JournalOption = DEFAULT_JOURNAL,
+    tools: ToolsOption = None,
+    agent: AgentOption = None,
+    mcp: McpOption = None,
+    journal: AgentsJournalOption = None,
     by: ByOption = None,
     reason: Annotated[str | None, typer.Option(help="What to tell the model.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Deny a waiting call. The model is told when the run is resumed."""
-    store = existing_journal(journal)
-    call_id = call_id or _only_approval(blocking(store.get(run_id)))
-    run = blocking(Decisions(store).deny(run_id, call_id, by=_who(by), reason=reason))
+    """Deny a waiting call. The model is told when the run is resumed.
+
+    With --tools, --agent or --mcp, a call whose tool is gone can be denied even after it was approved.
+    """
+    has_code = bool(tools or agent or mcp)
+    with reserved_stdout() if has_code else nullcontext(), loaded_tools(tools, agent, mcp) as (toolbox, own):
+        store = journal_of(own, journal)
+        state = blocking(store.get(run_id))
+        stranded = [call for call in _approved(state) if has_code and not toolbox.tool_for(state, call.id)]
+        call_id = call_id or (_only(stranded, "") if stranded else _only_approval(state))
+        decisions = Decisions(store, toolbox, agent=own.name if own else None)
+        try:
+            run = blocking(decisions.deny(run_id, call_id, by=_who(by), reason=reason))
+        except RunConflict as conflict:
+            if has_code or state.find(call_id) not in _approved(state):
+                raise
+            raise RunConflict(f"{conflict} If its tool is gone, give --tools or --agent to deny it.") from None
     _report(run, f"Denied {_named(run, call_id)}.", as_json)
 
 
@@ -133,8 +153,12 @@ def cancel(run_id: RunId, journal: JournalOption = DEFAULT_JOURNAL, as_json: Jso
 def _only_approval(run: State) -> str:
     """The one call that waits for approval. Failing that, an external or expired call, so the error can explain."""
     approvals = [call for call in run.pending if call.reason != "external"]
-    expired = [call for each in run.family for call in each.calls.all.values() if call.reason == "expired"]
+    expired = [call for _, call in run.every_call() if call.reason == "expired"]
     return _only(approvals or run.pending[:1] or expired[-1:], "No call of that run waits.")
+
+
+def _approved(run: State) -> list[Call]:
+    return [call for each in run.family for call in each.calls.approved_to_start]
 
 
 def _only_write(store: Store, run_id: str) -> str:

@@ -1,7 +1,9 @@
 """`toolbound runs list`."""
 
+import sys
 from contextlib import suppress
 from enum import StrEnum
+from itertools import compress
 from typing import Annotated
 
 import typer
@@ -17,7 +19,7 @@ from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, e
 from toolbound.cli._terminal import STYLES, aligned, print_json, say
 
 Status = StrEnum("Status", ["answered", "stopped", "waiting", "running"])
-_HEADINGS = ["RUN", "STARTED", "STATUS", "ROUNDS", "TOKENS", "CONVERSATION", "CALLER", "NEEDS"]
+_HEADINGS = ["RUN", "STARTED", "STATUS", "ROUNDS", "TOKENS", "CONVERSATION", "CALLER", "AGENT", "VERSION", "NEEDS"]
 _NUMBERS = ("ROUNDS", "TOKENS")
 
 
@@ -29,18 +31,31 @@ def list_runs(
         str | None, typer.Option(metavar="NAME", help="Only this tenant's runs. Needed if --caller has a tenant.")
     ] = None,
     conversation: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's runs.")] = None,
+    agent: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only the runs of the agent that was given this `name=`.")
+    ] = None,
+    version: Annotated[str | None, typer.Option(help="Only the runs that began with this `version=`.")] = None,
     unsettled: Annotated[bool, typer.Option("--unsettled", help="Only runs with a write of unknown outcome.")] = False,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many runs to list.")] = 20,
     as_json: JsonOption = False,
 ) -> None:
     """List the newest runs."""
-    phases = phases_with(status)
-    selection = Selection(phases=phases, caller=caller, tenant=tenant, conversation=conversation, unsettled=unsettled)
+    selection = Selection(
+        phases=phases_with(status),
+        caller=caller,
+        tenant=tenant,
+        conversation=conversation,
+        agent=agent,
+        version=version,
+        unsettled=unsettled,
+    )
     runs = blocking(_listing(existing_journal(journal), limit, selection))
     if as_json:
         print_json(runs)
     else:
         _print_table(runs)
+    if agent and ":" in agent and not runs:
+        say("Here --agent takes the name in Agent(name=...), not MODULE:NAME.", file=sys.stderr)
 
 
 async def _listing(store: Store, limit: int, selection: Selection) -> list[Json]:
@@ -48,7 +63,7 @@ async def _listing(store: Store, limit: int, selection: Selection) -> list[Json]
     for overdue in await store.due(before=0):
         await _held(store, overdue)
     runs = await store.summaries(limit, selection)
-    return [_listed(run, await _held(store, run.id) if run.phase.status == "waiting" else []) for run in runs]
+    return [_listed(run, await _held(store, run.id) if run.status in ("waiting", "decided") else []) for run in runs]
 
 
 async def _held(store: Store, run_id: str) -> list[Call]:
@@ -64,9 +79,12 @@ def _listed(run: Summary, held: list[Call]) -> Json:
         "conversation": run.conversation,
         "caller": run.caller,
         "tenant": run.tenant,
+        "agent": run.agent,
+        "version": run.version,
         "status": run.phase.status,
-        # An operator needs to see which of the waiting runs only has to be resumed.
-        "reason": run.phase.name if run.phase.name == "decided" else run.reason,
+        "reason": run.reason,
+        # An operator needs to see which of the running runs only has to be resumed.
+        "decided": run.phase.name == "decided",
         "created": moment(run.created),
         "updated": moment(run.updated),
         "rounds": run.rounds,
@@ -79,7 +97,7 @@ def _listed(run: Summary, held: list[Call]) -> Json:
 
 def _needs(run: Json) -> str:
     waits = " and ".join(run["waits_for"]) + (f" by {run['expires']}" if run["expires"] else "")
-    resuming = "resuming" if run["reason"] == "decided" else ""
+    resuming = "resuming" if run["decided"] else ""
     settling = f"settling of {counted(run['unsettled'], 'write')}" if run["unsettled"] else ""
     return ", ".join(filter(None, [waits, resuming, settling])) or "-"
 
@@ -88,11 +106,15 @@ def _cells(run: Json) -> list[str]:
     state = f"{run['status']}: {run['reason']}" if run["reason"] else run["status"]
     counts = [str(run["rounds"]), f"{run['tokens']:,}"]
     caller = Identity(run["caller"], run["tenant"]).label or "-"
-    return [run["id"], run["created"], state, *counts, run["conversation"], caller, _needs(run)]
+    release = [run["agent"] or "-", run["version"] or "-"]
+    return [run["id"], run["created"], state, *counts, run["conversation"], caller, *release, _needs(run)]
 
 
 def _print_table(runs: list[Json]) -> None:
-    headings, *rows = aligned(_HEADINGS, list(map(_cells, runs)), right=_NUMBERS)
+    unused = [field.upper() for field in ("agent", "version") if not any(run[field] for run in runs)]
+    shown = [heading not in unused for heading in _HEADINGS]
+    cells = [list(compress(_cells(run), shown)) for run in runs]
+    headings, *rows = aligned(list(compress(_HEADINGS, shown)), cells, right=_NUMBERS)
     say(("".join(headings).rstrip(), "dim"))
     for run, (name, started, state, *rest) in zip(runs, rows, strict=True):
         say(name, started, (state, STYLES[status_tone(run["status"])]), "".join(rest).rstrip())

@@ -14,7 +14,7 @@ from toolbound._runtime import Scope, blocking
 from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal, seconds_in
 from toolbound.cli._terminal import aligned, print_json, say
 
-By = StrEnum("By", ["day", "caller", "tenant", "model", "tool"])
+By = StrEnum("By", ["day", "caller", "tenant", "agent", "version", "model", "tool"])
 
 
 def stats(
@@ -67,13 +67,19 @@ _NUMBERS: dict[str, Callable[[Json], str]] = {
 }
 
 
+def _name(by: str, group: Json) -> str | None:
+    if by == "caller":
+        return Identity(group[by], group["tenant"]).label
+    name: str | None = group[by]
+    return f"{group['agent']} {name or '-'}" if by == "version" and group["agent"] else name
+
+
 def _print_table(by: str, groups: list[Json]) -> None:
     numbers = [heading for heading in _NUMBERS if by != "tool" or heading not in ("TOKENS", "CACHED", "COST")]
 
     def cells(group: Json) -> list[str]:
-        name = Identity(group[by], group["tenant"]).label if by == "caller" else group[by]
         endings = ", ".join(f"{count:,} {ending}" for ending, count in group["endings"].items())
-        return [name or "-", *(_NUMBERS[heading](group) for heading in numbers), endings]
+        return [_name(by, group) or "-", *(_NUMBERS[heading](group) for heading in numbers), endings]
 
     headings, *rows = aligned([by.upper(), *numbers, "ENDINGS"], list(map(cells, groups)), right=numbers)
     say(("".join(headings).rstrip(), "dim"))

@@ -10,7 +10,7 @@ import typer
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import counted
 from toolbound._core.values import Identity
-from toolbound._runtime import blocking
+from toolbound._runtime import OpenWrite, blocking
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     JournalOption,
@@ -27,19 +27,25 @@ def prune(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the runs, and delete nothing.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Delete the conversations in which every run ended more than AGE ago. Others are left untouched."""
+    """Delete the conversations in which every run ended more than AGE ago, and no write is unsettled."""
     before = time.time() - seconds_in("--older-than", older_than)
-    count = blocking(existing_journal(journal).prune(before, dry_run=dry_run))
+    store = existing_journal(journal)
+    count = blocking(store.prune(before, dry_run=dry_run))
+    kept = blocking(store.count_kept(before))
     if as_json:
-        print_json({"runs": count, "deleted": not dry_run})
-    else:
-        say(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'run')}.")
+        print_json({"runs": count, "deleted": not dry_run, "kept_conversations": kept})
+        return
+    say(f"{'Would delete' if dry_run else 'Deleted'} {counted(count, 'run')}.")
+    if kept:
+        verb = "Would keep" if dry_run else "Kept"
+        say(f"{verb} {counted(kept, 'conversation')} with an unsettled write. See: toolbound runs list --unsettled")
 
 
 def forget(
     conversation: Annotated[str | None, typer.Option(metavar="ID", help="Erase this conversation.")] = None,
     caller: Annotated[str | None, typer.Option(metavar="ID", help="Erase all of this caller's conversations.")] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The caller's tenant, if they have one.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Erase even a write that is running or unsettled.")] = False,
     journal: JournalOption = DEFAULT_JOURNAL,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,7 +55,10 @@ def forget(
     if tenant is not None and caller is None:
         raise DefinitionError("--tenant goes with --caller.")
     whose = None if caller is None else Identity(caller, tenant)
-    count = blocking(existing_journal(journal).forget(conversation=conversation, caller=whose))
+    try:
+        count = blocking(existing_journal(journal).forget(conversation=conversation, caller=whose, force=force))
+    except OpenWrite as refusal:
+        raise OpenWrite(str(refusal).replace("`force`", "--force")) from None
     if as_json:
         print_json({"runs": count})
     else:

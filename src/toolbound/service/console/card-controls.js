@@ -60,8 +60,10 @@ function approve(card, act) {
         () => decide({ approve: false, reason: draft.text.trim() || null }, [t("Denied by you"), "bad"]),
         "danger",
       ),
-      button(t("Edit"), () => setEdit(readable(call.input))),
-      button(isRoutine ? t("Approve") : t("Approve anyway"), approveAsIs, isRoutine && "primary"),
+      !call.isStranded && [
+        button(t("Edit"), () => setEdit(readable(call.input))),
+        button(isRoutine ? t("Approve") : t("Approve anyway"), approveAsIs, isRoutine && "primary"),
+      ],
     ),
   ];
 }

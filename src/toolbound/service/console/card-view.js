@@ -65,16 +65,20 @@ function why({ kind, run, call }) {
       call.result && longText("p.dim", `${t("The model was told:")} ${call.result}`),
     ];
   }
+  if (call.isStranded) {
+    return h("p.note.bad", null, t("It was approved, but its tool is gone. Deny it, or have a developer restore the tool."));
+  }
   const isRoutine = ["approval_required", "external"].includes(call.reason);
   return [
     h(isRoutine ? "p.dim" : "p.note.wary", null, DOUBTS[call.reason] ?? call.reason),
+    call.cause && h(".note.wary.cause", null, h("strong", null, t("Why it waits again")), longText("p", t(call.cause))),
     call.expires && h("p.dim", null, t("Expires:"), " ", time(call.expires, moment)),
   ];
 }
 
 function subject({ kind, run, call, draft, verdict, isBusy }) {
   if (kind === "resume") return failure(run);
-  if (draft.edit === null) return fields(call.input);
+  if (draft.edit === null) return values(call);
   const oninput = (event) => (draft.edit = event.target.value);
   const rows = Math.min(JSON.stringify(call.input, null, 1).split("\n").length + 1, 20);
   return [
@@ -87,6 +91,17 @@ function subject({ kind, run, call, draft, verdict, isBusy }) {
       readonly: Boolean(verdict || isBusy),
     }),
     h("p.dim", null, t("A masked field that you leave as it is keeps its real value.")),
+  ];
+}
+
+/** What will run comes first. The input is shown as well, since an edit starts from it. */
+function values(call) {
+  if (!call.arguments) return fields(call.input);
+  return [
+    h("strong", null, t("The tool gets")),
+    fields(call.arguments),
+    h("p.dim", null, t("The input, before defaults and validators")),
+    fields(call.input),
   ];
 }
 

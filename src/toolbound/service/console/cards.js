@@ -21,6 +21,8 @@ function needsOf(run) {
     ...run.pending.map((call) =>
       need(call.reason === "external" ? "respond" : "approve", call, call.reason, call.hold),
     ),
+    // Until the run has stopped, another instance may still have the tool and take it up.
+    ...(run.reason === "api_error" ? run.stranded : []).map((call) => need("approve", { ...call, isStranded: true })),
     ...run.unsettled.map((call) => need("settle", call)),
     ...(run.reason === "api_error" ? [need("resume", null, run.failures)] : []),
   ];
@@ -77,7 +79,7 @@ export class Cards {
   /** The card must show the input that was decided on, and not an edit that this operator never sent. */
   #closeForOthers(card, run, steps) {
     const edit = card.kind === "approve" && lastStepOf(card.call, steps, "decision")?.input;
-    if (edit) card.call = { ...card.call, input: edit };
+    if (edit) card.call = { ...card.call, input: edit, arguments: null };
     card.draft.edit = null;
     this.#close(card, verdictOn(card, run, steps));
   }
@@ -129,7 +131,7 @@ const LIKENESSES = {
 function verdictOn({ kind, call }, run, steps) {
   if (!run) return [t("The run has been erased."), "plain"];
   if (run.pending.some((each) => each.id === call?.id) && lastStepOf(call, steps)?.kind === "held") {
-    return [t("It now waits for another reason. See its new card."), "wary"];
+    return [t("It waits again. See its new card."), "wary"];
   }
   const step = call && lastStepOf(call, steps, kind === "approve" ? "decision" : null);
   if (step?.kind === "decision" && step.input) return [t("Edited and approved by {by}", step), "good"];

@@ -49,6 +49,11 @@ export default {
   "Open run": "查看任务",
   "(no text)": "（无文字）",
   "Expires:": "截止时间：",
+  "The tool gets": "工具实际收到的参数",
+  "The input, before defaults and validators": "原始参数（未经默认值和校验器处理）",
+  "Why it waits again": "需要重新审批的原因",
+  "It was approved, but its tool is gone. Deny it, or have a developer restore the tool.":
+    "此调用已获批准，但它的工具已不存在。请拒绝此调用，或请开发人员恢复该工具。",
   "No input.": "没有参数。",
   "The service hides this input from you.": "你无权查看这些参数。",
   "This tool asks for approval.": "此工具需要审批后才能执行。",
@@ -117,7 +122,7 @@ export default {
   "The run has been erased.": "任务已被删除。",
   "The run was cancelled.": "任务已取消。",
   "The run has been resumed.": "任务已恢复。",
-  "It now waits for another reason. See its new card.": "需要审批的原因已改变，请查看新卡片。",
+  "It waits again. See its new card.": "此调用需要重新审批，请查看新卡片。",
   "It waited too long, and has expired.": "等待超时，已失效。",
 
   // How runs and calls stand
@@ -197,6 +202,8 @@ export default {
   "There is no such run.": "任务不存在。",
   "It may have been erased, or your token may not reach it.": "它可能已被删除，或者你的令牌无权查看。",
   Started: "开始",
+  Agent: "智能体",
+  Version: "版本",
   Rounds: "轮次",
   Tokens: "Token 用量",
   Cost: "费用",
@@ -230,6 +237,9 @@ export default {
   History: "历史消息",
   Shortened: "已压缩",
   Summary: "摘要",
+  "Summary put off": "摘要已推迟",
+  "An earlier write in the same reply did not succeed.": "同一条回复中，之前的写操作没有成功。",
+  "An earlier write in the same reply has an unknown outcome.": "同一条回复中，之前的写操作结果未知。",
   Note: "备注",
 
   // The overview
@@ -264,6 +274,8 @@ export default {
   "the conversation went on while this run waited": "任务等待期间，会话继续进行",
   "the run went on at the end of its conversation": "任务在会话末尾继续",
   "a summary replaced the earlier messages": "较早的消息已替换为摘要",
+  "no whole summary could be had, so the history stays as it is for now": "未能生成完整的摘要，历史消息暂时保持不变",
+  "the values that its function would get are not those that were approved": "工具实际会收到的参数与批准时的不同",
   "The journal cannot be used. Try again.": "暂时无法访问运行记录，请重试。",
   "The service is not set up correctly. Its log says why.": "服务配置有误，原因见服务日志。",
 };

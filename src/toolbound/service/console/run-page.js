@@ -102,6 +102,8 @@ function summary(run) {
   const theirRuns = href("runs", { runId: run.id, params: { caller: run.caller, tenant: run.tenant } });
   return facts([
     [t("Caller"), run.caller && h("a", { href: theirRuns }, callerOf(run))],
+    [t("Agent"), run.agent],
+    [t("Version"), run.version],
     [t("Started"), time(run.created, moment)],
     [t("Rounds"), count(run.rounds)],
     [t("Tokens"), tokensIn(run.usage)],

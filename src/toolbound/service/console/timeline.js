@@ -4,7 +4,7 @@ import { clock, count, duration, money, tokensIn } from "./format.js";
 import { t } from "./language.js";
 import { chip, facts, fields, longText, time } from "./parts.js";
 import { stored } from "./stored.js";
-import { OUTCOMES, endingOf } from "./words.js";
+import { OUTCOMES, SKIPS, endingOf } from "./words.js";
 
 const MOST_REMEMBERED = 200;
 const text = (value) => value && longText("pre", value);
@@ -12,6 +12,10 @@ const attempts = (step) => [t("Attempts"), step.attempts > 1 && count(step.attem
 const tokens = ({ usage }) => [t("Tokens"), tokensIn(usage)];
 const cost = (step) => [t("Cost"), step.cost && money(step.cost)];
 const tool = (step) => h("code", null, step.name);
+const values = (step) => [
+  [t("Input"), fields(step.input)],
+  [t("The tool gets"), step.arguments && fields(step.arguments)],
+];
 
 // For each kind of step: its title, its chip, and the labelled details of the open row.
 const KINDS = {
@@ -34,9 +38,9 @@ const KINDS = {
     step.reason === "started" ? [t("Running"), "busy"] : OUTCOMES[step.outcome],
     [
       [t("Model asked"), step.asked && fields(step.asked)],
-      [t("Input"), fields(step.input)],
+      ...values(step),
       [t("Result"), text(step.result)],
-      [t("Reason"), step.reason],
+      [t("Reason"), (step.outcome === "not_run" && SKIPS[step.reason]) || step.reason],
       [t("By"), step.by],
       attempts(step),
       [t("Call id"), step.id],
@@ -45,10 +49,7 @@ const KINDS = {
   held: (step) => [
     tool(step),
     [t("Held"), "wary"],
-    [
-      [t("Reason"), t(step.text)],
-      [t("Input"), fields(step.input)],
-    ],
+    [[t("Reason"), t(step.text)], [t("Why it waits again"), step.cause && text(t(step.cause))], ...values(step)],
   ],
   decision: (step) => [
     tool(step),
@@ -100,6 +101,11 @@ const KINDS = {
       [t("Summary"), text(step.summary)],
       cost(step),
     ],
+  ],
+  postponed: (step) => [
+    t("History"),
+    [t("Summary put off"), "wary"],
+    [[t("Details"), t(step.text)], tokens(step), cost(step)],
   ],
   inside(step) {
     const [title, ...rest] = describe(step.step);

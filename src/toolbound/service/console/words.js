@@ -14,6 +14,12 @@ export const DOUBTS = {
   external: t("It was handed out, and waits for its result."),
 };
 
+/** Why a write was skipped. */
+export const SKIPS = {
+  earlier_failed: t("An earlier write in the same reply did not succeed."),
+  earlier_unknown: t("An earlier write in the same reply has an unknown outcome."),
+};
+
 export const OUTCOMES = {
   ok: [t("Done"), "good"],
   invalid: [t("Invalid input"), "bad"],
