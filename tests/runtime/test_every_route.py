@@ -142,11 +142,37 @@ def test_a_note_stays_short_however_many_writes_there_were(one):
     assert outcomes(one.agent().run("Again.", history=trimmed)) == [("denied", REPEAT)]
 
 
-def test_a_write_that_waits_its_turn_is_not_made_from_the_messages_too(one, journal):
+@pytest.mark.parametrize("way", ["conversation", "an earlier run", "its own messages", "an earlier run's messages"])
+def test_a_write_that_waits_its_turn_is_not_made_again_in_another_spelling(one, journal, way):
     sign = tool(lambda: "signed", name="sign", description="Sign.", approval=True)
-    one.fake.add([call("sign"), ORDER], ORDER, "No.")
-    waiting = one.agent([sign, one.shop.order], journal=journal).run("Go.")
-    assert outcomes(one.agent().run("Go on.", history=saved(waiting.messages))) == [("denied", REPEAT)]
+    agent = one.agent([sign, one.shop.order], journal=journal)
+    one.fake.add("Hello.", [call("sign"), call("order", sku="A", qty=1)], ORDER, "No.")
+    first, waiting = (agent.run("Go.", conversation="c") for _ in range(2))
+    if way == "conversation":
+        assert outcomes(agent.run("Go on.", conversation="c")) == [("denied", "already_waiting")]
+    elif way == "an earlier run":
+        assert outcomes(one.agent().run("Go on.", after=agent.get(first.id))) == [("denied", "already_waiting")]
+    else:
+        messages = saved(waiting.messages) if way == "its own messages" else agent.get(first.id).messages
+        assert outcomes(one.agent().run("Go on.", history=messages)) == [("denied", REPEAT)]
+
+
+def test_a_write_that_can_never_run_does_not_hold_up_its_twin(one, journal):
+    ask = tool(lambda: "", name="ask", description="Ask.", effect="read", external=True)
+    agent = one.agent([ask, pay, one.shop.order], journal=journal)
+    one.fake.add([call("pay", amount=1), call("ask"), ORDER], ORDER, "Ordered.")
+    assert outcomes(agent.run("Go.", conversation="c"))[1:] == [("pending", "external"), ("not_run", UNKNOWN)]
+    assert outcomes(agent.run("Order it.", conversation="c")) == [("ok", None)]
+
+
+def test_an_approved_write_is_held_again_though_its_approval_has_lifted_the_doubt(one, journal):
+    agent = one.agent([pay], journal=journal)
+    one.fake.add(call("pay", amount=1), call("pay", amount=2), "Hello.", call("pay", amount=2), "No.")
+    run = agent.run("Pay.")
+    agent.settle(run.id, run.calls[0].id, happened=False, by="ops")
+    messages = saved(agent.approve(run.id, run.pending[0].id, by="ops").messages)
+    elsewhere = one.agent([pay])
+    assert outcomes(elsewhere.run("Pay.", after=elsewhere.run("Hi.", history=messages))) == [("denied", REPEAT)]
 
 
 def test_a_renamed_tool_is_asked_about_once_even_where_only_messages_are_kept(one):

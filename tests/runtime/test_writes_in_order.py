@@ -10,6 +10,7 @@ from toolbound import ToolError, tool
 from toolbound.testing import call
 
 OK, SKIPPED, DENIED = ("ok", None), ("not_run", "earlier_failed"), ("denied", "not_approved")
+AFTER_DENIAL = ("not_run", "earlier_denied")
 CHARGE, WIRE, ORDER, LOOKUP = call("charge", amount=5), call("wire"), call("order"), call("lookup")
 
 
@@ -46,9 +47,16 @@ def test_a_read_that_fails_stops_no_write(one):
     assert outcomes(one.play([call("lookup", sku=1), ORDER], "Done."))[1] == OK
 
 
-@pytest.mark.parametrize(("inside", "outcome"), [([CHARGE], SKIPPED), ([CHARGE, call("charge", amount=1)], OK)])
+@pytest.mark.parametrize(
+    ("inside", "outcome"),
+    [
+        ([CHARGE], SKIPPED),
+        ([CHARGE, call("charge", amount=1)], OK),
+        ([[CHARGE, ORDER], call("charge", amount=1)], SKIPPED),
+    ],
+)
 def test_a_sub_agents_failed_write_counts_unless_it_was_made_after_all(one, inside, outcome):
-    clerk = one.agent([charge]).as_tool("clerk", "Charges.")
+    clerk = one.agent([charge, one.shop.order]).as_tool("clerk", "Charges.")
     run = one.play([call("clerk", prompt="Charge."), ORDER], *inside, "Over.", "Done.", tools=[clerk, one.shop.order])
     assert outcomes(run) == [OK, outcome]
 
@@ -63,13 +71,13 @@ def test_after_a_denial_only_what_a_person_approved_runs(one, journal, resumes_b
     if resumes_between:
         assert agent.resume(run.id).pending == [sign]
     agent.approve(run.id, sign.id, by="ops")
-    assert (outcomes(agent.resume(run.id)), one.shop.orders) == ([DENIED, SKIPPED, OK, SKIPPED], [])
+    assert (outcomes(agent.resume(run.id)), one.shop.orders) == ([DENIED, AFTER_DENIAL, OK, AFTER_DENIAL], [])
 
 
 def test_an_approver_function_is_asked_about_a_later_write_too(one):
     tools = [asking("wire"), asking("sign"), one.shop.order]
     run = one.play([WIRE, call("sign"), ORDER], "Done.", tools=tools, approver=lambda ctx, call: call.name == "sign")
-    assert outcomes(run) == [DENIED, OK, SKIPPED]
+    assert outcomes(run) == [DENIED, OK, AFTER_DENIAL]
 
 
 def test_an_approval_does_not_carry_a_write_past_a_failure(one, journal):
@@ -103,3 +111,11 @@ def test_a_prompt_that_was_queued_behind_a_write_does_not_know_of_it(one, journa
     agent.cancel(double.id)
     one.fake.add(call("refund"), "Refunded again.")
     assert outcomes(agent.run("Refund once more.", conversation="c")) == [OK]
+
+
+def test_a_denial_counts_though_a_deploy_has_removed_its_tool(one, journal):
+    one.fake.add([WIRE, ORDER], "Done.")
+    run = one.agent([asking("wire"), one.shop.order], journal=journal).run("Go.")
+    new = one.agent(journal=journal)
+    new.deny(run.id, run.pending[0].id, by="ops")
+    assert outcomes(new.resume(run.id)) == [DENIED, AFTER_DENIAL]

@@ -12,7 +12,7 @@ import pytest
 from support import IMAGE, PNG, outcomes, text
 
 from toolbound import tool
-from toolbound._tools.results import render
+from toolbound._tools.results import Rendering, fit
 from toolbound.testing import call
 
 
@@ -159,5 +159,5 @@ def test_the_note_of_a_cut_is_a_search_result_too(one):
 
 
 def test_a_second_cut_keeps_the_count():
-    *kept, rest = json.loads(render(render(list(range(9000)), 2000), 200))
+    *kept, rest = json.loads(fit(fit(Rendering(list(range(9000)), 2000).whole(), 2000), 200))
     assert rest == f"[cut: {9000 - len(kept):,} more items]"

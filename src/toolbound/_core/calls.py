@@ -7,6 +7,7 @@ from dataclasses import replace
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, is_programmatic, result_block, text_block
 from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Preview, Settled, WriteStarted
+from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.text import canonical, copied, to_json
 from toolbound._core.values import Call, Json
 
@@ -18,10 +19,11 @@ class Calls:
         asked: The `tool_use` blocks of the last reply, until all of them have results.
         places: The place of each of them in the reply.
         open: Those of them that have no result yet.
-        not_ok: Those of them that ran into trouble of their own, and were not just skipped.
+        not_ok: Those of them that have finished, and were not ok.
         inputs: What each call runs with. Those in `all` are copies, which the application may get hold of.
         edits: Every input that an approver has given a call.
         writes: The fingerprints of each write that was started or handed out.
+        known: Every fingerprint that a write has had while it waited to start.
         starts: How often each write was started.
         repeatable: The writes whose tools were idempotent when they started.
         handed_out: The calls whose results come from outside.
@@ -43,6 +45,7 @@ class Calls:
         self.edits: dict[str, list[Json]] = {}
         self.decisions: dict[str, Decided] = {}
         self.writes: dict[str, tuple[str, ...]] = {}
+        self.known: dict[str, tuple[str, ...]] = {}
         self.starts: Counter[str] = Counter()
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
@@ -116,9 +119,16 @@ class Calls:
         call = self.all.get(entry.call_id)
         return call is not None and call.reason == "settled" and (call.outcome == "ok") != entry.happened
 
+    def know(self, call_id: str, prints: Iterable[str]) -> None:
+        self.known[call_id] = tuple(dict.fromkeys([*self.known.get(call_id, ()), *prints]))
+
     def prints(self, call_id: str) -> tuple[str, ...]:
         """A call's fingerprints, as far as the guard has worked them out."""
-        return self.writes.get(call_id) or (self.holds[call_id].fingerprints if call_id in self.holds else ())
+        return self.writes.get(call_id) or self.known.get(call_id, ())
+
+    def prints_of_edit(self, entry: Decided) -> tuple[str, ...]:
+        is_write = entry.edit is not None and self.known.get(entry.call_id)
+        return (fingerprint_as_sent(self.all[entry.call_id].name, entry.edit),) if is_write else ()
 
     def ask(self, content: list[Json]) -> None:
         self.places, self.not_ok = {}, []
@@ -138,6 +148,7 @@ class Calls:
         self._show(call_id, entry.preview)
         self.all[call_id] = replace(self.all[call_id], reason=entry.doubt, cause=entry.cause)
         self.holds[call_id], self.until[call_id] = entry, entry.until
+        self.know(call_id, entry.fingerprints)
         self.times_held[call_id] += 1
         self.decisions.pop(call_id, None)
 
@@ -147,6 +158,7 @@ class Calls:
         self._show(call_id, entry.preview)
         if entry.edit is not None:
             self.edits.setdefault(call_id, []).append(entry.edit)
+            self.know(call_id, self.prints_of_edit(entry))
             self._before_edit[call_id] = self.inputs[call_id]
             self._set_input(call_id, entry.edit)
 
@@ -188,7 +200,9 @@ class Calls:
             cause=None,
         )
         del self.open[call.id]
-        if call.outcome != "ok" and call.reason not in ("earlier_failed", "earlier_unknown"):
+        # One skipped write can stand for those that follow it, which keeps the list short.
+        follows_skipped = call.outcome == "not_run" and self.not_ok and self.all[self.not_ok[-1]].reason == call.reason
+        if call.outcome != "ok" and not (follows_skipped and str(call.reason).startswith("earlier_")):
             self.not_ok.append(call.id)
         if entry.partial:
             self.partial.add(call.id)

@@ -10,9 +10,11 @@ from toolbound._core.entries import (
     BackedUp,
     CallFinished,
     Decided,
+    Deferred,
     Doubts,
     Entry,
     HandedOut,
+    Held,
     Inherited,
     Joined,
     LateResultsRead,
@@ -93,9 +95,13 @@ def commit_of(top: State, stored: Entry) -> Commit:
         case Replied():
             commit.added += [Row("untrusted", run=number)] * any(_is_untrusted(state, block) for block in entry.content)
             commit.can_be_got_again = True
-        # An approval clears an unknown outcome only if the approver was told about that outcome.
-        case Decided(approved=True) if calls.doubt_shown(entry) == "earlier_unknown":
-            commit.approves = Lookup(number, calls[entry.call_id].name, top.settings.policy)
+        case Held() | Deferred():
+            commit.added += _open(state, entry.call_id, entry.fingerprints)
+        case Decided(approved=True):
+            commit.added += _open(state, entry.call_id, calls.prints_of_edit(entry))
+            # An approval clears an unknown outcome only if the approver was told about that outcome.
+            if calls.doubt_shown(entry) == "earlier_unknown":
+                commit.approves = Lookup(number, calls[entry.call_id].name, top.settings.policy)
         case WriteStarted() | HandedOut() if entry.fingerprints:
             _starting(commit, state, entry)
         case CallFinished():
@@ -125,6 +131,11 @@ def _waiting(state: State, entry: Overtaken) -> Iterator[Row]:
     yield from _reading(state, state.calls.of_last_reply)
 
 
+def _open(state: State, call_id: str, prints: tuple[str, ...]) -> list[Row]:
+    rows = [Row("open", each, state.position.number, call_id) for each in prints]
+    return [*rows, Row("tool", state.calls[call_id].name)] if rows else []
+
+
 def _starting(commit: Commit, state: State, entry: WriteStarted | HandedOut) -> None:
     write, tool = (state.position.number, entry.call_id), state.calls[entry.call_id].name
     # It is normal that no process holds the run of an external call, so that must not look like a crash.
@@ -138,6 +149,7 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
     calls, call = state.calls, state.calls[entry.call_id]
     write = state.position.number, call.id
     commit.removed += (Row("waiting", each, *write) for each in state.top.overtaken_calls.get(call.id, ()))
+    commit.removed += (Row("open", each, *write) for each in calls.known.get(call.id, ()))
     commit.can_be_got_again = call.id not in calls.writes
     if call.id in calls.writes:
         commit.removed.append(Row("out" if call.id in calls.handed_out else "writing", call.name, *write))
@@ -185,7 +197,7 @@ class Handover(NamedTuple):
         late: The late results that it reads first.
         doubts: The ledger's export.
         lasting: The part of `doubts` that belongs in the run's messages for good. That leaves out what later turns have
-            done, and the calls that are held now, which would be held anywhere.
+            done, and the calls that are held for a reason that nothing lifts, which would be held anywhere.
     """
 
     late: list[InboxItem]
@@ -199,7 +211,9 @@ def hand_over(state: State, snapshot: Snapshot) -> Handover:
     earlier = snapshot.ledger.before_sequel(number)
     late = [] if earlier or state.is_sub_agent else snapshot.late
     shown = (*shown_by(late), *(state.writes_seen if is_waiting else ()))
+    out = (call for run, call in state.every_call() if call.outcome == "pending" and call.id in run.calls.writes)
     closing = Doubts(
+        unknown=() if is_waiting else tuple(sorted({call.name for call in out})),
         untrusted=any(_reading(run, run.calls.of_last_reply) for run in state.family),
         restored=state.top.restored and state.top.ended.status != "answered",
     )
@@ -211,5 +225,5 @@ def hand_over(state: State, snapshot: Snapshot) -> Handover:
         own = Doubts(elsewhere=prints, tools=tuple(call.name for call in calls))
         return ledger.export(number, is_waiting=is_waiting, shown=shown) | closing | own
 
-    unheld = [call for call in to_come if not call.reason]
+    unheld = [call for call in to_come if call.reason not in ("approval_required", "untrusted_content")]
     return Handover(late, export(snapshot.ledger, to_come), export(earlier or snapshot.ledger, unheld))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from math import inf
 
 from toolbound._core import reports, wording
 from toolbound._core.blocks import result_block
@@ -9,7 +10,7 @@ from toolbound._core.entries import CallFinished, Decided, Entry, Overtaken, Set
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.state import State
-from toolbound._core.steps import giving_up
+from toolbound._core.steps import giving_up, skipping
 from toolbound._core.text import digest, printable, whole_characters
 from toolbound._core.values import Call, Content, Json
 
@@ -105,16 +106,18 @@ def _who(by: object) -> str:
 
 
 def expiring(state: State, now: float) -> Iterator[Entry]:
-    """The results of the calls that have waited too long."""
-    for call in state.pending if state.ended.is_resumable else ():
+    """The results of the calls that have waited too long, and of the writes behind them."""
+    pending = state.pending if state.ended.is_resumable else ()
+    overdue = [call for call in pending if (state.calls_with(call.id).until.get(call.id) or inf) <= now]
+    for call in overdue:
         owner = state.owner_of(call.id)
-        if (until := owner.calls.until.get(call.id)) is None or until > now:
-            continue
         if call.id in owner.calls.writes:
             result = wording.unknown("The call was handed out, and no result came in time.")
             yield owner.wrapped(CallFinished(call.id, "unknown", "expired", result, attempts=1))
         else:
             yield owner.wrapped(CallFinished(call.id, "denied", "expired", wording.EXPIRED))
+    for owner in state.family if overdue else ():
+        yield from map(owner.wrapped, skipping(owner))
 
 
 def overtaking(state: State) -> list[Overtaken]:

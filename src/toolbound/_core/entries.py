@@ -404,6 +404,14 @@ class Held:
 
 
 @dataclass(frozen=True, slots=True)
+class Deferred:
+    """A write needs no approval, and waits behind a call that does. Its fingerprints let a twin be known meanwhile."""
+
+    call_id: str
+    fingerprints: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
 class Decided:
     """Someone approved or denied a call. `input` is the digest of the input that they saw.
 
@@ -509,5 +517,5 @@ class Inside:
 Entry: TypeAlias = (
     (Started | Instructed | Resumed | Overtaken | MovedToEnd | BackedUp | Inside | Ended)
     | (Replied | Noted | Adjusted | FellBack | Rewritten | Undone | Joined | LateResultsRead)
-    | (Held | Decided | WriteStarted | HandedOut | CallFinished | Settled)
+    | (Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished | Settled)
 )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from toolbound._core import wording
-from toolbound._core.entries import CallFinished, Decided, Held, Preview, WriteId
+from toolbound._core.entries import CallFinished, Decided, Deferred, Held, Preview, WriteId
 from toolbound._core.fingerprints import Spelling
 from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
@@ -75,8 +75,8 @@ def at_gate(
     if doubt:
         return _denied(call.id, doubt, f"it needs approval because {DOUBTS[doubt]}, and there is nobody to ask")
     # After a person has denied a write of this reply, only what a person has approved may run.
-    if call.id not in state.calls.decisions and earlier_trouble(state, call):
-        return CallFinished(call.id, "not_run", "earlier_failed", wording.not_run("earlier_failed"))
+    if call.id not in state.calls.decisions and (trouble := earlier_trouble(state, call)):
+        return CallFinished(call.id, "not_run", trouble, wording.not_run(trouble))
     return None
 
 
@@ -182,7 +182,7 @@ def _doubt(state: State, candidate: Candidate, ledger: Ledger) -> str | None:
 
 def hold_ahead(
     state: State, candidate: Candidate, ledger: Ledger, ahead: list[Candidate]
-) -> Held | CallFinished | None:
+) -> Held | Deferred | CallFinished | None:
     """Hold a later call of a reply that is already waiting, so that the approver sees all its calls at once."""
     if state.calls[candidate.call_id].reason or candidate.call_id in state.calls.decisions:
         return None
@@ -191,7 +191,10 @@ def hold_ahead(
     same = (other for other in ahead if set(other.fingerprints).intersection(candidate.fingerprints))
     twins = [(state.position.number, other.call_id) for other in same] if _is_watched(state, candidate) else []
     doubt = "repeated_write" if twins and not state.top.restored else _doubt(state, candidate, ledger)
-    return _held(state, candidate, ledger, doubt, twins) if doubt else None
+    if doubt:
+        return _held(state, candidate, ledger, doubt, twins)
+    is_news = not set(candidate.fingerprints) <= set(state.calls.prints(candidate.call_id))
+    return Deferred(candidate.call_id, candidate.fingerprints) if is_news else None
 
 
 def hold_again(state: State, refusal: CallFinished) -> Held | None:

@@ -21,6 +21,7 @@ from toolbound._core.fingerprints import ANY_WRITE, Spelling, any_call_of, finge
 #   "unknown"    a write ended unknown                                   its tool
 #   "approved"   someone knew of that, and approved another call         the tool of that call
 #   "written"    a write was made, or may have been                      one of its fingerprints
+#   "open"       a write waits to start                                  one of its fingerprints
 #   "waiting"    a call waits, and the conversation went on              one of its fingerprints
 #   "shown"      a run has seen the result of another run's write        one of its fingerprints
 #   "settled"    a write that was shown as unknown was made              one of its fingerprints
@@ -29,7 +30,7 @@ from toolbound._core.fingerprints import ANY_WRITE, Spelling, any_call_of, finge
 #   "changed"    a write tool has come or gone during the conversation   its name
 Kind: TypeAlias = (
     Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "tool", "changed"]
-    | Literal["written", "waiting", "shown", "settled"]
+    | Literal["written", "open", "waiting", "shown", "settled"]
 )
 # A conversation has few rows of the first kinds. Those of the second grow with it.
 FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "tool", "changed")
@@ -174,6 +175,10 @@ class Ledger:
 
     # The ledger as a whole
 
+    def overtake(self) -> None:
+        """Go on without the writes that wait to start, as a new run in their journal would."""
+        self.add([Row("waiting", each, *call) for each, calls in self.rows.get("open", {}).items() for call in calls])
+
     def standing_doubts(self) -> Doubts:
         """The doubts that hold on every branch, and that no answer ends."""
         tools = {*self._subjects("unknown"), *self._subjects("writing")}
@@ -217,6 +222,8 @@ class Ledger:
         """
         writes: list[str] = []
         elsewhere = [*self._subjects("waiting")]
+        # Here, a new run would overtake a run that waits at the end, and so learn of its calls.
+        elsewhere += (each for each, calls in self.rows.get("open", {}).items() if any(by != run for by, _ in calls))
         if written := self._subjects("written"):
             told, names = self._told_by(run), {name for name, _ in shown}
             told_next = set(self._ancestry(run)) - ({run} if is_waiting else set())

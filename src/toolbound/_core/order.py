@@ -9,6 +9,7 @@ from toolbound._core.entries import (
     BackedUp,
     CallFinished,
     Decided,
+    Deferred,
     Ended,
     Entry,
     FellBack,
@@ -41,6 +42,7 @@ _WORK = (
     Joined,
     LateResultsRead,
     Held,
+    Deferred,
     WriteStarted,
     HandedOut,
     Instructed,
@@ -90,7 +92,7 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             return (
                 None if status == "running" and run.is_overtaken else "it is not being resumed after it was overtaken"
             )
-        case Held() | Decided() | WriteStarted() | HandedOut() | CallFinished():
+        case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
         case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead():
             return "a call has no result" if calls.asked else None
@@ -124,7 +126,7 @@ def _is_open(run: Ordered, call_id: str) -> bool:
     return call_id in run.calls.open
 
 
-def _about_call(run: Ordered, entry: Held | Decided | WriteStarted | HandedOut | CallFinished) -> str | None:
+def _about_call(run: Ordered, entry: Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished) -> str | None:
     calls, call_id = run.calls, entry.call_id
     if not _is_open(run, call_id):
         return f"call {call_id} is not open"

@@ -41,6 +41,10 @@ class RunSettings:
     def facts(self, call: Call) -> ToolFacts:
         return _NO_TOOL if call.id in self.hidden_calls else self.policy.tools.get(call.name, _NO_TOOL)
 
+    def known_facts(self, call: Call) -> ToolFacts:
+        """Like `facts`, but also for a tool that has since been removed."""
+        return _NO_TOOL if call.id in self.hidden_calls else self.known_tools.get(call.name, _NO_TOOL)
+
     def note_hidden(self, reply: Replied) -> None:
         self.hidden_calls.update(call_id for call_id, flaw in reply.flaws.items() if flaw == "hidden")
 

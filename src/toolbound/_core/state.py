@@ -16,6 +16,7 @@ from toolbound._core.entries import (
     BackedUp,
     CallFinished,
     Decided,
+    Deferred,
     Ended,
     Entry,
     FellBack,
@@ -247,6 +248,8 @@ class State(Tree):
                 self.calls.settle(entry)
             case Held():
                 self.calls.hold(entry)
+            case Deferred():
+                self.calls.know(entry.call_id, entry.fingerprints)
             case Decided():
                 self.calls.decide(entry)
             case Noted():

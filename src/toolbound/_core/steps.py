@@ -43,7 +43,10 @@ class Ask:
 
 @dataclass(frozen=True, slots=True)
 class Execute:
-    """Put these calls through the guard and run them: several reads, or one write."""
+    """Put these calls through the guard and run them: several reads, or one write.
+
+    There are none if the next calls are already handed out. Those behind them are then held, and the run waits.
+    """
 
     calls: list[Call]
 
@@ -59,8 +62,10 @@ def next_step(state: State, obstacle: Obstacle | None = None) -> Step:
         first = next(calls, None)
         if first and (result := _result_without_running(state, first, ending)):
             return giving_up(state, result)
-        if obstacle == "held" or not first:
+        if obstacle == "held":
             return Ended("waiting")
+        if not first:
+            return Execute([])
         return Execute([first, *takewhile(lambda call: not _result_without_running(state, call, None), calls)])
     if ending:
         return ending
@@ -238,7 +243,7 @@ def reason_to_skip(state: State, call: Call) -> str | None:
     if calls.places[call.id] >= state.started.limits.calls_per_round:
         return "too_many_calls"
     # After a person's denial the gate decides, since that person may still approve this call.
-    if (trouble := earlier_trouble(state, call)) not in (None, "not_approved"):
+    if (trouble := earlier_trouble(state, call)) not in (None, "earlier_denied"):
         return trouble
     if not state.top.has_unread_message or call.id in calls.writes:
         return None
@@ -251,7 +256,7 @@ def reason_to_skip(state: State, call: Call) -> str | None:
 def earlier_trouble(state: State, call: Call) -> str | None:
     """Why a write must not build on the writes ahead of it in its reply, if it must not.
 
-    It is "not_approved" if all that went wrong is that a person said no.
+    It is "earlier_denied" if all that went wrong is that a person said no.
     """
     calls = state.calls
     if state.settings.facts(call).effect == "read":
@@ -261,19 +266,30 @@ def earlier_trouble(state: State, call: Call) -> str | None:
     failed = [write for call_id in ahead for write in _writes_behind(state, calls[call_id]) if write.outcome != "ok"]
     if any(write.outcome == "unknown" for write in failed):
         return "earlier_unknown"
-    if any(write.reason != "not_approved" for write in failed):
+    if any(write.reason not in ("not_approved", "earlier_denied") for write in failed):
         return "earlier_failed"
-    return "not_approved" if failed else None
+    return "earlier_denied" if failed else None
+
+
+def skipping(state: State) -> Iterator[CallFinished]:
+    """The results of a waiting run's calls that can never run, as behind a write that failed.
+
+    Were they left open, they would seem to wait, and their twins in a later turn would be denied.
+    """
+    for call in state.calls.unanswered:
+        has_begun = call.id in state.calls.writes or call.id in state.calls.handed_out or call.id in state.children
+        if not has_begun and (reason := reason_to_skip(state, call)):
+            yield CallFinished(call.id, "not_run", reason, wording.not_run(reason))
 
 
 def _writes_behind(state: State, call: Call) -> list[Call]:
     """The call, if it may have been meant as a write, and the writes of its sub-agent that still count."""
-    own = [call] if call.reason == "unknown_tool" or state.settings.facts(call).effect != "read" else []
+    own = [call] if call.reason == "unknown_tool" or state.settings.known_facts(call).effect != "read" else []
     if not (child := state.children.get(call.id)):
         return own
     # A sub-agent reads its results, so a later call of a tool takes the place of one that failed.
-    writes = [each for run, each in child.every_call() if run.settings.facts(each).is_write]
-    last = {each.name: each for each in writes if each.reason != "earlier_failed"}
+    writes = [each for run, each in child.every_call() if run.settings.known_facts(each).is_write]
+    last = {each.name: each for each in writes}
     return [*own, *last.values(), *child.unsettled]
 
 

@@ -87,6 +87,7 @@ NOT_RUN = {
     "tool_choice_none": "Not run: tools are switched off for this reply. Answer without them.",
     "too_many_calls": "Not run: there were too many calls in one reply. Call it again in your next reply.",
     "earlier_unknown": "Not run: an earlier write in the same reply has an unknown outcome.",
+    "earlier_denied": "Not run: an earlier write in the same reply was not approved. Decide again what to do.",
     "earlier_failed": "Not run: an earlier write in the same reply did not succeed. Decide again what to do.",
 }
 

@@ -31,7 +31,7 @@ def bearing_on(execute: Execute, conversation: int, is_held: IsHeld, call: Looku
 def snapshot(execute: Execute, conversation: int, is_held: IsHeld, run: int | None) -> Snapshot:
     """What it takes to go on from this run, or with None from any, away from the journal."""
     ledger = Ledger()
-    ledger.add(_rows(execute, conversation, (*FEW, "waiting", "settled")))
+    ledger.add(_rows(execute, conversation, (*FEW, "open", "waiting", "settled")))
     query = "SELECT 1 FROM marks WHERE conversation = ? AND kind = 'written' LIMIT 1"
     if ledger.rows or execute(query, [conversation]).fetchone():
         first = 0 if run is None or "settled" in ledger.rows else _told_before(execute, conversation, run)

@@ -39,6 +39,7 @@ _KINDS: dict[str, type] = {
     "settled": entries.Settled,
     "undone": entries.Undone,
     "held": entries.Held,
+    "deferred": entries.Deferred,
     "decided": entries.Decided,
     "write_started": entries.WriteStarted,
     "call_finished": entries.CallFinished,

@@ -16,7 +16,7 @@ from toolbound._core.events import ToolProgress, ToolStarted
 from toolbound._core.gate import AskApprover, Candidate, Decider
 from toolbound._core.ledger import Ledger
 from toolbound._core.state import State
-from toolbound._core.steps import giving_up, reason_to_skip, takes_messages
+from toolbound._core.steps import giving_up, reason_to_skip, skipping, takes_messages
 from toolbound._core.text import copied
 from toolbound._core.values import Call
 from toolbound._runtime.decisions import as_input
@@ -62,7 +62,7 @@ class CallRunner:
             for error in filter(None, await asyncio.gather(*workers, return_exceptions=True)):
                 raise error
         # A call may also be left open by a new message or a cancellation. The run does not wait for such a call.
-        if not any(map(self._state.waits_for_someone, calls)):
+        if calls and not any(map(self._state.waits_for_someone, calls)):
             return None
         await self._hold_the_rest()
         return "held"
@@ -182,19 +182,20 @@ class CallRunner:
             task.cancel()
 
     async def _hold_the_rest(self) -> None:
+        state = self._state
         ahead: list[Candidate] = []
-        for call in self._state.calls.unanswered:
+        for call in state.calls.unanswered:
+            if call.id in state.calls.handed_out or state.sub_agent_of(call.id) or reason_to_skip(state, call):
+                continue
             with suppress(Refused):
-                has_begun = call.id in self._state.calls.handed_out or self._state.sub_agent_of(call.id)
-                if not has_begun and not reason_to_skip(self._state, call):
-                    candidate = (await self._guard.check(call)).candidate
-                    match step := await self._at_gate(candidate, partial(gate.hold_ahead, ahead=ahead)):
-                        case Held():
-                            await self._record(replace(step, until=self._until()))
-                        case CallFinished():
-                            await self._record(step)
-                            continue
+                candidate = (await self._guard.check(call)).candidate
+                step = await self._at_gate(candidate, partial(gate.hold_ahead, ahead=ahead))
+                if step:
+                    await self._record(replace(step, until=self._until()) if isinstance(step, Held) else step)
+                if not isinstance(step, CallFinished):
                     ahead.append(candidate)
+        for entry in skipping(state):
+            await self._record(entry)
 
 
 def _report(execution: Execution, event_loop: asyncio.AbstractEventLoop, call: Call, text: str) -> None:

@@ -61,6 +61,7 @@ class MemoryRecorder:
         items = memory.inbox
         conversation, started = opening(parent, items)
         with memory.lock:
+            memory.ledger.overtake()
             number = max(_ABOVE_ANY_JOURNAL, next(reversed(memory.ledger.runs), 0)) + 1
             self.state = State(started, Position(conversation, number, parent, time.time()))
             commit = commit_of(self.state, started)

@@ -238,6 +238,7 @@ export default {
   Shortened: "已压缩",
   Summary: "摘要",
   "Summary put off": "摘要已推迟",
+  "An earlier write in the same reply was not approved.": "同一条回复中，之前的写操作未获批准。",
   "An earlier write in the same reply did not succeed.": "同一条回复中，之前的写操作没有成功。",
   "An earlier write in the same reply has an unknown outcome.": "同一条回复中，之前的写操作结果未知。",
   Note: "备注",

@@ -16,6 +16,7 @@ export const DOUBTS = {
 
 /** Why a write was skipped. */
 export const SKIPS = {
+  earlier_denied: t("An earlier write in the same reply was not approved."),
   earlier_failed: t("An earlier write in the same reply did not succeed."),
   earlier_unknown: t("An earlier write in the same reply has an unknown outcome."),
 };
