@@ -6,11 +6,14 @@ import os
 import ssl
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from toolbound import Agent, AsyncAgent, history, tool
+from toolbound._journal.records import Record, encode
 from toolbound._runtime import blocking
 from toolbound.testing import FakeClaude
 
@@ -202,3 +205,70 @@ def sql(agent, statement, *values):
     with store_of(agent).database.transaction(write=True) as execute:
         rows = execute(statement, values)
         return rows.fetchall() if statement.startswith("SELECT") else None
+
+
+def take_apart(agent, watcher, require_alive):
+    """Let the state machine watch an agent's steps, and return what it needs beyond the public API.
+
+    `watcher` is told `before_commit()`, `committed(rows)` and `before_start()`, and may raise from any of them. A row
+    is a run's id and an entry as JSON. The transactions, the SQLite file and the owner's lock are real. The threads are
+    taken away, so that the order of events depends on the seed alone.
+    """
+    runner = agent._runner
+
+    async def on_the_spot(function, *args, hung=None):
+        if args and getattr(args[0], "candidate", None):
+            await watcher.before_start()
+        return function(*args)
+
+    runner.threads.run = on_the_spot
+
+    def in_memory(recorder, *args, execution=runner._execution):
+        def tell(entry):
+            watcher.committed([(recorder.state.id, json.loads(encode(Record(entry, 0.0), None)))])
+            return True
+
+        append = recorder._append
+        recorder._append = lambda entry, candidate: append(entry, candidate) and tell(entry)
+        tell(recorder.state.started)
+        return execution(recorder, *args)
+
+    if not (store := runner.settings.journal):
+        runner._execution = in_memory
+        return SimpleNamespace(drop_lock=lambda: None, close=lambda: None)
+    database = store.database
+
+    @contextmanager
+    def transaction(*, write, flush=True, real=database.transaction):
+        require_alive()
+        rows = []
+
+        def watched(statement, values):
+            if statement.startswith("INSERT INTO entries"):
+                (run_id,) = execute("SELECT id FROM runs WHERE number = ?", values[:1]).fetchone()
+                rows.append((run_id, json.loads(values[2])))
+            elif statement.startswith("INSERT INTO inbox") and "message" in json.loads(values[1]):
+                rows.append((None, {"kind": "posted"}))
+            return execute(statement, values)
+
+        with real(write=write, flush=flush) as execute:
+            yield watched if write else execute
+            if write:
+                watcher.before_commit()
+        if write:
+            watcher.committed(rows)
+
+    def drop_lock():
+        """As after `kill -9`, the lock on the owner's file is gone, and the file and the leases stay."""
+        if database._life:
+            database._life[1].leave_to_parent()
+            database._life = None
+
+    database.transaction, database.run, store._leases._pulse = transaction, on_the_spot, "by hand"
+    return SimpleNamespace(
+        drop_lock=drop_lock,
+        close=store.close,
+        pulse=store._leases._release_all,
+        set_aside=store.set_aside,
+        prune=store.prune,
+    )

@@ -8,11 +8,8 @@ from itertools import takewhile
 
 from machine import doubts, reader
 from machine.doubts import SURE
-from machine.facts import ANSWER, EXTERNAL, HELPER, IDEMPOTENT, READS, WAIT, Call, Conversation, Run
+from machine.facts import ALWAYS_ASKS, EXTERNAL, HELPER, IDEMPOTENT, INVALID, READS, WAIT, Call, Conversation, Run
 from machine.ledger import MOST_DEATHS, MOST_STARTS
-
-# The outcome of a call, by the status of its sub-agent.
-_FATES = {"answered": "ok", "cancelled": "failed", "api_error": "failed"}
 
 
 class Claims:
@@ -52,14 +49,20 @@ class Claims:
     def _started(self, intent, entry):
         ledger = self.ledger
         parent, is_refused = ledger.parent_for(intent), ledger.conflicts(intent) or ledger.is_queued(intent)
-        conversation = (
-            parent.conversation if parent else Conversation(intent.conversation, intent.history, intent.unseen)
-        )
-        conversation.story += [*intent.origin, *(f"history: {shown or 'an answer'}" for shown in intent.history)]
-        run = ledger.runs[intent.run_id] = Run(intent.run_id, conversation, intent)
+        origin = intent.origin
+        if parent:
+            conversation = parent.conversation
+        else:
+            conversation = Conversation(intent.conversation, intent.name, intent.journal, origin, {*origin.lacked})
+            conversation.story += origin.story
+            self.counts[f"begun by {origin.way}, in {'no' if intent.journal is None else 'a'} journal"] += bool(
+                origin.way
+            )
+        run = ledger.runs[intent.run_id] = Run(intent.run_id, conversation, intent, rounds=intent.rounds)
+        run.knows, run.told_here = {*origin.knows}, origin.told
         if parent:
             run.go_on_from(parent)
-        run.told = run.told_here
+        self._take_up(run)
         self.counts["runs"] += 1
         self.counts["branches"] += parent is not conversation.end
         self.counts["join starts a run, as the other has ended"] += run.id in conversation.messages
@@ -70,13 +73,20 @@ class Claims:
         # These are what it has taken from the inbox, after a copy of what a waiting run has said.
         inserted = entry.get("footing", {}).get("inserted", [])
         self._read_results(run, inserted)
-        for name in reader.prompts_in(inserted):
-            if name in conversation.messages:
-                self.counts["message read by a later run"] += 1
-                self._read_message(run, name)
+        earlier = [name for name in reader.prompts_in(inserted) if name in conversation.messages]
+        # An answer tells the user only if it came before the oldest of the messages that this run acts on.
+        arrivals = (conversation.told_at.get(name, intent.told) for name in [*earlier, run.id])
+        run.told = next((told for told in arrivals if told is not None), run.told_here)
+        for name in earlier:
+            self.counts["message read by a later run"] += 1
+            self._read_message(run, name)
         self._read_message(run, run.id)
         self.require(not is_refused, run.id, "it starts out of turn")
         self._require_closed(parent, run)
+
+    def _take_up(self, run):
+        run.lacks, run.currency = self.ledger.lacks, self.ledger.currency
+        run.conversation.lacked |= run.lacks
 
     def _require_closed(self, end, run):
         is_open = end and end.is_resumable and not (end.is_passed and end.status == "waiting")
@@ -92,7 +102,9 @@ class Claims:
         if run.owner_died:
             reads = list(takewhile(lambda call: call.tool in READS, run.open_calls))
             run.deaths.update(reads or run.open_calls[:1] or [None])
+        self.require(not any(map(self.ledger.is_stranded, run.all_calls)), run.id, "an approved call's tool is gone")
         run.owner, run.status = intent, "running"
+        self._take_up(run)
 
     def _passed(self, intent, run, call, entry):
         is_left_behind = intent.after is not None and run is self.ledger.runs[intent.after].conversation.end
@@ -111,6 +123,7 @@ class Claims:
         self.counts["moved"] += 1
         run.go_on_from(end)
         run.conversation.late += [each for each in run.late.values() if each not in run.heard + run.conversation.late]
+        run.conversation.may_be_late += [each for each in run.late.values() if run.is_compacted and each in run.heard]
         run.conversation.end, run.is_passed = run, False
 
     def _is_continued(self, intent, run):
@@ -130,9 +143,10 @@ class Claims:
             "waiting": run.must_wait and not run.has_news,
             "cancelled": self._may_close(intent, run) and not run.open_calls,
             "api_error": intent.kind == "set_aside" or is_given_up if error == "worker_error" else intent.met_outage,
+            **_endings_by_reply(run),
         }
         self.require(has_cause.get(status), run.id, f"it ends as {status} without cause")
-        if status in ("answered", "waiting") and not (run.may_cancel or _is_out(run)):
+        if status in ("answered", "waiting") and not (run.may_cancel or _is_out(run) or run.is_closing):
             self.require(not run.messages, run.id, "it ends, and leaves a message unread")
         self.counts[f"run: {error or status}"] += 1
         self.counts["stopped after three deaths"] += is_given_up and error == "worker_error"
@@ -145,7 +159,7 @@ class Claims:
         above, top = run.above, run.top
         self._require_cleared(intent, top, above)
         is_due = above.tool == HELPER and not above.child and top.open_calls[0] is above
-        self.require(is_due and not _follows_unknown(above), run.id, f"{above} starts out of turn")
+        self.require(is_due, run.id, f"{above} starts out of turn")
         above.child = run
 
     def _child_resumed(self, intent, run, call, entry):
@@ -161,6 +175,7 @@ class Claims:
             "waiting": run.must_wait,
             "cancelled": is_stopped and not run.open_calls,
             "api_error": intent.met_outage,
+            **_endings_by_reply(run),
         }
         self.require(has_cause.get(status), run.id, f"its sub-agent ends as {status} without cause")
         run.status = status
@@ -169,15 +184,25 @@ class Claims:
 
     def _replied(self, intent, run, call, entry):
         self.require(not run.open_calls, run.id, "it has a new reply while a call is open")
-        run.replies.append([Call(call_id, tool, order, run, {order}) for call_id, tool, order in intent.reply])
-        run.has_news = False
-        run.heard += [ANSWER] * run.has_answer
+        # The calls of a reply that was refused or cut need not be kept.
+        kept = {block.get("id") for block in entry["content"]}
+        calls = [each for each in intent.reply if intent.stop == "tool_use" or each[0] in kept]
+        run.replies.append([Call(call_id, tool, order, run, {order}) for call_id, tool, order in calls])
+        run.stop, run.has_news = intent.stop, False
         self.ledger.calls |= {call.id: call for call in run.last_reply}
-        self.ledger.note(run.id, f"  {', '.join(map(str, run.last_reply)) or 'an answer'}")
+        self.ledger.note(run.id, f"  {', '.join(map(str, run.last_reply)) or 'text'} ({run.stop})")
         run.top.deaths.clear()
 
     def _noted(self, intent, run, call, entry):
         """A note to the model bears on no promise."""
+
+    def _rewritten(self, intent, run, call, entry):
+        self.require(intent.met_outage, run.id, "its history is rewritten, though it was not too long")
+        self.counts[f"compacted: {entry['how']}"] += 1
+        run.is_compacted = True
+
+    def _undone(self, intent, run, call, entry):
+        """It only gives back what a compaction may have taken."""
 
     def _posted(self, intent, entry):
         conversation, name = self.ledger.conversations[intent.conversation], intent.run_id
@@ -185,6 +210,7 @@ class Claims:
         is_new = name not in conversation.messages and name not in self.ledger.readers
         self.require(is_new and intent.if_busy == "join", conversation.end.id, f"{name} is stored without cause")
         conversation.messages.append(name)
+        conversation.told_at[name] = intent.told
 
     def _joined(self, intent, run, call, entry):
         (name,) = reader.prompts_in([{"role": "user", "content": entry["content"]}])
@@ -204,19 +230,19 @@ class Claims:
 
     def _read_results(self, run, messages):
         """One that is not due stays out of the ledger, so the next request is found to have too many."""
+        conversation = run.conversation
         for result in reader.results_in(messages):
-            if not (shown := next((each for each in run.conversation.late if reader.as_result(each) == result), None)):
-                continue
-            self.counts[f"told late: {shown.late}"] += 1
-            run.conversation.late.remove(shown)
-            run.heard.append(shown)
-            reported = self.ledger.calls[shown.id].family if shown.late == "result" else []
-            run.knows |= {shown.id, shown, *(call.id for call in reported)}
+            due = conversation.late + conversation.may_be_late
+            if shown := next((each for each in due if reader.as_result(each) == result), None):
+                self.counts[f"told late: {shown.late}"] += 1
+                (conversation.late if shown in conversation.late else conversation.may_be_late).remove(shown)
+                run.heard.append(shown)
+                run.knows |= shown.tells
 
     # Calls
 
     def _held(self, intent, run, call, entry):
-        allowed = doubts.verdicts(call)
+        allowed = self._verdicts(call)
         # Whoever decides sees all of a reply's calls at once, so the twin of a write that waits is a repeat already.
         twins = {other for other in _ahead_of(call) if other.is_same_as(call)}
         call.known_twins = twins | doubts.untold_twins(call)
@@ -225,12 +251,29 @@ class Claims:
         reason = entry["doubt"]
         self.require(reason in allowed, run.id, f"{call} is held as {reason}, and the ledger says {_say(allowed)}")
         self.require(SURE not in doubts.already_waiting(call), run.id, f"{call} is held, and its twin waits already")
+        self.require(doubts.trouble_ahead(call) in (None, "denial"), run.id, f"{call} is held, and can never run")
         self.counts[f"held: {reason}"] += 1
+        self.counts["held after a compaction"] += run.top.is_compacted and reason in doubts.DOUBTS
+        self.counts["held again for a new default"] += bool(call.decision) and call.currency != call.currency_shown
         self.counts["held again after an approval"] += call.decision is True
         call.held_for, call.decision, call.until = reason, None, self.ledger.now + WAIT
+        call.currency_shown = call.currency
+
+    def _deferred(self, intent, run, call, entry):
+        is_behind = call.is_write and any(other.held_for or other.is_out or other.child for other in _ahead_of(call))
+        self.require(is_behind, run.id, f"{call} is deferred, and is no write behind a call that waits")
+
+    def _verdicts(self, call):
+        allowed, way = doubts.verdicts(call), call.run.conversation.origin.way
+        if way and doubts.can_be_doubted(call) and call.tool != ALWAYS_ASKS and not call.held_for:
+            verdict = "must hold" if None not in allowed else "either" if allowed != {None} else "must run"
+            self.counts[f"after {way}, {verdict}"] += 1
+        return allowed
 
     def _decided(self, intent, run, call, entry):
         self._require_said(intent, "decide", call, entry["approved"])
+        self.require(not self.ledger.approves_in_vain(intent), run.id, f"{call} is approved, and its tool is gone")
+        self.counts["denied after its tool had gone"] += self.ledger.is_stranded(call)
         call.decision, call.edit_twins = intent.says_yes, set()
         call.is_edited = intent.edit not in (None, call.order)
         if call.is_edited:
@@ -247,13 +290,12 @@ class Claims:
     def _write_started(self, intent, run, call, entry):
         self._require_cleared(intent, run, call)
         self.require(run.open_calls[0] is call, run.id, f"{call} starts out of order")
-        self.require(not _follows_unknown(call), run.id, f"{call} starts after an unknown write of its reply")
         most = MOST_STARTS if call.tool == IDEMPOTENT else 1
         self.require(call.starts < most, run.id, f"{call} starts once too often")
         is_superseded = not call.starts and (run.top.has_news or run.top.messages)
         self.require(not is_superseded, run.id, f"{call} starts, and the user has written since it was asked for")
         self._count_start(call)
-        call.starts, call.may_enter, call.approved_past = call.starts + 1, True, False
+        call.starts, call.may_enter, call.approved_past = call.starts + 1, True, set()
 
     def _handed_out(self, intent, run, call, entry):
         self.require(call.tool in EXTERNAL and not call.is_out, run.id, f"{call} is handed out once too often")
@@ -265,8 +307,12 @@ class Claims:
         call.is_out, call.until = True, self.ledger.now + WAIT
 
     def _require_cleared(self, intent, run, call):
-        allowed = doubts.verdicts(call)
+        allowed, trouble = self._verdicts(call), doubts.trouble_ahead(call)
         self.require(None in allowed, run.id, f"{call} starts, and the ledger says {_say(allowed)}")
+        is_excused = trouble == "denial" and call.decision
+        self.require(not trouble or is_excused, run.id, f"{call} starts after a write that did not succeed")
+        self.counts["approved after a denial"] += bool(is_excused)
+        self.require(_can_run(call), run.id, f"{call} starts from a reply that was refused, cut or the last")
         may_go_on = run.top.owner is intent and not run.top.must_stop and not run.top.is_passed
         self.require(may_go_on, run.id, f"{call} starts in a run that must not go on")
         self.require(call.outcome == "pending" and call.decision is not False, run.id, f"{call} starts, and was denied")
@@ -290,16 +336,27 @@ class Claims:
     def _call_finished(self, intent, run, call, entry):
         outcome, reason = entry["outcome"], entry["reason"]
         self.require(call.outcome == "pending", run.id, f"{call} gets a second result")
+        trouble = doubts.trouble_ahead(call)
+        # After a person's denial, a write that needs approval gets a decision of its own.
+        is_skipped = trouble == "denial" and call.decision is None and None in doubts.verdicts(call)
         for_reason = {
+            "earlier_unknown": {"not_run"} if trouble == "earlier_unknown" else set(),
+            "earlier_failed": {"not_run"} if trouble == "earlier_failed" else set(),
+            "earlier_denied": {"not_run"} if is_skipped else set(),
+            "unknown_tool": {"invalid"} if call.tool in run.top.lacks else set(),
+            "invalid_input": {"invalid"} if call.order == INVALID else set(),
             "expired": {"unknown" if call.starts else "denied"} if call.is_overdue(self.ledger.now) else set(),
             "superseded": {"not_run"} if run.top.has_news and _can_be_superseded(call) else set(),
             "already_waiting": {"denied"} if doubts.already_waiting(call) else set(),
         }
+        if run.conversation.journal is None and outcome == "denied" and reason in doubts.DOUBTS:
+            # There is nobody to ask.
+            for_reason[reason] = {"denied"} if reason in self._verdicts(call) else set()
         if "by" in entry:
             self._require_said(intent, "respond", call, outcome == "ok")
             self.counts[f"responded: {outcome}"] += 1
         else:
-            allowed = {_FATES.get(call.child.status)} if call.child else for_reason.get(reason)
+            allowed = _fate_of(call.child) if call.child else for_reason.get(reason)
             allowed = set(self._outcomes(intent, call)) if allowed is None else allowed
             self.require(
                 outcome in allowed, run.id, f"{call} ends as {outcome}, and the ledger allows {allowed or 'no end'}"
@@ -311,6 +368,7 @@ class Claims:
             self.counts[f"{reason}: {outcome}"] += 1
         self.counts["given up after three deaths"] += run.deaths[call] >= MOST_DEATHS
         call.outcome = outcome
+        call.is_refused_by_a_person = reason in ("not_approved", "earlier_denied")
         if call.is_shown:
             run.late[call.id] = call.shown(late="result")
             run.conversation.late.append(run.late[call.id])
@@ -334,7 +392,7 @@ class Claims:
             if call.tool != IDEMPOTENT or call.starts == MOST_STARTS or is_over:
                 yield "unknown"
         else:
-            if is_closing or (call.tool not in READS and _follows_unknown(call)):
+            if is_closing or not _can_run(call):
                 yield "not_run"
             if is_given_up or (is_closing and call.tool in READS):
                 yield "failed"
@@ -343,7 +401,7 @@ class Claims:
 
     def _settled(self, intent, run, call, entry):
         self._require_said(intent, "settle", call, entry["happened"])
-        call.outcome, call.is_settled = "ok" if intent.says_yes else "failed", True
+        call.outcome = "ok" if intent.says_yes else "failed"
         self.counts[f"settled: {call.outcome}"] += 1
         if call.is_shown:
             news = call.shown(late="settlement")
@@ -366,9 +424,16 @@ def _can_be_superseded(call):
     return not call.is_plain_read and not call.starts and not call.is_out
 
 
-def _follows_unknown(call):
-    finished = [other for other in call.run.last_reply if other.outcome != "pending"]
-    return any(each.outcome == "unknown" for other in finished for each in other.family)
+def _can_run(call):
+    return call.run.stop == "tool_use" and not call.run.is_out_of_rounds
+
+
+def _endings_by_reply(run):
+    return {"refused": run.stop == "refusal", "truncated": run.stop == "max_tokens", "max_rounds": run.is_out_of_rounds}
+
+
+def _fate_of(child):
+    return set() if child.status in ("running", "waiting") else {"ok" if child.status == "answered" else "failed"}
 
 
 def _say(verdicts):

@@ -4,10 +4,13 @@
 """
 
 import json
+import time
 from dataclasses import replace
 
+from machine.elsewhere import origin_of
 from machine.facts import Intent
 from machine.reader import prompt_named
+from machine.stage import API_FAULTS, LIMITS
 
 from toolbound import history
 
@@ -15,39 +18,75 @@ from toolbound import history
 class Clients:
     def __init__(self, world):
         self._world, self._ledger = world, world.ledger
+        # The `Run` of each run that has no journal, by its id.
+        self._kept = {}
 
-    def ask(self, on, script, *faults, messages=(), source=None, **place):
+    def ask(self, on, script, *faults, rounds=None, **place):
         """Start a run, in which the model follows `script`. `place` is `after`, or `conversation` and `if_busy`.
-
-        `source` has what the intent says of where `messages` come from.
 
         The request meets the first fault. If its process dies, the client repeats it, and meets the next.
         """
-        number = len(self._world.scripts)
-        place = place or {"conversation": f"chat_{number}"}
-        intent = Intent("start", f"run_{number}", **(source or {}), **place)
-        self._world.scripts[intent.run_id] = script
+        if not place:
+            return self._begin(on, script, faults, rounds=rounds)
+        intent = Intent("start", self._new_id("run"), rounds=rounds, **place)
+        parent = self._ledger.parent_for(intent)
+        intent.journal = parent.conversation.journal
+        if intent.conversation:
+            place["conversation"] = parent.conversation.name
+        return self._start(on, script, faults, intent, place)
 
-        def call(process):
-            return process.agent.run(prompt_named(intent.run_id), run_id=intent.run_id, history=messages, **place)
-
-        return self._persist(on, intent, call, faults)
-
-    def ask_with_history(self, on, run_id, script, *faults, max_tokens, through_json):
-        """Start a conversation from the trimmed messages of a run."""
-        whole = self.look(on, run_id).result.messages
-        messages = history.trim(whole, max_tokens=max_tokens)
+    def ask_with_history(self, on, run_id, script, *faults, max_tokens=None, through_json, has_journal=True):
+        """Start a conversation from the messages of a run, which are trimmed to `max_tokens`."""
+        messages = self._given(on, run_id).messages
+        if max_tokens is not None:
+            messages = history.trim(messages, max_tokens=max_tokens)
         if through_json:
             messages = json.loads(json.dumps(messages))
-        transcript = self._ledger.history_of(run_id, messages if through_json else whole)
-        origin = [*self._ledger.runs[run_id].conversation.story, f"A new conversation has the messages of {run_id}"]
-        source = {"history": transcript, "unseen": self._ledger.unseen_in(run_id, transcript), "origin": origin}
-        return self.ask(on, script, *faults, messages=messages, source=source)
+        origin = origin_of(self._ledger.runs[run_id], "history=", is_copy=through_json)
+        return self._begin(on, script, faults, {"history": messages}, origin=origin, journal=0 if has_journal else None)
+
+    def ask_elsewhere(self, on, run_id, script, *faults, has_journal):
+        """Pass a run that has ended as `after=` to an agent that has no journal, or one that does not know it."""
+        given, run = self._given(on, run_id), self._ledger.runs[run_id]
+        known_to = {each.journal for each in self._ledger.conversations.values() if each.name == given.conversation}
+        journal = next((number for number in (0, 1) if has_journal and number not in known_to), None)
+        place = {"journal": journal, "name": given.conversation, "conversation": self._new_id("chat")}
+        intent = Intent("start", self._new_id("run"), origin=origin_of(run, "after="), **place)
+        return self._start(on, script, faults, intent, {"after": given})
+
+    def _new_id(self, kind):
+        return f"{kind}_{len(self._world.scripts)}"
+
+    def _given(self, on, run_id):
+        return self._kept.get(run_id) or self.look(on, run_id).result
+
+    def _begin(self, on, script, faults, options=(), **fields):
+        intent = Intent("start", self._new_id("run"), self._new_id("chat"), **fields)
+        intent.name = None if intent.journal is None else intent.conversation
+        return self._start(on, script, faults, intent, {**dict(options), "conversation": intent.name})
+
+    def _start(self, on, script, faults, intent, options):
+        self._world.scripts[intent.run_id] = script
+        if intent.rounds:
+            options["limits"] = replace(LIMITS, rounds=intent.rounds, wrap_up=True)
+
+        def call(process):
+            return process.agent.run(prompt_named(intent.run_id), run_id=intent.run_id, **options)
+
+        if intent.journal is not None:
+            return self._persist(on, intent, call, faults)
+        # Nothing of such a run outlives its process, so only the API fails it.
+        last = self._persist(on, intent, call, [each for each in faults if each and each.action in API_FAULTS])
+        self._kept[intent.run_id] = last.result
+        return last
 
     def resume(self, on, run_id, *faults):
-        return self._persist(on, Intent("resume", run_id), lambda process: process.agent.resume(run_id), faults)
+        return self._persist(on, self._on("resume", run_id), lambda process: process.agent.resume(run_id), faults)
 
     def decide(self, on, call, approved=True, fault=None, *, edit=None):
+        # An edit that only spells the input anew is not modelled.
+        edit = None if self._world.asked[call.id].is_respelled and edit == call.order else edit
+
         def decide(process):
             if not approved:
                 return process.agent.deny(call.run.id, call.id, by="ops")
@@ -76,15 +115,25 @@ class Clients:
         return self._world.perform(on, _about(call, "settle", happened), settle, fault)
 
     def look(self, on, run_id):
-        return self._world.perform(on, Intent("look", run_id), lambda process: process.agent.get(run_id))
+        return self._world.perform(on, self._on("look", run_id), lambda process: process.agent.get(run_id))
 
     def cancel(self, on, run_id, fault=None):
         self._ledger.cancelling(run_id)
-        return self._world.perform(on, Intent("cancel", run_id), lambda process: process.agent.cancel(run_id), fault)
+        return self._world.perform(on, self._on("cancel", run_id), lambda process: process.agent.cancel(run_id), fault)
 
     def set_aside(self, on, run_id, fault=None):
         """What a service's worker does with a run for which it cannot get `deps`."""
-        return self._world.perform(on, Intent("set_aside", run_id), lambda at: at.store.set_aside(run_id), fault)
+        return self._world.perform(on, self._on("set_aside", run_id), lambda at: at.insides.set_aside(run_id), fault)
+
+    def prune(self, on):
+        return self._world.perform(on, Intent("erase", "prune"), lambda at: at.insides.prune(time.time() + 1))
+
+    def forget(self, on, conversation):
+        intent = Intent("erase", "forget", conversation.id, journal=conversation.journal)
+        return self._world.perform(on, intent, lambda process: process.agent.forget(conversation=conversation.name))
+
+    def _on(self, kind, run_id):
+        return Intent(kind, run_id, journal=self._ledger.runs[run_id].conversation.journal)
 
     def _persist(self, on, intent, call, faults):
         for fault in faults or [None]:
@@ -95,4 +144,6 @@ class Clients:
 
 
 def _about(call, kind, says_yes, edit=None):
-    return Intent(kind, call.run.id, call_id=call.id, says_yes=says_yes, edit=edit)
+    return Intent(
+        kind, call.run.id, journal=call.run.conversation.journal, call_id=call.id, says_yes=says_yes, edit=edit
+    )

@@ -1,92 +1,74 @@
 """Which writes need approval, worked out afresh from the ledger's facts. It imports nothing of toolbound.
 
-Each doubt yields one value for each piece of evidence: `SURE` if the gate must count it, and `MAYBE` if it may.
+In a conversation that began in its journal, there is one right verdict. One that began elsewhere may also hold a write
+that the journal would let run, if a call over there gives it a cause.
 """
 
-from machine.facts import ALWAYS_ASKS, ANSWER, NEVER_ASKS, UNTRUSTED
+from machine.facts import ALWAYS_ASKS, ELSEWHERE, NEVER_ASKS, UNTRUSTED
 
 SURE, MAYBE = "sure", "maybe"
 
 
-def earlier_unknown(call):
-    conversation = call.run.conversation
-    for other in conversation.calls:
-        if other.tool == call.tool and other.is_unknown and not other.approved_past:
-            yield SURE
-    if call.tool not in conversation.tools_approved_past:
-        yield from _unknown_in([shown for shown in conversation.history if shown and shown.tool == call.tool]).values()
-        yield from (
-            sure for shown, sure in conversation.unseen if (shown.tool, shown.outcome) == (call.tool, "unknown")
-        )
+def _of_its_tool(call):
+    """A tool that has come during the conversation may be any that has gone, under a new name."""
+    top = call.run.top
+    names = {call.tool, *(top.lacks if call.tool in top.conversation.lacked else ())}
+    return [other for other in top.conversation.known_calls if other.tool in names]
 
 
-def _unknown_in(history):
-    unknown = {}
-    for shown in history:
-        if shown.outcome == "unknown":
-            unknown[shown.id] = SURE
-        elif shown.late == "settlement":
-            # A trim may have left only a note of the doubt, which does not say what call it is about.
-            unknown = {id: sure for id, sure in unknown.items() if id != shown.id}
-            unknown |= {shown.id: MAYBE} if any(other.dropped for other in history) else {}
-        elif shown.outcome == "ok" and not shown.late:
-            # A history shows no approvals, but a success that was asked for after an unknown outcome must have had one.
-            unknown = {}
-    return unknown
+def _unknown_before(call):
+    unknown = (other for other in _of_its_tool(call) if other.is_unknown)
+    return [other for other in unknown if other.approved_past.isdisjoint([call.tool, other.tool])]
+
+
+def approve_past(call):
+    """Someone has approved this call, having been told of an unknown outcome."""
+    for other in _unknown_before(call):
+        other.approved_past.add(call.tool)
 
 
 def untold_twins(call):
-    made = (other for other in call.run.conversation.calls if other.is_under_way or other.outcome in ("ok", "unknown"))
-    return {other for other in made if other.is_same_as(call) and (other.told_as or other.id) not in call.run.top.told}
+    made = (other for other in _of_its_tool(call) if other.is_under_way or other.outcome in ("ok", "unknown"))
+    twins = (other for other in made if other.order == call.order)
+    return {other for other in twins if (other.told_as or other.id) not in call.run.top.told}
 
 
-def repeated_write(call):
-    if untold_twins(call):
-        yield SURE
-    yield from _repeat_of_history(call)
+def _has_read_untrusted(call):
+    shown = (other for other in call.run.conversation.known_calls if other.is_shown)
+    return any(other.tool in UNTRUSTED and other.outcome in ("ok", "failed") for other in shown)
 
 
-def _repeat_of_history(call):
-    if call.run.top.follows_answer:
-        return
-    yield from (MAYBE for shown, _ in call.run.conversation.unseen if call.is_same_as(shown))
-    shown_again = set()
-    for shown in reversed(call.run.conversation.history):
-        if shown is ANSWER:
-            break
-        if call.is_same_as(shown) and shown.outcome in ("ok", "unknown", "out"):
-            yield MAYBE if shown.dropped or shown.id in shown_again or shown.late == "settlement" else SURE
-        if shown.outcome == "failed":
-            shown_again.add(shown.id)
-
-
-def untrusted_content(call):
-    conversation = call.run.conversation
-    for other in conversation.calls:
-        if other.tool in UNTRUSTED and other.is_shown and other.outcome in ("ok", "failed"):
-            yield SURE
-    for shown in conversation.history:
-        if shown and shown.tool in UNTRUSTED:
-            yield SURE if shown.outcome in ("ok", "failed") and not shown.dropped else MAYBE
-    # No note repeats a doubt that the messages show, and a copy of a trimmed list no longer knows what it has dropped.
-    is_lost = any(shown and shown.tool in UNTRUSTED and shown.dropped for shown in conversation.history)
-    for shown, sure in conversation.unseen:
-        if shown.tool in UNTRUSTED and shown.outcome in ("ok", "failed"):
-            yield MAYBE if is_lost else sure
+def _waiting_twins(call):
+    waiting = (other for other in _of_its_tool(call) if other.was_passed and other.outcome == "pending")
+    others = (other for other in waiting if not (call.run.above and other.run.top is call.run.top))
+    return [other for other in others if call.order in other.orders]
 
 
 def already_waiting(call):
-    """The evidence that a new call repeats one which the conversation has gone on without."""
+    """Whether a new call repeats one that the conversation has gone on without: the gate must say so, or it may."""
     if call.held_for or call.was_passed or call.starts or call.is_plain_read:
         return set()
-    waiting = [other for other in call.run.conversation.calls if other.was_passed and other.outcome == "pending"]
-    waiting = [other for other in waiting if not (call.run.above and other.run.top is call.run.top)]
-    twins = [other for other in waiting if other.tool == call.tool and call.order in other.orders]
-    return {SURE if other.orders == {call.order} else MAYBE for other in twins}
+    is_sure = (other.orders == {call.order} and other.run is not ELSEWHERE for other in _waiting_twins(call))
+    return {SURE if each else MAYBE for each in is_sure}
+
+
+def _may_doubt(call):
+    """The doubts that the calls from elsewhere can excuse. A history does not say which of our tools are new."""
+    top = call.run.top
+    if not (calls := top.conversation.origin.may_doubt):
+        return set()
+    calls = [*calls, *((other.tool, other.orders) for other in top.conversation.calls if other.tool in top.lacks)]
+    alike = [orders for tool, orders in calls if tool == call.tool or tool in top.lacks]
+    excuses = {
+        "earlier_unknown": alike,
+        "repeated_write": any(call.order in orders for orders in alike),
+        "untrusted_content": any(tool in UNTRUSTED for tool, _ in calls),
+    }
+    return {doubt for doubt, excuse in excuses.items() if excuse}
 
 
 # The gravest first.
-DOUBTS = (earlier_unknown, repeated_write, untrusted_content)
+DOUBTS = {"earlier_unknown": _unknown_before, "repeated_write": untold_twins, "untrusted_content": _has_read_untrusted}
 
 
 def can_be_doubted(call):
@@ -95,35 +77,51 @@ def can_be_doubted(call):
 
 
 def _gravest(call):
-    if can_be_doubted(call):
-        for doubt in DOUBTS:
-            if evidence := set(doubt(call)):
-                yield doubt.__name__
-            if SURE in evidence:
-                return
-    yield "approval_required" if call.tool == ALWAYS_ASKS else None
+    last = "approval_required" if call.tool == ALWAYS_ASKS else None
+    if not can_be_doubted(call):
+        return {last}
+    allowed, may_doubt = set(), _may_doubt(call)
+    for doubt, evidence in DOUBTS.items():
+        if evidence(call):
+            return allowed | {doubt}
+        allowed |= may_doubt & {doubt}
+    # The journal would deny the twin of a call that waits. Away from it, a hold for any reason will do.
+    waits_elsewhere = any(other.run is ELSEWHERE and other.order == call.order for other in _waiting_twins(call))
+    return allowed | {last or ("repeated_write" if waits_elsewhere else None)}
 
 
 def verdicts(call):
     """The reasons that the gate may hold this call for now. None among them means that it may let the call run."""
-    if call.decision:
-        # An approval covers what was known when it was asked for.
-        twins = untold_twins(call) - call.known_twins if can_be_doubted(call) else set()
-        lesser = {"repeated_write" if twins else None}
-        # An edit needs no second approval, but the gate cannot tell what its author knew of other runs.
-        if twins and twins <= call.edit_twins:
-            lesser = {None} if all(twin.run is call.run for twin in twins) else {None, "repeated_write"}
-        if call.is_edited and can_be_doubted(call) and any(_repeat_of_history(call)):
-            lesser.add("repeated_write")
-        graver = ({doubt} if doubt == "earlier_unknown" != call.held_for else lesser for doubt in _gravest(call))
-        return set().union(*graver)
-    return {doubt or call.held_for for doubt in _gravest(call)}
+    gravest = _gravest(call)
+    if not call.decision:
+        return {doubt or call.held_for for doubt in gravest}
+    # An approval covers what was known when it was asked for, and the values that were shown.
+    twins = untold_twins(call) - call.known_twins if can_be_doubted(call) else set()
+    lesser = {"repeated_write" if twins else None}
+    # An edit needs no second approval, but the gate cannot tell what its author knew of other runs.
+    if twins and twins <= call.edit_twins:
+        lesser = {None} if all(twin.run is call.run for twin in twins) else {None, "repeated_write"}
+    if call.is_edited and can_be_doubted(call):
+        lesser |= _may_doubt(call) & {"repeated_write"}
+    if None in lesser and call.currency_shown != call.currency:
+        lesser = lesser - {None} | {doubt or call.held_for for doubt in gravest}
+    return set().union(*({doubt} if doubt == "earlier_unknown" != call.held_for else lesser for doubt in gravest))
 
 
-def approve_past(call):
-    """Someone has approved this call, having been told of an unknown outcome."""
-    conversation = call.run.conversation
-    conversation.tools_approved_past.add(call.tool)
-    for other in conversation.calls:
-        if other.tool == call.tool and other.is_unknown:
-            other.approved_past = True
+def trouble_ahead(call):
+    """Why a write must not build on those ahead of it in its reply. It is "denial" if a person's no is all there is."""
+    reply = call.run.last_reply
+    ahead = [other for other in reply[: reply.index(call)] if other.outcome != "pending" and not other.is_read]
+    failed = [write for other in ahead for write in _writes_behind(other) if write.outcome != "ok"]
+    if call.is_read or not failed:
+        return None
+    if any(write.outcome == "unknown" for write in failed):
+        return "earlier_unknown"
+    return "denial" if all(write.is_refused_by_a_person for write in failed) else "earlier_failed"
+
+
+def _writes_behind(call):
+    """A sub-agent reads its results, so its later call of a tool takes the place of an earlier one, unless unknown."""
+    writes = [each for each in call.family[1:] if each.is_write]
+    last = {each.tool: each for each in writes}
+    return [call, *last.values(), *(each for each in writes if each.outcome == "unknown")]

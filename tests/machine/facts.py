@@ -7,10 +7,33 @@ READS, UNTRUSTED, EXTERNAL = ("lookup", "browse", "inspect"), ("browse", "inspec
 IDEMPOTENT, ALWAYS_ASKS, NEVER_ASKS = "charge", "wire", "note"
 # A sub-agent that has all the other tools. Its call is neither a read nor a write, and its prompt is an order.
 HELPER = "helper"
+# A deploy may give two tools their other names, or change the default currency of `ALWAYS_ASKS`.
+OTHER_NAME = {"refund": "repay", "email": "mail", "repay": "refund", "mail": "email"}
+CURRENCIES = ("JPY", "USD")
+# No tool takes this order.
+INVALID = 0
 # The seconds that a call may wait.
 WAIT = 3600
-# In a transcript, where the model answered.
-ANSWER = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a conversation begins with that continues a run of another journal, or of none. See `elsewhere.py`.
+
+    Attributes:
+        way: "history=" or "after=".
+        calls: The copies of the calls that it must know of.
+        may_doubt: The tool and the orders of every call over there, each of which can excuse an extra hold.
+        knows: As in `Run`, like `told`. `lacked` and `story` are as in `Conversation`.
+    """
+
+    way: str | None = None
+    calls: list = field(default_factory=list)
+    may_doubt: list = field(default_factory=list)
+    knows: set = field(default_factory=set)
+    told: set = field(default_factory=set)
+    lacked: set = field(default_factory=set)
+    story: list = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -18,14 +41,16 @@ class Intent:
     """What a client asks for.
 
     Attributes:
-        kind: "start", "resume", "decide", "respond", "settle", "cancel", "set_aside" or "look".
+        kind: "start", "resume", "decide", "respond", "settle", "cancel", "set_aside", "erase" or "look".
         run_id: For a start, it also names the prompt, which another run may come to read.
-        history: For a start from `history=`, the transcript behind those messages. `unseen` is as in `Conversation`.
-        origin: The story of the conversation that the history comes from.
+        journal: The number of the journal that it goes to, or None for an agent that has none.
+        name: As in `Conversation`, for a start that begins one.
+        rounds: The most replies of a new run, of which the last is a closing message.
+        told: What the user had been told of when this prompt arrived, if it has a conversation to queue in.
         says_yes: The call is approved, its external result is no error, or its write has happened.
         edit: The order that is approved instead.
         began: The time of day at which it was asked for.
-        reply: The calls in the model's last reply to this operation, as (id, tool, order).
+        reply: The calls in the model's last reply to this operation, as (id, tool, order). `stop` is its stop reason.
     """
 
     kind: str
@@ -33,14 +58,17 @@ class Intent:
     conversation: str | None = None
     if_busy: str = "queue"
     after: str | None = None
-    history: list = field(default_factory=list)
-    unseen: list = field(default_factory=list)
-    origin: list[str] = field(default_factory=list)
+    journal: int | None = 0
+    name: str | None = None
+    origin: Origin = Origin()
+    rounds: int | None = None
+    told: set | None = None
     call_id: str | None = None
     says_yes: bool = False
     edit: int | None = None
     began: int = 0
     reply: list | None = None
+    stop: str | None = None
     met_outage: bool = False
 
 
@@ -53,7 +81,7 @@ class Shown:
             A sub-agent that had got what it waited for is "due".
         late: Why it is shown again: for its "result", or for its "settlement".
         about: The id of a sub-agent's write, whose settlement is shown as the call that it worked for.
-        dropped: It is beyond the sight of the agent that gets these messages as a history.
+        reports: The ids of the calls that a sub-agent made for it, in a late result.
     """
 
     id: str
@@ -62,7 +90,12 @@ class Shown:
     outcome: str
     late: str | None = None
     about: str | None = None
-    dropped: bool = False
+    reports: tuple = ()
+
+    @property
+    def tells(self):
+        """What a run knows once it has read this late."""
+        return {self.id, self, *self.reports}
 
 
 @dataclass(eq=False)
@@ -79,7 +112,9 @@ class Call:
         was_passed: It had been asked for when the conversation went on without its run.
         may_enter: Its start is on record, and its function has not been entered since.
         ended: How its function ended, unless that was lost with its run's owner.
-        approved_past: Someone was told of its unknown outcome, and approved another call of its tool.
+        approved_past: The tools of the calls that someone approved, who was told of its unknown outcome.
+        currency_shown: The currency that its approver was shown.
+        is_refused_by_a_person: A person denied it, or denied a write ahead of it and so kept it from running.
         told_as: What a run must know for the user to hear of it, if that is more than its id.
         is_edited: Its latest approval changed its input.
         known_twins: The writes that its approver was told that it repeats.
@@ -104,9 +139,10 @@ class Call:
     key: str | None = None
     effects: int = 0
     ended: str | None = None
-    approved_past: bool = False
+    approved_past: set[str] = field(default_factory=set)
+    currency_shown: str | None = None
+    is_refused_by_a_person: bool = False
     told_as: Shown | None = None
-    is_settled: bool = False
     is_edited: bool = False
     known_twins: set = field(default_factory=set)
     edit_twins: set = field(default_factory=set)
@@ -118,6 +154,19 @@ class Call:
     @property
     def is_write(self):
         return self.tool not in (*READS, HELPER)
+
+    @property
+    def is_read(self):
+        return self.tool in READS
+
+    @property
+    def currency(self):
+        """What its function gets now."""
+        return self.run.top.currency if self.tool == ALWAYS_ASKS else CURRENCIES[0]
+
+    @property
+    def is_approved_to_start(self):
+        return self.outcome == "pending" and self.decision is True and not self.starts
 
     @property
     def is_plain_read(self):
@@ -156,7 +205,9 @@ class Call:
         return (self.tool, self.order) == (other.tool, other.order)
 
     def shown(self, *, open_as=None, late=None):
-        return Shown(self.id, self.tool, self.order, open_as if self.outcome == "pending" else self.outcome, late)
+        outcome = open_as if self.outcome == "pending" else self.outcome
+        reports = tuple(call.id for call in self.family[1:] if late == "result")
+        return Shown(self.id, self.tool, self.order, outcome, late, reports=reports)
 
 
 @dataclass(eq=False)
@@ -167,13 +218,16 @@ class Run:
         status: As `run.status`, or `run.reason` if it has stopped.
         owner: The operation that is at work on it, in a process that is alive.
         replies: The calls of each reply. An answer has none.
-        heard: The results and answers in its messages, since the conversation began.
+        stop: The stop reason of the last one. `rounds` is as in `Intent`.
+        parent: The last run before it that can no longer change.
+        lacks: The tools that the agent lacked which took it up last. `currency` is that agent's default.
+        heard: The results in its messages, since the conversation began.
+        is_compacted: Some of those may be gone from its history.
         late: The last late result of each of its own calls.
         prompts: The names of the user's messages among what it has heard.
         knows: The ids of the calls whose outcome an answer of this run would tell the user, besides its own.
-        told: The ids of those that the user had been told of when they asked for this run, and `ANSWER` if any
-            run had answered.
-        told_here: The same, for the place that it has moved to since.
+        told: The ids of those that the user had been told of when this run's prompt arrived.
+        told_here: The same, had the prompt arrived as the run took its present place.
         has_news: It has taken a joined message, and the model has not replied since.
         is_passed: The conversation has gone on without it.
         deaths: How often it was taken up after a death, by the call that was next, or by None.
@@ -187,7 +241,13 @@ class Run:
     owner: Intent | None
     status: str = "running"
     replies: list[list[Call]] = field(default_factory=list)
+    stop: str | None = None
+    rounds: int | None = None
+    parent: "Run | None" = None
+    lacks: frozenset = frozenset()
+    currency: str | None = None
     heard: list = field(default_factory=list)
+    is_compacted: bool = False
     late: dict[str, Shown] = field(default_factory=dict)
     prompts: list[str] = field(default_factory=list)
     knows: set[str] = field(default_factory=set)
@@ -237,7 +297,20 @@ class Run:
 
     @property
     def has_answer(self):
-        return self.replies[-1:] == [[]] and not self.has_news
+        return self.stop == "end_turn" and not self.has_news and not self.is_out_of_rounds
+
+    @property
+    def is_out_of_rounds(self):
+        return len(self.replies) == self.rounds
+
+    @property
+    def is_closing(self):
+        """Its model can call no more tools, so it leaves a joined message to the next run."""
+        return self.rounds is not None and len(self.replies) + 1 >= self.rounds
+
+    @property
+    def shown_status(self):
+        return "running" if self.status == "waiting" and not self.must_wait else self.status
 
     @property
     def is_resumable(self):
@@ -248,23 +321,22 @@ class Run:
         return bool(self.open_calls) and self.open_calls[0].waits
 
     @property
-    def transcript(self):
-        """What `run.messages` shows."""
-        rest = [call for call in self.last_reply if not call.is_shown]
-        closed = [call.shown(open_as="unknown" if call.starts else "not_run") for call in rest]
-        return [*self.conversation.history, *self.heard, *closed]
+    def told_after(self):
+        """What a user has been told of who sends a prompt now."""
+        return self.knows_after() if self.status == "answered" else self.told_here
 
-    @property
-    def follows_answer(self):
-        """Whether the user had been told of the history that the conversation began with."""
-        return ANSWER in self.told
+    def knows_after(self, *, is_closed=False):
+        # What a sub-agent has done counts only once it has reported back.
+        finished = (call for call in self.calls if call.outcome != "pending" or is_closed)
+        return self.knows | {each.id for call in finished for each in call.family}
+
+    def descends_from(self, run):
+        return self.parent is not None and (self.parent is run or self.parent.descends_from(run))
 
     def go_on_from(self, end):
-        self.heard, self.prompts = list(end.heard), list(end.prompts)
-        # What a sub-agent has done counts only once it has reported back.
-        finished = (call for call in end.calls if call.outcome != "pending")
-        self.knows = end.knows | {each.id for call in finished for each in call.family}
-        self.told_here = self.knows | {ANSWER} if end.status == "answered" else end.told_here
+        self.parent = end.parent if end.status == "waiting" else end
+        self.heard, self.prompts, self.is_compacted = list(end.heard), list(end.prompts), end.is_compacted
+        self.knows, self.told_here = end.knows_after(), end.told_after
 
     def show_reply(self):
         """The model gets the results of a reply together."""
@@ -280,22 +352,28 @@ class Conversation:
     """One conversation.
 
     Attributes:
-        history: The transcript that it began with.
-        unseen: The calls behind that which its messages may only note, each with whether it is sure to count.
+        id: It is unique among all journals.
+        name: Its id in its `journal`. A run that is continued in another journal takes that along.
+        lacked: The tools that any of its runs was without.
         end: The run that started or moved last.
         messages: The names of the joined messages that are stored, and that no run has read.
+        told_at: What the user had been told of when each of those arrived.
         late: The late results that no run has read.
+        may_be_late: Those that may be shown again, since a compaction may have dropped them.
         story: All that happened in it, for a failure to show.
     """
 
     id: str
-    history: list
-    unseen: list
+    name: str | None
+    journal: int | None
+    origin: Origin
+    lacked: set[str] = field(default_factory=set)
     runs: list[Run] = field(default_factory=list)
     end: Run | None = None
     messages: list[str] = field(default_factory=list)
     late: list[Shown] = field(default_factory=list)
-    tools_approved_past: set[str] = field(default_factory=set)
+    may_be_late: list[Shown] = field(default_factory=list)
+    told_at: dict[str, set] = field(default_factory=dict)
     story: list[str] = field(default_factory=list)
 
     @property
@@ -303,5 +381,17 @@ class Conversation:
         return [call for run in self.runs for call in run.all_calls]
 
     @property
+    def known_calls(self):
+        return self.origin.calls + self.calls
+
+    @property
     def is_busy(self):
         return any(run.owner for run in self.runs)
+
+    @property
+    def has_open_write(self):
+        return any(call.is_under_way or call.is_unknown for call in self.calls)
+
+
+# The run of each call that a conversation has from its origin. Nothing more happens to those.
+ELSEWHERE = Run("elsewhere", None, Intent("start", "elsewhere"))

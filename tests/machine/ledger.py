@@ -5,39 +5,22 @@ journal says is judged in `claims.py`.
 """
 
 from collections import Counter
-from dataclasses import replace
-from itertools import takewhile
 
 from machine import pairing, reader
-from machine.doubts import MAYBE, SURE
-from machine.facts import EXTERNAL, READS, UNTRUSTED, Call, Conversation, Run
+from machine.facts import CURRENCIES, EXTERNAL, OTHER_NAME, Call, Conversation, Run
 
 MOST_DEATHS = MOST_STARTS = 3
 
 
-def _untold_in(run):
-    """The writes that the user has not been told of, though the messages may hide them or show an answer after them.
-
-    An answer tells nobody if its run is cut off before it ends.
-    """
-    if run.status == "answered":
-        told, imported = run.knows | {call.id for call in run.all_calls}, []
-    else:
-        history = reversed(run.conversation.history)
-        told, imported = run.told_here, [] if run.follows_answer else takewhile(bool, history)
-    yield from (shown for shown in imported if shown.tool not in READS and shown.outcome in ("ok", "unknown", "out"))
-    for call in run.conversation.calls:
-        # A note that was made when a run was passed stays until the next answer, though the write may fail meanwhile.
-        may_be_made = call.outcome in ("ok", "unknown", "pending") or call.was_passed
-        if call.starts and may_be_made and call.id not in told:
-            yield call.shown()
-
-
 class Ledger:
-    """`readers` has the run that has read each of the user's messages, by the message's name."""
+    """`readers` has the run that has read each of the user's messages, by the message's name.
+
+    `lacks` are the names that no tool has since the last deploy, and `currency` is the default since then.
+    """
 
     def __init__(self, counts: Counter):
         self.counts, self.now = counts, 0
+        self.lacks, self.currency = frozenset(["repay", "mail"]), CURRENCIES[0]
         self.conversations: dict[str, Conversation] = {}
         self.runs: dict[str, Run] = {}
         self.calls: dict[str, Call] = {}
@@ -58,7 +41,18 @@ class Ledger:
         """A request that has joined a run is about that run from then on."""
         return self.readers.get(intent.run_id)
 
+    def deployed(self, *, renames):
+        if renames:
+            self.lacks = frozenset(OTHER_NAME[name] for name in self.lacks)
+        else:
+            self.currency = CURRENCIES[self.currency == CURRENCIES[0]]
+
     # Clients
+
+    def arrived(self, intent):
+        intent.began = self.now
+        if intent.conversation in self.conversations:
+            intent.told = self.conversations[intent.conversation].end.told_after
 
     def parent_for(self, intent):
         if intent.conversation in self.conversations:
@@ -75,7 +69,11 @@ class Ledger:
 
     def conflicts(self, intent):
         """Whether it calls for `RunConflict`."""
+        if intent.kind == "erase":
+            return intent.conversation is not None and self.conversations[intent.conversation].has_open_write
         if run := self.runs.get(intent.run_id):
+            if intent.kind == "resume" and any(map(self.is_stranded, run.all_calls)):
+                return True
             if intent.call_id and not self.is_open_to(intent):
                 return True
             if run.owner and intent.kind not in ("cancel", "look"):
@@ -87,38 +85,32 @@ class Ledger:
     def is_open_to(self, intent):
         """Whether the call can have what is said of it."""
         call = self.calls[intent.call_id]
-        wanted = {"decide": call.awaits_decision, "respond": call.awaits_result, "settle": call.is_unknown}
+        can_decide = call.awaits_decision or (self.is_stranded(call) and not intent.says_yes)
+        wanted = {"decide": can_decide, "respond": call.awaits_result, "settle": call.is_unknown}
         return wanted[intent.kind] and not call.is_overdue(self.now)
 
-    def history_of(self, run_id, messages):
-        """The transcript behind a run's messages, for an agent that can see only these of them."""
-        kept = reader.results_in(messages)
-        return [
-            shown and replace(shown, dropped=reader.as_result(shown) not in kept)
-            for shown in self.runs[run_id].transcript
-        ]
+    def is_stranded(self, call):
+        return call.is_approved_to_start and call.tool in self.lacks
 
-    def unseen_in(self, run_id, transcript):
-        """What a note in those messages may add to them. It must, for a sub-agent that has reported back there."""
-        conversation = self.runs[run_id].conversation
-        results = (shown for shown in transcript if shown and not shown.about)
-        reported = {shown.id for shown in results if shown.outcome in ("ok", "failed")}
-        unseen = [(shown, MAYBE) for shown, _ in conversation.unseen]
-        if any(call.was_passed for call in conversation.calls):
-            # Outside the journal, an approval may fail to clear the doubts that a passed run began with.
-            unseen += [(shown, MAYBE) for shown in conversation.history if shown and shown.outcome == "unknown"]
-        for call in conversation.calls:
-            is_sure = call.run.above and call.run.above.id in reported and not call.approved_past
-            # A move to another branch takes a result out of the messages, and leaves its doubt.
-            is_late_read = call.was_passed and call.tool in UNTRUSTED
-            if call.run.above or call.is_unknown or call.is_settled or is_late_read:
-                unseen.append((call.shown(open_as="unknown" if call.starts else "not_run"), SURE if is_sure else MAYBE))
-            # The messages of a run that has moved still say that this write waits.
-            if call.run.id == run_id and call.is_shown and call.is_under_way and not call.is_out:
-                unseen.append((call.shown(open_as="unknown"), SURE))
-            if call.is_settled:
-                unseen.append((replace(call.shown(), outcome="unknown"), MAYBE))
-        return unseen + [(replace(shown, outcome="ok"), MAYBE) for shown in _untold_in(self.runs[run_id])]
+    def approves_in_vain(self, intent):
+        """Whether it calls for `DefinitionError`."""
+        return intent.kind == "decide" and intent.says_yes and self.calls[intent.call_id].tool in self.lacks
+
+    def erased(self, intent, count):
+        """`forget` of a conversation, or `prune` of all that have ended, says that it has deleted so many runs."""
+        if intent.conversation:
+            asked = [self.conversations[intent.conversation]]
+        else:
+            here = (each for each in self.conversations.values() if each.journal == intent.journal)
+            asked = [each for each in here if all(run.status not in ("running", "waiting") for run in each.runs)]
+        gone = [each for each in asked if not each.has_open_write]
+        due = sum(len(each.runs) for each in gone)
+        self.require(count == due, intent.run_id, f"it deletes {count} runs, and not {due}")
+        self.counts[f"{intent.run_id}: deleted"] += len(gone)
+        self.counts[f"{intent.run_id}: kept for an open write"] += len(asked) - len(gone)
+        self.conversations = {id: each for id, each in self.conversations.items() if each not in gone}
+        self.runs = {id: run for id, run in self.runs.items() if run.conversation not in gone}
+        self.calls = {id: call for id, call in self.calls.items() if call.run.conversation not in gone}
 
     def cancelling(self, run_id):
         if run := self.readers.get(run_id):
@@ -143,28 +135,37 @@ class Ledger:
 
     def returned(self, intent, given):
         """The operation gave its client this `Run`."""
+        if intent.kind == "erase":
+            self.erased(intent, given)
+            return
         run = self.run_of(intent)
         if not run or given.id != run.id:
             self.require(False, given.id, f"it is returned to {intent.run_id}, whose message it has not read")
             return
-        self.require(given.conversation == run.conversation.id, run.id, "it is in the wrong conversation")
+        self.require(run.conversation.name in (None, given.conversation), run.id, "it is in the wrong conversation")
         if run.id != intent.run_id:
             # The next in the queue may have changed the run already.
             self.counts[f"join returns a run: {given.reason or given.status}"] += 1
-            self.require(given.status != "running", run.id, f"it is returned to {intent.run_id} unfinished")
+            is_decided = any(call.decision is not None or call.is_out for call in run.all_calls)
+            self.require(
+                given.status != "running" or is_decided, run.id, f"it is returned to {intent.run_id} unfinished"
+            )
             return
         calls = [(c.id, c.outcome, reader.order_in(c.input)) for c in given.calls]
         seen = given.reason or given.status, calls, [c.id for c in given.pending]
-        known = run.status, [(c.id, c.outcome, c.order) for c in run.calls], [c.id for c in run.waiting_calls]
+        known = run.shown_status, [(c.id, c.outcome, c.order) for c in run.calls], [c.id for c in run.waiting_calls]
         self.require(seen == known, run.id, f"its client is shown {seen}, and not {known}")
+        self.counts["decided, and shown as running"] += run.status != run.shown_status
+        for shown, call in zip(given.pending, run.waiting_calls, strict=False):
+            values = {"order": call.order, "currency": call.currency_shown}
+            self.require(call.is_out or shown.arguments == values, run.id, f"{call} is shown as {shown.arguments}")
         is_overdue = run.status == "waiting" and any(call.is_overdue(intent.began) for call in run.all_calls)
         self.require(not is_overdue, run.id, "it was touched, and an overdue call still waits")
         if intent.kind == "cancel":
             run.must_stop = True
             self.require(run.owner or not run.is_resumable, run.id, "it was cancelled, and can still go on")
         elif intent.kind in ("start", "resume"):
-            could_go_on = run.status == "running" or (run.status == "waiting" and not run.must_wait)
-            self.require(not could_go_on, run.id, "it was returned with work left to do")
+            self.require(run.shown_status != "running", run.id, "it was returned with work left to do")
 
     # The model and the tools
 
@@ -177,27 +178,29 @@ class Ledger:
         self.require(run.deaths[None] < MOST_DEATHS, run.id, "a request that keeps killing is sent again")
         for objection in pairing.objections(messages):
             self.require(False, run.id, f"its request is invalid: {objection}")
-        if (run := run.at_work).above:
-            told, true = reader.results_in(messages), [reader.as_result(shown) for shown in run.heard if shown]
-            self.require(told == true and run.status == "running", run.id, f"its sub-agent is told {told}, not {true}")
+        run = run.at_work
+        own = {call.id for call in conversation.calls}
+        told = [result for result in reader.results_in(messages) if result[0] in own or not conversation.origin.way]
+        true = [reader.as_result(shown) for shown in run.heard]
+        self.require(_is_left_of(told, true, run), run.id, f"the model is told {told}, and not {true}")
+        if run.above:
+            self.require(run.status == "running", run.id, "its sub-agent has ended, and sends a request")
             return
         self.require(not conversation.late, run.id, f"the model is not told of {conversation.late}")
-        self.require(not run.messages, run.id, f"the model is not told of {run.messages}")
-        own = {call.id for call in conversation.calls}
-        told = [result for result in reader.results_in(messages) if result[0] in own or not conversation.history]
-        true = [reader.as_result(shown) for shown in run.heard if shown]
-        self.require(told == true, run.id, f"the model is told {told}, and not {true}")
+        conversation.may_be_late = []
+        self.require(not run.messages or run.is_closing, run.id, f"the model is not told of {run.messages}")
         read = [
             name for name in reader.prompts_in(messages) if self.readers.get(name, run).conversation is conversation
         ]
-        self.require(read == run.prompts, run.id, f"the model reads the messages {read}, and not {run.prompts}")
+        self.require(_is_left_of(read, run.prompts, run), run.id, f"the model reads {read}, and not {run.prompts}")
 
-    def entered(self, call_id, order, key):
+    def entered(self, call_id, order, currency, key):
         call = self.calls[call_id]
         run = call.run.top
         self.require(run.owner and call.outcome == "pending", run.id, f"{call} runs, and is not open")
         self.require(call.tool not in EXTERNAL, run.id, f"{call} runs here, and is external")
         self.require(order == call.order, run.id, f"{call} runs with the order {order}")
+        self.require(call.currency_shown in (None, currency), run.id, f"{call} runs in {currency}, which nobody saw")
         self.require(run.deaths[call] < MOST_DEATHS, run.id, f"{call} keeps killing, and runs again")
         if call.is_write:
             self.require(call.may_enter, run.id, f"{call} runs without a start on record")
@@ -212,3 +215,9 @@ class Ledger:
     def left(self, call_id, how):
         """`how` is "ok", "refuses" for a `ToolError`, or "breaks" for any other exception."""
         self.calls[call_id].ended = how
+
+
+def _is_left_of(sent, whole, run):
+    """Whether `sent` is the `whole`, or after a compaction a part of it, in order."""
+    rest = iter(whole)
+    return all(each in rest for each in sent) if run.is_compacted else sent == whole

@@ -3,7 +3,20 @@
 from hypothesis import strategies as st
 from machine import strategies
 from machine.stage import Ask
-from machine.strategies import EARLY_DEATHS, PAUSES, REFUND, SHIP, WIRE, approved, edit, fault, faults
+from machine.strategies import (
+    BAD_REPLIES,
+    EARLY_DEATHS,
+    OUTAGES,
+    OVERFLOWS,
+    PAUSES,
+    REFUND,
+    SHIP,
+    WIRE,
+    approved,
+    edit,
+    fault,
+    faults,
+)
 from machine.world import Fault
 
 _waits = st.sampled_from([WIRE, WIRE, SHIP, SHIP, Ask("wire", 2), Ask("inspect")])
@@ -82,16 +95,59 @@ def settle_a_write(world, clients, on, draw):
     ask_again(clients, on, draw, run.conversation)
 
 
-def ask_again(clients, on, draw, conversation, *others):
-    """The model repeats a call of the conversation, or makes one of the `others`, there or in a copy of its history."""
-    calls = others or [Ask(call.tool, call.order) for call in conversation.calls]
+def submit_twice(world, clients, on, draw):
+    """The second prompt arrives while the first is at work, so the first one's answer comes too late to tell of it."""
+    pause = draw(st.sampled_from([*PAUSES[:2], Fault("pause", "before_effect")]))
+    # A run that is about to close leaves a joined message to a run of its own.
+    if_busy, rounds = draw(st.sampled_from([("queue", None), ("queue", None), ("join", 2)]))
+    first = clients.ask(on, [[REFUND]], pause, rounds=rounds)
+    again = REFUND._replace(is_respelled=draw(st.booleans()))
+    second = clients.ask(draw(strategies.on), [[again]], conversation=first.intent.conversation, if_busy=if_busy)
+    world.proceed(first)
+    is_held = second.result.status == "waiting"
+    world.counts[f"held after a double submit, by {if_busy}"] += is_held
+    world.counts["held in another spelling"] += is_held and again.is_respelled
+
+
+def deny_one_of_several(world, clients, on, draw):
+    first = clients.ask(on, [[WIRE, *draw(st.lists(_among_few, min_size=1, max_size=2))]]).intent
+    denied, *others = world.ledger.runs[first.run_id].calls
+    clients.decide(on, denied, approved=False)
     if draw(st.booleans()):
-        clients.ask(on, [], draw(st.sampled_from([None, Fault("overload", "request")])), conversation=conversation.id)
-    script = [[draw(st.sampled_from(calls))]]
-    if draw(approved):
+        clients.resume(on, first.run_id)
+    for call in [call for call in others if call.awaits_decision]:
+        clients.decide(on, call, draw(approved))
+    clients.resume(draw(strategies.on), first.run_id, *draw(faults))
+
+
+def ask_again(clients, on, draw, conversation, *others):
+    """The model repeats a call of the conversation, or makes one of the `others`, there or away from its journal."""
+    calls = others or [Ask(call.tool, call.order) for call in conversation.calls] or [REFUND]
+    if draw(st.booleans()):
+        fault = draw(st.sampled_from([None, None, OUTAGES[0], OUTAGES[0], *BAD_REPLIES[::2], OVERFLOWS[0]]))
+        clients.ask(on, [], fault, conversation=conversation.id)
+    script = [[draw(st.sampled_from(calls))._replace(is_respelled=not draw(approved))]]
+    if draw(st.booleans()):
         clients.ask(on, script, conversation=conversation.id)
     else:
-        clients.ask_with_history(on, conversation.end.id, script, max_tokens=10**6, through_json=True)
+        go_away(clients, on, draw, conversation.end, script)
 
 
-STORIES = (*[join_a_run] * 3, *[chat_while_calls_wait] * 2, edit_into_a_twin, be_away, settle_a_write)
+def go_away(clients, on, draw, run, script, *faults):
+    """Continue a run where its journal is not at hand."""
+    has_journal = draw(approved)
+    if run.is_resumable or draw(approved):
+        how = {"max_tokens": draw(strategies.sizes), "through_json": draw(st.booleans()), "has_journal": has_journal}
+        return clients.ask_with_history(on, run.id, script, *faults, **how)
+    return clients.ask_elsewhere(on, run.id, script, *faults, has_journal=draw(st.booleans()))
+
+
+STORIES = (
+    *[join_a_run] * 3,
+    *[chat_while_calls_wait] * 2,
+    edit_into_a_twin,
+    be_away,
+    settle_a_write,
+    submit_twice,
+    deny_one_of_several,
+)

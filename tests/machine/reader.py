@@ -12,7 +12,7 @@ def prompt_named(name):
 
 
 def order_in(given):
-    return int(given.get("order") or given["prompt"])
+    return int(given.get("order", given.get("prompt")))
 
 
 def prompts_in(messages):

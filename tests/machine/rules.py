@@ -9,11 +9,11 @@ from functools import partial
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from machine import helpers, people
+from machine import helpers, people, upkeep
 from machine.clients import Clients
 from machine.stage import Ask
 from machine.stories import STORIES
-from machine.strategies import approved, back, brief_fault, edit, fault, faults, if_busy, on, scripts, stretches
+from machine.strategies import approved, back, brief_fault, edit, fault, faults, if_busy, on, scripts, sizes, stretches
 from machine.world import PROCESSES, World
 
 
@@ -28,7 +28,8 @@ class Machine(RuleBasedStateMachine):
         self.ledger, self.clients = self.world.ledger, Clients(self.world)
 
     def runs(self, *statuses):
-        return [run for run in self.ledger.runs.values() if not statuses or run.status in statuses]
+        stored = (run for run in self.ledger.runs.values() if run.conversation.journal is not None)
+        return [run for run in stored if not statuses or run.status in statuses]
 
     def unfinished(self):
         return self.runs("running", "waiting", "api_error")
@@ -37,7 +38,7 @@ class Machine(RuleBasedStateMachine):
         return [call for run in self.unfinished() for call in run.waiting_calls]
 
     def unknown_writes(self):
-        return [call for call in self.ledger.calls.values() if call.is_unknown]
+        return [call for run in self.runs() for call in run.all_calls if call.is_unknown]
 
     @initialize(script=scripts, has_helper=st.sampled_from([True, True, False]))
     def first_run(self, script, has_helper):
@@ -63,12 +64,11 @@ class Machine(RuleBasedStateMachine):
     def branch(self, on, back, script, faults):
         self.clients.ask(on, script, *faults, after=_pick(self.runs("answered", "cancelled"), back).id)
 
-    @rule(on=on, back=back, script=scripts, faults=faults, size=st.sampled_from([0, 400, 10**6]), json=st.booleans())
-    def go_on_from_history(self, on, back, script, faults, size, json):
-        run = _pick(self.runs(), back)
-        self.clients.ask_with_history(on, run.id, script, *faults, max_tokens=size, through_json=json)
+    @rule(on=on, back=back, script=scripts, faults=faults, data=st.data())
+    def go_away(self, on, back, script, faults, data):
+        people.go_away(self.clients, on, data.draw, _pick([*self.ledger.runs.values()], back), script, *faults)
 
-    @rule(on=on, back=back, size=st.sampled_from([400, 10**6]), json=st.booleans())
+    @rule(on=on, back=back, size=sizes, json=st.booleans())
     def repeat_every_write(self, on, back, size, json):
         """A wrong doubt shows only when its write is asked for again, which chance alone would seldom do."""
         run = _pick(self.runs(), back)
@@ -119,6 +119,19 @@ class Machine(RuleBasedStateMachine):
     def set_aside(self, on, back, fault):
         self.clients.set_aside(on, _pick(self.unfinished() or self.runs(), back).id, fault)
 
+    @rule(on=on, back=back, chore=st.sampled_from(["rename", "change a default", "prune", "forget"]))
+    def keep_up(self, on, back, chore):
+        conversation = _pick(self.runs(), back).conversation
+        if chore == "prune":
+            self.clients.prune(on)
+        elif chore != "forget":
+            self.world.deploy(renames=chore == "rename")
+        # What becomes of an operation whose conversation is erased under it is not modelled.
+        elif conversation.has_open_write or not conversation.is_busy:
+            self.clients.forget(on, conversation)
+        if not self.runs():
+            self.clients.ask(on, [])
+
     @precondition(lambda self: self.world.paused)
     @rule(back=back, fault=st.none() | fault)
     def proceed(self, back, fault):
@@ -150,6 +163,10 @@ class Machine(RuleBasedStateMachine):
     def play_with_a_helper(self, on, story, data):
         story(self.world, self.clients, on, data.draw)
 
+    @rule(on=on, story=st.sampled_from(upkeep.STORIES), data=st.data())
+    def play_through_upkeep(self, on, story, data):
+        story(self.world, self.clients, on, data.draw)
+
     @rule(on=on, story=st.sampled_from(STORIES), data=st.data())
     def play(self, on, story, data):
         story(self.world, self.clients, on, data.draw)
@@ -167,7 +184,7 @@ class Machine(RuleBasedStateMachine):
             each.fault = None
         while self.world.paused:
             self.world.proceed(self.world.paused[0])
-        for number, conversation in enumerate(list(self.ledger.conversations.values())):
+        for number, conversation in enumerate(dict.fromkeys(run.conversation for run in self.runs())):
             last = self.clients.ask(number % PROCESSES, [], conversation=conversation.id).result
             assert last and last.status == "answered", "\n".join(["It is stuck:", *conversation.story])
             self.counts["conversations answered at the end"] += 1

@@ -2,8 +2,9 @@
 
 from hypothesis import strategies as st
 from machine import strategies
+from machine.people import ask_again
 from machine.stage import Ask
-from machine.strategies import PAUSES, REFUND, at
+from machine.strategies import BAD_REPLIES, PAUSES, REFUND, at
 from machine.world import Fault
 
 _ways = st.sampled_from(["after", "conversation"])
@@ -88,7 +89,17 @@ def interfere_with_a_run(world, clients, on, draw):
     clients.resume(on, run_id, *draw(strategies.faults))
 
 
+def end_without_an_answer(world, clients, on, draw):
+    """The last text may look like an answer, and has told the user nothing."""
+    bad_reply = draw(st.sampled_from([None, None, *BAD_REPLIES]))
+    first = clients.ask(
+        on, [[REFUND], [draw(strategies.asks)]][: draw(st.integers(1, 2))], bad_reply, rounds=None if bad_reply else 2
+    )
+    ask_again(clients, on, draw, world.ledger.conversations[first.intent.conversation], REFUND)
+
+
 STORIES = (
+    end_without_an_answer,
     die_in_a_write_and_go_on,
     write_and_ask_again_after_an_outage,
     write_in_two_branches,

@@ -1,4 +1,4 @@
-"""Several processes on one journal, the operations that clients make on them, and the faults that those meet.
+"""Several processes on each of two journals, the operations that clients make on them, and the faults that those meet.
 
 Every operation is a task on one event loop, which runs until each of them has ended, is paused or is queued. A paused
 operation keeps its run while others go ahead, and that is how things happen at once.
@@ -17,10 +17,10 @@ from unittest import mock
 from machine.claims import Claims
 from machine.ledger import Ledger
 from machine.process import Killed, Process
-from machine.stage import HELPER_TOOL, LIMITS, TOOLS, make_client, operation
+from machine.stage import LIMITS, make_client, operation, tools_of
 from support import MODEL
 
-from toolbound import AsyncAgent, JournalError, RunConflict
+from toolbound import AsyncAgent, DefinitionError, JournalError, RunConflict
 
 PROCESSES = 3
 # The list prices would be loaded in a thread, which the simulated loop does not wait for.
@@ -37,6 +37,8 @@ class Fault(NamedTuple):
     | "fail": the journal fails once                    | "before_commit", "after_commit"                             |
     | "fill": it fails for the rest of the operation    | "before_commit"                                             |
     | "overload": the API gives a 529                   | "request"                                                   |
+    | "overflow": it finds the history too long         | "request"                                                   |
+    | "refuse", "cut": the reply stops like that        | "request"                                                   |
     | "pause"                                           | "request", "authorize", "before_start", "…_effect"          |
     """
 
@@ -93,15 +95,18 @@ class Operation:
             if not self._explains(error):
                 ledger.require(False, intent.run_id, f"{intent} raised {traceback.format_exc()}")
         else:
-            if self.result and self.process.is_alive:
+            if self.result is not None and self.process.is_alive:
                 ledger.returned(intent, self.result)
 
     def _explains(self, error):
         if not self.process.is_alive:
             return True
         if isinstance(error, RunConflict):
-            self.world.counts["conflicts"] += 1
+            self.world.counts[f"conflict: {self.intent.kind}"] += 1
             return self.world.ledger.conflicts(self.intent)
+        if isinstance(error, DefinitionError):
+            self.world.counts["approval refused, as the tool has gone"] += 1
+            return self.world.ledger.approves_in_vain(self.intent)
         if isinstance(error, JournalError):
             return self.journal_failed
         return isinstance(error, asyncio.CancelledError) and self.is_cancelled
@@ -144,7 +149,7 @@ class World:
         self.operations: list[Operation] = []
         self._folder = tempfile.TemporaryDirectory(prefix="toolbound-machine-", dir=_IN_MEMORY)
         self._client, self._commits = make_client(), 0
-        self._processes: dict[int, Process] = {}
+        self._processes: dict[tuple, Process] = {}
         self._log_was_off = logging.root.manager.disable
         logging.disable()
 
@@ -162,20 +167,20 @@ class World:
         self._time_of_day.stop()
         logging.disable(self._log_was_off)
 
-    def _process(self, number):
-        if number not in self._processes:
-            journal = f"{self._folder.name}/runs.db"
-            tools = [*TOOLS, HELPER_TOOL] if self.has_helper else TOOLS
-            agent = AsyncAgent(MODEL, tools, client=self._client, journal=journal, limits=LIMITS, prices=_PRICES)
-            self._processes[number] = Process(agent, self)
-        return self._processes[number]
+    def _process(self, number, journal):
+        if (number, journal) not in self._processes:
+            path = None if journal is None else f"{self._folder.name}/{journal}.db"
+            tools = tools_of(self.ledger.lacks, self.ledger.currency, can_wait=bool(path), has_helper=self.has_helper)
+            agent = AsyncAgent(MODEL, tools, client=self._client, journal=path, limits=LIMITS, prices=_PRICES)
+            self._processes[number, journal] = Process(agent, self)
+        return self._processes[number, journal]
 
     # What the rules can do
 
     def perform(self, number, intent, call, fault=None):
         """Have a process do `call(process)`, as far as that goes for now."""
-        intent.began = self.ledger.now
-        new = Operation(self, self._process(number), intent, fault)
+        self.ledger.arrived(intent)
+        new = Operation(self, self._process(number, intent.journal), intent, fault)
         new.task = self.loop.create_task(new.perform(call))
         self.operations.append(new)
         self.settle()
@@ -185,8 +190,19 @@ class World:
     def skip(self, seconds):
         """Move the time of day on. No operation notices, since the loop has a clock of its own."""
         self.ledger.now += seconds
+        self._tell_all(f"{seconds} s go by")
+
+    def deploy(self, *, renames):
+        """Replace every process by one with renamed tools, or else with another default."""
+        for process in self._processes.values():
+            self.kill(process) if any(each.process is process for each in self.operations) else process.kill()
+        self.settle()
+        self.ledger.deployed(renames=renames)
+        self._tell_all(f"A deploy: the agent lacks {sorted(self.ledger.lacks)}, and pays in {self.ledger.currency}")
+
+    def _tell_all(self, event):
         for conversation in self.ledger.conversations.values():
-            conversation.story.append(f"{seconds} s go by")
+            conversation.story.append(event)
 
     @property
     def paused(self):
@@ -233,8 +249,8 @@ class World:
                 break
         for each in queued:
             self.ledger.blocked(each.intent)
-        for number in [number for number, process in self._processes.items() if not process.is_alive]:
-            self._processes.pop(number).close()
+        for key in [key for key, process in self._processes.items() if not process.is_alive]:
+            self._processes.pop(key).close()
         if self.ledger.violations:
             raise AssertionError(self.ledger.violations[0])
 
@@ -244,7 +260,8 @@ class World:
             self.operations.remove(ended)
             ended.task.result()
             if ended.journal_failed and ended.process.is_alive:
-                ended.process.pulse()
+                # The pulse releases the leases that the journal would not take back.
+                ended.process.insides.pulse()
 
     # What a process tells its watcher. The pulse belongs to no operation.
 

@@ -1,0 +1,47 @@
+"""What a run must doubt that continues another away from its journal. It imports nothing of toolbound.
+
+Such a run gets a copy of the conversation's calls, as they would stand had it gone on in that journal at that moment.
+`doubts.py` counts them like any others, so whatever the journal would hold must be held.
+"""
+
+from dataclasses import replace
+
+from machine.facts import ELSEWHERE, Origin
+
+
+def origin_of(run, way, *, is_copy=False):
+    """Messages that are a copy, as through JSON, cannot know what the runs that descend from their own have done."""
+    conversation = run.conversation
+    runs = [other for other in conversation.runs if not (is_copy and other.descends_from(run))]
+    calls = [*conversation.origin.calls, *(call for other in runs for call in other.all_calls)]
+    return Origin(
+        way=way,
+        calls=[_left_behind(call, run) for call in calls],
+        may_doubt=[(call.tool, {*call.orders}) for call in conversation.calls] + conversation.origin.may_doubt,
+        knows=run.knows_after(is_closed=run.status != "waiting").union(*(each.tells for each in conversation.late)),
+        told=run.told_after,
+        lacked={*conversation.lacked},
+        story=[*conversation.story, f"A new conversation goes on from {run.id}, by {way}{' a copy' * is_copy}"],
+    )
+
+
+def _left_behind(call, continued):
+    """The next run closes the one that it continues. If that waits it is passed, and so is a last run that waits.
+
+    A run that is at work cannot be closed, so its calls stay as they are.
+    """
+    top = call.run.top
+    is_passed = top.status == "waiting" and top in (continued, top.conversation.end)
+    is_closed = top is continued and not is_passed and not top.owner
+    outcome = "unknown" if call.is_unknown else call.outcome
+    if is_closed and outcome == "pending":
+        outcome = "unknown" if call.starts else "not_run"
+    return replace(
+        call,
+        run=ELSEWHERE,
+        outcome=outcome,
+        orders={*call.orders},
+        approved_past={*call.approved_past},
+        was_passed=call.was_passed or is_passed,
+        is_shown=call.is_shown or is_closed or (is_passed and call.run is top),
+    )
