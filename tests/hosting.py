@@ -35,7 +35,7 @@ class Host:
         shared = {"deps": deps, "queue": self.queue, "drain_seconds": 0}
         address = self.temporal and self.temporal.address
         if address:
-            self._running.enter_context(_working(agent(), address, **shared))
+            self._running.enter_context(working(agent(), address, **shared))
         app = create_app(agent(), authenticate=CALLERS.get, temporal=address, **shared)
         self.url = self._running.enter_context(in_thread(app))
         self.ann, self.ops = (self._running.enter_context(Api(self.url, token)) for token in ("ann", "ops"))
@@ -67,18 +67,18 @@ class Host:
 
 
 @contextmanager
-def _working(agent, address, **options):
+def working(agent, address, **options):
     from toolbound.temporal import work
 
     stopping = threading.Event()
 
     async def main():
         async with agent:
-            working = asyncio.create_task(work(agent, address, **options))
+            task = asyncio.create_task(work(agent, address, **options))
             await asyncio.to_thread(stopping.wait)
-            working.cancel()
+            task.cancel()
             with suppress(asyncio.CancelledError):
-                await working
+                await task
 
     thread = threading.Thread(target=asyncio.run, args=(main(),), daemon=True)
     thread.start()

@@ -141,6 +141,26 @@ def test_a_replay_does_not_ask_the_browser_for_a_write_again(shop, connect):
     assert outline(client.do("sendMessage")) == ["print output-available", "Printed."]
 
 
+def test_one_of_two_tabs_makes_a_write_that_was_approved_while_none_was_open(shop, connect):
+    shop.fake.add(use("s", "sign"), "Signed.")
+    run_id = connect("ann").say()["id"]
+    shop.ops.decide(run_id, "s")
+    shop.ops.rest(run_id)
+    tabs = [connect("ann") for _ in range(2)]
+    for tab in tabs:
+        assert (outline(tab.do("resumeStream")), len(tab.state["messages"])) == (["sign input-available"], 2)
+    assert [tab.state["toolCalls"] for tab in tabs] == [["sign"], []]
+    reply = tabs[0].do("addToolOutput", {"tool": "sign", "toolCallId": "s", "output": "done"})
+    assert outline(reply) == outline(tabs[1].do("sendMessage")) == ["sign output-available", "Signed."]
+
+
+def test_the_sdk_keeps_the_arguments_with_an_approval(shop, connect):
+    shop.fake.add(use("r", "refund", amount=5))
+    client = connect()
+    for reply in (client.say(), client.reload()):
+        assert part_for(reply, "r")["approval"]["descriptor"] == {"arguments": {"amount": 5, "card": "***"}}
+
+
 def test_an_operator_decides_for_a_user_who_may_not(shop, connect):
     shop.fake.add(use("r", "refund", amount=500), ["Checking.", use("e", "echo", value=1)], "Done.")
     client = connect("ann")

@@ -58,9 +58,13 @@ def test_a_customer_chats_reloads_and_approves(address, tmp_path):
         assert (page.locator("img").count(), page.locator("b").count(), errors) == (1, 0, [])
 
 
-def test_an_input_to_approve_cannot_be_disguised(address):
+@pytest.mark.parametrize("has_arguments", [False, True])
+def test_an_input_to_approve_cannot_be_disguised(address, has_arguments):
     call = {"type": "tool-pay", "toolCallId": "p", "state": "approval-requested", "approval": {"id": "p:1"}}
-    reply = {"id": "run", "role": "assistant", "parts": [call | {"input": {"to": "1\u202e00\u200b\U000e0041"}}]}
+    values = {"to": "1\u202e00\u200b\U000e0041"}
+    if has_arguments:
+        call["approval"]["descriptor"] = {"arguments": values}
+    reply = {"id": "run", "role": "assistant", "parts": [call | {"input": {} if has_arguments else values}]}
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
         page.route("**/messages", lambda route: route.fulfill(json={"messages": [reply]}))

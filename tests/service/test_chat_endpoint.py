@@ -3,13 +3,16 @@
 import base64
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from copy import deepcopy
 
 import pytest
 from chatting import CARD, Shop, outline, part_for
 from serving import until
-from support import IMAGE, use
+from support import IMAGE, store_of, use
 
+from toolbound import JournalError
+from toolbound._runtime import Decisions, Store, blocking
 from toolbound.testing import HttpError, Reply
 
 PICTURE = f"data:image/png;base64,{IMAGE['source']['data']}"
@@ -139,6 +142,83 @@ def test_a_browser_does_not_get_a_write_again_when_it_catches_up(shop, was_repla
     part_for(reply, "p")["providerExecuted"] = was_replayed
     assert kinds(send(shop.bob, reply)) == ["start", "finish"]
     assert text(send(shop.bob, answered(reply, p="printed"))) == "Fine."
+
+
+@pytest.mark.parametrize("instances", [1, 2])
+def test_of_the_tabs_that_follow_a_run_one_gets_its_write_and_all_get_its_read(shop, journal, instances):
+    shop.fake.add(use("w", "wait"), use("p", "print"), use("l", "locate"))
+    run_id = shop.ann.start(conversation="c")
+    until(lambda: shop.ann.get(f"/v1/runs/{run_id}").json()["calls"])
+    with ExitStack() as stack:
+        other = stack.enter_context(Shop(journal)) if instances == 2 else shop
+        tabs = [stack.enter_context(each.ann.stream("GET", "/v1/chat/c/stream")) for each in (shop, other) * 2]
+        shop.go.set()
+        sent = [list(chunks(tab.iter_lines())) for tab in tabs]
+        assert sorted(map(handed_out, sent)) == [[], [], [], ["p"]]
+        for each in sent:
+            assert [call["toolCallId"] for call in each[-1]["messageMetadata"]["pending"]] == ["p"]
+            assert "print" in [chunk.get("toolName") for chunk in each]
+        reply = stored(other.ann)[-1]
+        assert part_for(reply, "p")["providerExecuted"] is True
+        assert [handed_out(send(shop.ann, answered(reply, p="printed"))) for _ in range(2)] == [["l"], ["l"]]
+
+
+def resumed(api):
+    return list(chunks(api.get("/v1/chat/c/stream").text.split("\n")))
+
+
+@pytest.mark.parametrize("first", ["resume", "post"])
+def test_a_write_that_no_stream_has_had_goes_to_the_first_that_comes(shop, first):
+    run_id = waiting(shop, use("s", "sign"), who="ann")["id"]
+    assert shop.ann.get("/v1/chat/c/stream").status_code == 204
+    shop.ops.decide(run_id, "s")
+    shop.ops.rest(run_id)
+    assert (shop.ops.get("/v1/chat/c/stream").status_code, outline(reply := stored(shop.ann)[-1])) == (
+        204,
+        ["sign input-available"],
+    )
+    assert handed_out(resumed(shop.ann) if first == "resume" else send(shop.ann, reply)) == ["s"]
+    assert handed_out(resumed(shop.ann) + send(shop.ann, reply) + send(shop.ann, said())) == []
+
+
+def test_a_write_that_could_not_be_taken_is_left_for_the_next_stream(shop, monkeypatch):
+    async def fail(*_):
+        raise JournalError("It is down.")
+
+    shop.fake.add(use("p", "print"))
+    with monkeypatch.context() as patched:
+        patched.setattr(Store, "take_hand_out", fail)
+        assert handed_out(send(shop.ann, said())) == []
+    assert handed_out(resumed(shop.ann)) == ["p"]
+
+
+def test_a_backup_does_not_hand_out_a_write_that_the_original_may_have(tmp_path):
+    with Shop(str(tmp_path / "runs.db")) as shop:
+        shop.fake.add(use("p", "print"))
+        shop.ann.rest(shop.ann.start(conversation="c"))
+        blocking(store_of(shop.agent).back_up(tmp_path / "copy.db"))
+        assert handed_out(resumed(shop.ann)) == ["p"]
+    with Shop(str(tmp_path / "copy.db")) as restored:
+        sent = resumed(restored.ann)
+        assert (handed_out(sent), sent[-1]["finishReason"]) == ([], "tool-calls")
+
+
+@pytest.mark.parametrize("hide_calls", [False, True])
+def test_an_approval_request_has_the_arguments_and_the_cause(journal, hide_calls):
+    def asked(sent):
+        return [chunk.get("approvalDescriptor") for chunk in sent if chunk["type"] == "tool-approval-request"]
+
+    with Shop(journal, hide_calls=hide_calls) as shop:
+        shop.fake.add([use("r", "refund", amount=5), use("s", "sign")])
+        gets = {"arguments": {"amount": 5, "card": "***"}}
+        assert asked(send(shop.bob, said())) == [gets, None]
+        reply = stored(shop.bob)[-1]
+        assert part_for(reply, "r")["approval"]["descriptor"] == gets
+        # Without the tools, an edit is checked only when the run goes on.
+        blocking(Decisions(store_of(shop.agent)).approve(reply["id"], "r", by="ops", input={"amount": "many"}))
+        (again,) = asked(send(shop.bob, reply))
+        assert (again["arguments"], "the edit was refused" in again["cause"]) == (gets["arguments"], True)
+        assert part_for(stored(shop.bob)[-1], "r")["input"] == {"amount": 5}
 
 
 def test_a_message_cannot_be_edited_once_it_has_a_run(shop):
