@@ -74,7 +74,9 @@ def notify_approver(ctx: Context, event: object) -> None:
     """运行停下来等审批时通知主管。上线时把 print 换成钉钉、飞书或企业微信的机器人。"""
     if isinstance(event, Finished):
         for call in event.run.pending:
-            order_id, amount = call.input["order_id"], call.input["amount"]
+            if call.cause:
+                print(f"【通知主管】刚才的审批没有生效：{call.cause}")
+            order_id, amount = call.arguments["order_id"], call.arguments["amount"]
             print(f"【通知主管】顾客 {ctx.caller.id} 的订单 {order_id} 申请退款 {amount} 元")
             print(f"【通知主管】同意请执行：approve {ctx.run_id} {call.id}")
 

@@ -54,7 +54,10 @@ def test_a_document_is_sent_as_what_it_is(given, sent):
 
 @pytest.mark.parametrize("data", [b"PK\x03\x04\0\0", b"", "not base64!", "Größe".encode("latin-1")])
 def test_a_document_that_cannot_be_read_leaves_a_note(data):
-    note = "[The document `lease`, labelled `application/pdf`, was removed: the API cannot read it.]"
+    note = (
+        "[The document `lease`, labelled `application/pdf`, was removed: the API cannot read it, "
+        "since it is not a PDF, an image or text saved as UTF-8.]"
+    )
     assert mended(user(encoded(data, title="lease"), "When?")) == [user(note, "When?")]
 
 

@@ -55,9 +55,8 @@ class Claims:
         else:
             conversation = Conversation(intent.conversation, intent.name, intent.journal, origin, {*origin.lacked})
             conversation.story += origin.story
-            self.counts[f"begun by {origin.way}, in {'no' if intent.journal is None else 'a'} journal"] += bool(
-                origin.way
-            )
+            if origin.way:
+                self.counts[f"begun by {origin.way}, in {'no' if intent.journal is None else 'a'} journal"] += 1
         run = ledger.runs[intent.run_id] = Run(intent.run_id, conversation, intent, rounds=intent.rounds)
         run.knows, run.told_here = {*origin.knows}, origin.told
         if parent:
@@ -253,6 +252,7 @@ class Claims:
         self.require(SURE not in doubts.already_waiting(call), run.id, f"{call} is held, and its twin waits already")
         self.require(doubts.trouble_ahead(call) in (None, "denial"), run.id, f"{call} is held, and can never run")
         self.counts[f"held: {reason}"] += 1
+        self.counts["held elsewhere, where the journal would let it run"] += None in allowed and not call.held_for
         self.counts["held after a compaction"] += run.top.is_compacted and reason in doubts.DOUBTS
         self.counts["held again for a new default"] += bool(call.decision) and call.currency != call.currency_shown
         self.counts["held again after an approval"] += call.decision is True

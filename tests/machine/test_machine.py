@@ -1,11 +1,11 @@
 """A state machine drives several agents on one journal through faults, and a ledger of its own judges every step.
 
-| Part       | Files                                                                                  |
-|------------|----------------------------------------------------------------------------------------|
-| The oracle | `ledger.py` and `claims.py`, with `facts.py`, `doubts.py`, `pairing.py`, `reader.py`    |
-| The world  | `world.py`, with `process.py` (death) and `stage.py` (the model and tools)             |
-| The rules  | `rules.py`, with `clients.py`, `strategies.py` and the stories                         |
-| Stories    | `stories.py`, `people.py`, and `helpers.py` for sub-agents                             |
+| Part       | Files                                                                                               |
+|------------|-----------------------------------------------------------------------------------------------------|
+| The oracle | `ledger.py` and `claims.py`, with `facts.py`, `doubts.py`, `elsewhere.py`, `pairing.py`, `reader.py` |
+| The world  | `world.py`, with `process.py` (death) and `stage.py` (the model and tools)                          |
+| The rules  | `rules.py`, with `clients.py`, `strategies.py` and the stories                                      |
+| Stories    | `stories.py`, `people.py`, `upkeep.py`, and `helpers.py` for sub-agents                             |
 """
 
 import re
@@ -17,7 +17,7 @@ from machine import pairing
 from machine.rules import explore
 from support import assistant, result, use, user
 
-ORACLE = ("ledger", "claims", "facts", "doubts", "pairing", "reader")
+ORACLE = ("ledger", "claims", "facts", "doubts", "elsewhere", "pairing", "reader")
 DOUBTS = ("earlier_unknown", "repeated_write", "untrusted_content", "approval_required")
 EVENTS = {
     *(f"die: {when}_{what}" for when in ("before", "after") for what in ("commit", "effect")),
@@ -74,14 +74,27 @@ EVENTS = {
     "inside: resumed where it was cut off",
     "held across a sub-agent's call",
     "repeat held across a sub-agent's call",
+    # Other routes, deploys and upkeep
+    *(f"begun by {way}=, in {where} journal" for way in ("history", "after") for where in ("a", "no")),
+    *(f"run: {ending}" for ending in ("refused", "truncated")),
+    *(f"{reason}: not_run" for reason in ("earlier_failed", "earlier_denied", "earlier_unknown")),
+    "after history=, must hold",
+    "after a rename: earlier_unknown",
+    "approved after a denial",
+    "held after a compaction",
+    "held after a double submit, by queue",
+    "held again for a new default",
+    "held in another spelling",
+    "prune: deleted",
+    "prune: kept for an open write",
 }
 
 
 @pytest.mark.timeout(900)
 def test_the_promises_hold_through_crashes_failures_and_branches():
     counts = Counter()
-    # Two seeds are nearly always enough. What a seed draws changes with the rules, and with Hypothesis.
-    for seed in range(1, 9):
+    # A few seeds are nearly always enough. What a seed draws changes with the rules, and with Hypothesis.
+    for seed in range(1, 17):
         counts.update(explore(seed))
         missing = {event for event in EVENTS if not counts[event]}
         if counts["crashes"] >= 1000 and not missing:

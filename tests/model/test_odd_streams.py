@@ -84,10 +84,19 @@ ONE, TWO = order("a", '{"qty": 1}'), order("b", '{"qty": 2}')
         ([*ONE, *TWO, stop()], [1, 2]),
         ([*ONE, stop(), *ONE, stop()], [1]),
         ([*ONE, stop(), *order("a", '{"qty": 2}'), stop()], [1]),
-        ([*order("a", '{"qty": 1'), *TWO, stop()], [2]),
+        ([*TWO, *order("a", '{"qty": 1'), stop()], [2]),
+        ([*order("a", '{"qty": 1'), *TWO, stop()], []),
         ([start(use("a", "order")), *say("Hm.")], []),
     ],
-    ids=["stopped", "not stopped", "repeated", "another write under one id", "cut", "another block's stop"],
+    ids=[
+        "stopped",
+        "not stopped",
+        "repeated",
+        "another write under one id",
+        "cut",
+        "behind a cut one",
+        "another block's stop",
+    ],
 )
 def test_of_the_calls_at_one_index_the_whole_ones_run(streaming, events, quantities):
     run, _ = play(streaming, sse(whole(*events, reason="tool_use")), DONE)

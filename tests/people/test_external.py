@@ -160,6 +160,15 @@ def test_a_call_that_was_approved_in_time_runs_later(one, journal, desk, skip):
     assert outcomes(one.resume(agent, run)) == [("ok", None)]
 
 
+def test_the_write_behind_an_expired_call_no_longer_holds_up_its_twin(one, journal, desk, skip):
+    agent = one.agent([desk.refund, one.shop.order], journal=journal, limits=Limits(wait=3600))
+    one.fake.add([REFUND, call("order", sku="A")], call("order", sku="A"), "Ordered.")
+    first = one.ask(agent, conversation="c")
+    skip(4000)
+    assert outcomes(one.ask(agent, conversation="c")) == [("ok", None)]
+    assert outcomes(agent.get(first.id)) == [("denied", "expired"), ("not_run", "earlier_failed")]
+
+
 def test_an_expiry_reaches_the_turns_that_have_passed_the_call(one, journal, desk, skip):
     agent, _ = start(one, journal, desk, REFUND, "Wait.", REFUND, limits=Limits(wait=3600))
     one.ask(agent, conversation="c")

@@ -103,14 +103,15 @@ def test_a_refund_waits_while_the_support_chat_goes_on_and_is_edited(fake, tmp_p
     assert (again.returncode, "Traceback" in again.stderr, refunded(tmp_path)) == (1, False, {7: 300})
 
 
-@pytest.mark.parametrize(("decision", "told"), [(("deny", "已过退货期"), "已过退货期"), (("approve", "501"), "Denied")])
-def test_the_support_chat_refunds_only_what_is_approved_and_the_customers_own(fake, tmp_path, decision, told):
+def test_the_support_chat_refunds_only_what_is_approved_and_the_customers_own(fake, tmp_path):
     fake.add(call("refund", order_id=9, amount=1), call("refund", order_id=7, amount=500), "抱歉，没能退款。")
     notice, how, _ = example(tmp_path, "support_chat.py", "say", "订单 9 和 7 都退掉。").stdout.splitlines()
     assert "订单 7" in notice and fake.requests[-1].results[0]["is_error"]
-    done = example(tmp_path, "support_chat.py", decision[0], *how.split()[-2:], decision[1])
+    too_much = example(tmp_path, "support_chat.py", "approve", *how.split()[-2:], "501")
+    assert "not_authorized" in too_much.stdout and notice in too_much.stdout
+    done = example(tmp_path, "support_chat.py", "deny", *how.split()[-2:], "已过退货期")
     assert (done.stdout, refunded(tmp_path)) == ("客服：抱歉，没能退款。\n", {})
-    assert told in fake.requests[-1].results[0]["content"]
+    assert "已过退货期" in fake.requests[-1].results[0]["content"]
 
 
 def test_fastapi_streams_a_run_and_takes_back_a_broken_round(fake):

@@ -141,6 +141,7 @@ def _starting(commit: Commit, state: State, entry: WriteStarted | HandedOut) -> 
     # It is normal that no process holds the run of an external call, so that must not look like a crash.
     commit.added += Row("writing" if isinstance(entry, WriteStarted) else "out", tool, *write), Row("tool", tool)
     commit.added += (Row("written", each, *write) for each in entry.fingerprints)
+    commit.removed += (Row("open", each, *write) for each in state.calls.known.get(entry.call_id, ()))
     if entry.call_id in state.calls.writes:
         commit.removed.append(Row("approved", tool, *write))
 
