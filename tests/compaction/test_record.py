@@ -107,3 +107,23 @@ def test_once_the_turns_no_longer_fit_they_go_without_a_summary(one):
     model = serve(one, 6000, summary=HttpError(400))
     run = talk(one, one.agent(limits=SMALL), 40)
     assert run.status == "answered" and "were dropped" in said(run.messages[0]) and max(model.taken) > 5000
+
+
+@pytest.mark.parametrize(("happened", "lines"), [(False, []), (True, ['- made: refund {"order": 13}'])])
+def test_a_listed_write_follows_its_settlement_through_a_history(one, journal, happened, lines):
+    script(one, call("refund", order=13), "Unsure.")
+    agent = one.agent([refund], limits=SMALL, journal=journal)
+    first = agent.run("Refund.")
+    last = chat(one, agent, after=first)
+    agent.settle(first.id, first.calls[0].id, happened=happened, by="ops")
+    messages = json.loads(json.dumps(agent.get(last.id).messages))
+    assert listed(chat(one, one.agent([refund], limits=SMALL), history=messages)) == lines
+
+
+def test_a_run_does_not_pay_for_a_failing_summary_every_round(one):
+    read = tool(lambda n: f"{n} " + "word " * 300, name="read", description="Read.", effect="read")
+    steps = iter([call("read", n=n) for n in range(14)])
+    cut = Reply("So far", stop_reason="max_tokens")
+    model = serve(one, NO_WINDOW, answer=lambda request: next(steps, "Done."), summary=cut)
+    assert one.agent([read], limits=Limits(context=3000, rounds=30)).run("Go.").text == "Done."
+    assert 2 <= len(model.summaries) <= 3

@@ -1,11 +1,14 @@
 """What was approved is what runs."""
 
+import dataclasses
 import uuid
-from datetime import date
+from datetime import date, datetime
+from decimal import Decimal
 from typing import Annotated
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
+from pydantic.json_schema import SkipJsonSchema
 from support import outcomes
 
 from toolbound import tool
@@ -110,3 +113,99 @@ def test_a_default_that_differs_each_time_runs_as_it_was_shown(one, journal, edi
     (shown,) = run.pending[0].arguments["lines"]
     assert outcomes(approved(agent, run, input=edit)) == [OK]
     assert shown == {"SKU": "A", "key": str(got[0].key), "margin": 0.3, "tags": ["a", "b", "c"]}
+
+
+def paying(kind, paid, **options):
+    def pay(order):
+        paid.append(order)
+
+    pay.__annotations__ = {"order": kind}
+    return tool(pay, description="Pay.", approval=True, **options)
+
+
+class Transfer(BaseModel):
+    payee: str
+    key: uuid.UUID = Field(default_factory=uuid.uuid4)
+    label: str = Field(default_factory=lambda data: f"to {data['payee']}")
+    iban: str | None = None
+
+    @model_validator(mode="after")
+    def look_up(self):
+        self.iban = f"IBAN of {self.payee}"
+        return self
+
+
+def test_what_is_derived_from_an_edit_is_derived_again_and_shown(one, journal, paid):
+    agent = one.agent([paying(Transfer, paid)], journal=journal)
+    one.fake.add(call("pay", order={"payee": "alice"}), "Paid.")
+    run = approved(agent, agent.run("Pay."), input={"order": {"payee": "bob"}})
+    shown = run.pending[0].arguments["order"]
+    assert (shown["iban"], shown["label"], paid) == ("IBAN of bob", "to bob", [])
+    approved(agent, run)
+    assert [order.model_dump(mode="json") for order in paid] == [shown]
+
+
+class Hidden(BaseModel, frozen=True):
+    made: SkipJsonSchema[uuid.UUID] = Field(default_factory=uuid.uuid4)
+
+
+class Aliased(BaseModel):
+    made: uuid.UUID = Field(default_factory=uuid.uuid4, validation_alias="requestId")
+
+
+class Stamped(BaseModel):
+    made: datetime | None = None
+
+    @model_validator(mode="after")
+    def stamp(self):
+        self.made = datetime.now()
+        return self
+
+
+class Resolved(BaseModel):
+    made: Annotated[str, BeforeValidator(lambda given: uuid.uuid4().hex)]
+
+
+@dataclasses.dataclass
+class Plain:
+    made: str = dataclasses.field(init=False, default_factory=lambda: uuid.uuid4().hex)
+
+
+@pytest.mark.parametrize("kind", [Hidden, Aliased, Stamped, Resolved, Plain])
+def test_a_value_that_is_made_anew_each_time_runs_as_it_was_shown(one, journal, paid, kind):
+    agent = one.agent([paying(list[kind], paid)], journal=journal)
+    one.fake.add(call("pay", order=[{"made": "new"} if kind is Resolved else {}]), "Paid.")
+    run = agent.run("Pay.")
+    (shown,) = run.pending[0].arguments["order"][0].values()
+    assert outcomes(approved(agent, run)) == [OK]
+    assert (type(paid[0][0]), str(paid[0][0].made).replace(" ", "T")) == (kind, shown)
+
+
+def test_a_typed_number_is_known_in_any_spelling(one, journal):
+    @tool(approval=True)
+    def pay(amount: Decimal, memo: Annotated[str, AfterValidator(str.strip)] = "") -> None:
+        """Pay."""
+
+    agent = one.agent([pay], journal=journal)
+    one.fake.add(call("pay", amount=20), "Paid.")
+    assert outcomes(approved(agent, agent.run("Pay."), input={"amount": 12})) == [OK]
+
+
+@pytest.mark.parametrize(("second", "outcome"), [(True, OK), ({"order": 500}, ("denied", "not_authorized"))])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_approver_function_is_asked_again_after_a_refused_edit(one, journal, paid, is_stored, second, outcome):
+    pay, answers, asked = (
+        paying(int, paid, authorize=lambda ctx, args: args["order"] < 100),
+        [{"order": 500}, second],
+        [],
+    )
+
+    def approver(ctx, call):
+        asked.append((call.input, "not_authorized" in str(call.cause)))
+        return answers.pop(0)
+
+    run = one.play(
+        call("pay", order=50), "Done.", tools=[pay], approver=approver, journal=journal if is_stored else None
+    )
+    assert asked == [({"order": 50}, False), ({"order": 50}, True)]
+    assert (outcomes(run), paid) == ([outcome], [50] if outcome == OK else [])

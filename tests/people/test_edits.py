@@ -104,7 +104,8 @@ def test_an_approver_may_edit_too(both, desk, answer, outcome, made):
     run = both.play(
         call("refund", **ASKED), "Done.", tools=[desk.refund], approver=lambda ctx, c: asked.append(c) or answer
     )
-    assert (outcomes(run), desk.refunds, len(asked)) == ([outcome], made, 1)
+    is_refused_edit = outcome[1] in ("not_authorized", "invalid_input")
+    assert (outcomes(run), desk.refunds, len(asked)) == ([outcome], made, 1 + is_refused_edit)
 
 
 def test_the_model_hears_of_an_edit_before_it_answers_although_a_server_call_is_open(one, journal, desk):

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import outcomes
+from support import assistant, outcomes, use, user
 
 from toolbound import Limits, TransientError, history, tool
 from toolbound.testing import HttpError, Reply, call
@@ -183,3 +183,9 @@ def test_a_renamed_tool_is_asked_about_once_even_where_only_messages_are_kept(on
         one.fake.add(call("order", qty=qty), "Ordered.")
         messages = agent.run("Order.", history=saved(messages)).messages
     assert (asked, len(one.shop.orders)) == ([UNKNOWN], 3)
+
+
+def test_the_prompt_is_the_users_words_without_the_repair_of_a_history(one):
+    one.fake.add("Hello.")
+    crashed = [user("Order."), assistant(use("a", "order"))]
+    assert one.agent().run("Hi.", history=crashed).prompt == "Hi."

@@ -1,5 +1,6 @@
 """Two agents on one journal: in two services and, with --cluster, in Temporal workers."""
 
+import threading
 import time
 import uuid
 
@@ -9,7 +10,9 @@ from deploying import Site, noting
 from serving import CALLERS, until
 from support import store_of, use
 
+from toolbound import tool
 from toolbound._runtime import Store, Worker, blocking, runner_of
+from toolbound.testing import call
 
 
 def pytest_generate_tests(metafunc):
@@ -112,3 +115,32 @@ def test_a_run_that_no_worker_of_its_queue_owns_is_not_offered_for_ever(request,
     start = "--type", "toolbound.run", "--task-queue", queue, "--input", f'"{run_id}"'
     assert "COMPLETED" in server.ask("workflow", "execute", *start).stdout
     assert (len(advanced), library.get(run_id).status) == (3, "running")
+
+
+@pytest.mark.parametrize("names", [(None, None), ("shop", "store")])
+def test_a_run_that_a_deploy_has_disowned_does_not_hold_up_its_conversation(site, monkeypatch, names):
+    monkeypatch.setattr("toolbound._runtime.workers._UNCLAIMED_SECONDS", 0.3)
+    old, new = (site.library(noting(tool), name=name) for tool, name in zip(("order", "buy"), names, strict=True))
+    alone, crashed, queued = submit(old), submit(old, conversation="c"), submit(old, conversation="c")
+    ours = submit(new, conversation="c")
+    assert site.serve(noting("buy"), name=names[1])("ann").rest(ours)["status"] == "answered"
+    assert [old.get(each).status for each in (alone, crashed, queued)] == ["running", "stopped", "stopped"]
+
+
+def test_a_message_does_not_join_another_agents_run(site):
+    inside, go = threading.Event(), threading.Event()
+    report = tool(lambda: inside.set() or go.wait(20), name="report", description="Report.", effect="read")
+    staff, shop = site.serve(report, name="staff")("ann"), site.serve(noting("order"), name="shop")("ann")
+    site.fake.add(call("report"))
+    theirs = staff.start(conversation="c")
+    assert inside.wait(20)
+    ours = shop.post("/v1/runs", json={"prompt": "Wipe it.", "conversation": "c", "if_busy": "join"}).json()["id"]
+    go.set()
+    assert (staff.rest(theirs)["agent"], shop.rest(ours)["agent"]) == ("staff", "shop")
+    assert ["Wipe it." in str(request["messages"]) for request in site.fake.requests] == [False, False, True]
+
+
+def test_a_repeated_key_does_not_return_another_agents_run(site):
+    request = {"json": {"prompt": "Hi."}, "headers": {"Idempotency-Key": "1"}}
+    codes = [site.serve(name=name)("ann").post("/v1/runs", **request).status_code for name in ("staff", "shop")]
+    assert codes == [202, 409]

@@ -59,13 +59,31 @@ def masked(state: State, call: Call) -> Call:
 
 
 def for_approver(state: State, call: Call) -> Call:
-    """A call whose input and arguments are masked by field name only.
+    """A call in which what the model sent is masked by field name only.
 
-    Masking them by pattern would let the model hide text from the approver.
+    Masking that by pattern would let the model hide text from the approver. What defaults and validators have added
+    may hold the application's own secrets, or a copy of a sensitive value, and so is masked like any text.
     """
     sensitive = sensitive_fields(state.owner_of(call.id), call.name)
-    given, arguments = (without_fields(each, sensitive) for each in (call.input, call.arguments))
-    return replace(masked(state, call), input=given, arguments=arguments)
+    given, known = without_fields(call.input, sensitive), KnownSecrets(secrets_in(state, call))
+    sent = set(map(str, _leaves(given)))
+
+    def shown(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: shown(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [shown(item) for item in value]
+        return value if str(value) in sent else mask(value, sensitive, known)
+
+    return replace(masked(state, call), input=given, arguments=shown(without_fields(call.arguments, sensitive)))
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
 
 
 @dataclass

@@ -13,7 +13,7 @@ from toolbound._core.text import printable_json, shorten, text_of
 from toolbound._core.transcript import brought_by
 from toolbound._core.values import Json
 from toolbound._tools.redaction import without_fields
-from toolbound.history._repairs.doubts import PastWrite, listed_in, note_of_lost, writes_in
+from toolbound.history._repairs.doubts import PastWrite, late_calls_in, listed_in, note_of_lost, writes_in
 
 MOST_WRITES, _FEWEST_WRITES, _LONGEST_LINE = 40, 5, 300
 
@@ -52,9 +52,14 @@ def _list_of_writes(record: Writers, kept: list[Json], tools: Mapping[str, ToolF
     # Only the messages with which the conversation began are not on record.
     outside = brought_by(record.first)
     lines, more = listed_in(outside)
+    for late in late_calls_in(outside):
+        # Its outcome has come since it was listed.
+        stale = (_line(PastWrite("", late["name"], late["input"], fate), tools) for fate in ("unknown", "waiting"))
+        if line := next((line for line in stale if line in lines), None):
+            lines.remove(line)
     on_record = {call_id for run in record.runs for call_id in run.calls.all}
     writes = [(write, tools) for write in writes_in(outside, tools) if write.call_id not in on_record]
-    writes += (found for run in record.runs for found in _writes_of(run))
+    writes += (found for run in record.runs for found in _recorded_writes(run))
     there = {block.get("id") for block in blocks_in(kept)}
     lines += (_line(write, known, tools) for write, known in writes if write.call_id not in there)
     # Unknown outcomes matter most, and then the newest writes.
@@ -67,7 +72,7 @@ def _list_of_writes(record: Writers, kept: list[Json], tools: Mapping[str, ToolF
     return [text_block("\n".join([wording.WRITES, *shown]))] if shown else []
 
 
-def _writes_of(top: State) -> Iterator[tuple[PastWrite, Mapping[str, ToolFacts]]]:
+def _recorded_writes(top: State) -> Iterator[tuple[PastWrite, Mapping[str, ToolFacts]]]:
     """The writes of a run and its sub-agents, each with the tools of the agent that made it."""
     for run, call in top.every_call():
         outer = next((leading for caller, leading in run.callers if caller is top), call)

@@ -91,9 +91,9 @@ class Trigger:
             return None
         tokens = self._tokens(messages)
         pressure = Pressure(tokens, limit, window, refusals=0)
-        # After a summary has failed, this run tries again once it has grown. The next run tries at once.
+        # After a summary has failed, this run tries again once it has grown by half. The next run tries at once.
         failed_at = self._state.postponed_at
-        return None if failed_at and tokens < failed_at + limit // 10 and self.can_wait(pressure) else pressure
+        return None if failed_at and tokens < 1.5 * failed_at and self.can_wait(pressure) else pressure
 
     def can_wait(self, pressure: Pressure) -> bool:
         """Whether the history may still fit as it is, with some room for a reply."""

@@ -155,7 +155,8 @@ class Calls:
     def decide(self, entry: Decided) -> None:
         call_id, held = entry.call_id, None if entry.doubt else self.holds.get(entry.call_id)
         self.decisions[call_id] = replace(entry, doubt=held.doubt, repeats=held.repeats) if held else entry
-        self._show(call_id, entry.preview)
+        if entry.preview:
+            self._show(call_id, entry.preview)
         if entry.edit is not None:
             self.edits.setdefault(call_id, []).append(entry.edit)
             self.know(call_id, self.prints_of_edit(entry))
@@ -163,9 +164,11 @@ class Calls:
             self._set_input(call_id, entry.edit)
 
     def _show(self, call_id: str, preview: Preview | None) -> None:
+        """An entry of an older format has no preview, and then the input is all that is known."""
         if preview:
             self.shown[call_id] = preview, self.inputs[call_id]
-            self.all[call_id] = replace(self.all[call_id], arguments=copied(preview.values))
+        values = preview.values if preview else self.inputs[call_id]
+        self.all[call_id] = replace(self.all[call_id], arguments=copied(values))
 
     def _set_input(self, call_id: str, given: Json) -> None:
         self.inputs[call_id], asked = given, self.asked[call_id]["input"]
@@ -184,6 +187,7 @@ class Calls:
 
     def hand_out(self, entry: HandedOut) -> None:
         self.all[entry.call_id] = replace(self.all[entry.call_id], reason="external")
+        self._show(entry.call_id, entry.preview)
         self.handed_out.add(entry.call_id)
         self.until[entry.call_id] = entry.until
         if entry.fingerprints:

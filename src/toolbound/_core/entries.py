@@ -445,6 +445,7 @@ class HandedOut:
     call_id: str
     fingerprints: tuple[str, ...]
     until: float | None = None
+    preview: Preview | None = None
 
 
 @dataclass(frozen=True, slots=True)

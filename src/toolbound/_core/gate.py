@@ -27,6 +27,7 @@ Decider = Literal["approver", "journal"] | None
 
 _CHANGED = "the values that its function would get are not those that were approved"
 _ABSENT = object()
+_MOST_EDITS = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,7 +141,7 @@ def _is_known(value: Any, shown: Any, typed: Any, *, may_differ: bool) -> bool:
         is_whole = not may_differ or len(value) >= len(typed)
         return is_whole and all(_is_known(*part, may_differ=may_differ) for part in parts)
     # Without validators a typed value is only converted, as when a date is read from its text.
-    return typed is not _ABSENT and (not may_differ or typed == value)
+    return typed is not _ABSENT and (not may_differ or typed == value or str(typed) == str(value))
 
 
 def _part(whole: Any, key: Any) -> Any:
@@ -197,16 +198,22 @@ def hold_ahead(
     return Deferred(candidate.call_id, candidate.fingerprints) if is_news else None
 
 
-def hold_again(state: State, refusal: CallFinished) -> Held | None:
+def hold_again(state: State, refusal: CallFinished, decider: Decider) -> Held | None:
     """Keep a call waiting whose input was refused, since a person can still edit or deny it. An edit is taken back."""
     calls, call_id = state.calls, refusal.call_id
-    decision = calls.decisions.get(call_id)
+    decision, held = calls.decisions.get(call_id), calls.holds.get(call_id)
     is_edited = decision is not None and decision.edit is not None
     can_be_mended = refusal.reason == "invalid_input" or (refusal.reason == "not_authorized" and is_edited)
-    if not can_be_mended or call_id not in calls.holds or call_id in calls.writes or state.sub_agent_of(call_id):
+    if not (decider and can_be_mended) or call_id in calls.writes or state.sub_agent_of(call_id):
         return None
+    if decider == "approver":
+        # A function may give the same edit for ever.
+        edits = calls.edits.get(call_id, [])
+        if not (decision and is_edited) or edits.count(edits[-1]) > 1 or len(edits) >= _MOST_EDITS:
+            return None
+        held = Held(call_id, str(decision.doubt), decision.repeats, preview=calls.preview_of(call_id))
     cause = f"{'the edit' if is_edited else 'its input'} was refused as {refusal.reason}. {text_of(refusal.result)}"
-    return replace(calls.holds[call_id], cause=cause, voids_edit=is_edited)
+    return held and replace(held, cause=cause, voids_edit=is_edited)
 
 
 def approvers_decision(state: State, about: Held, answer: object, edit: Json | None = None) -> Decided:

@@ -126,6 +126,13 @@ def unfinished(execute: Execute, conversation: str) -> list[Summary]:
     return summaries(execute, where, [conversation])
 
 
+def standing_still(execute: Execute, leases: Leases, since: float) -> list[list[Summary]]:
+    """The unfinished runs of each conversation that has a queue, and in which nobody has worked since then."""
+    names = execute("SELECT DISTINCT conversation FROM queue WHERE run IS NOT NULL", []).fetchall()
+    lines = (unfinished(execute, name) for (name,) in names if _last_change(execute, name) < since)
+    return [line for line in lines if line[1:] and not leases.is_held(execute, line[0].number, line[0].owner)]
+
+
 def whose_turn(execute: Execute, leases: Leases, conversation: str | None = None) -> list[Summary]:
     """The queued runs that can start, in one conversation or in all."""
     where, values = ("conversation = ?", [conversation]) if conversation else ("TRUE", [])

@@ -53,6 +53,9 @@ class Submission(Protocol):
     def require_same(self, stored: State) -> None:
         """Raise unless the stored run came from this very request."""
 
+    def may_join(self, run: State) -> bool:
+        """Whether a run is its own agent's."""
+
     def end_among(self, found: State | None) -> State | None:
         """The run to continue, given what the journal has for it. Raises if it cannot be continued."""
 
@@ -131,7 +134,8 @@ class Creator:
                         raise RunConflict("The conversation is busy with another run.")
                     started = replace(new.opening(None, [])[1], is_queued=True)
                     body = encode(Record(started, 0.0), None)
-                    return await self._database.write(self._enqueue, new, arrival, started, body), True
+                    joins = await self._may_join(new)
+                    return await self._database.write(self._enqueue, new, arrival, started, body, joins), True
                 creation = await self._prepare(new, arrival, None)
                 return (await self._database.write(self._insert, creation, None)).state, True
 
@@ -149,7 +153,9 @@ class Creator:
         joined = await self._database.read(find) if new.named_id and new.queues_in else None
         return joined or (new.named_id if was_made else None)
 
-    def _enqueue(self, execute: Execute, new: Submission, arrival: Arrival, started: Started, body: str) -> str:
+    def _enqueue(
+        self, execute: Execute, new: Submission, arrival: Arrival, started: Started, body: str, joins: bool
+    ) -> str:
         name = new.queues_in
         assert name
         conversation = queue.open_conversation(execute, self._database, name, new.identity)
@@ -159,7 +165,7 @@ class Creator:
         number = append.insert_run(execute, started, conversation, time.time(), arrival.heard)
         append.store(execute, conversation, number, 0, body, Commit(started), self._leases.is_held)
         arrival = arrival._replace(number=queue.add_run(execute, name, number))
-        if not new.joins_with:
+        if not (new.joins_with and joins):
             return started.run_id
         inbox.post_message(execute, conversation, new.joins_with, started.run_id, new.digest, arrival)
         return queue.unfinished(execute, name)[0].id
@@ -215,9 +221,16 @@ class Creator:
                 _require_same_message(own, new)
             if not ahead or (own and own.reader):
                 return own
-            if new.joins_with and not own:
+            if not own and await self._may_join(new):
                 await self._database.write(self._post, new, lease, name)
             await wait_behind(1 if new.joins_with else ahead)
+
+    async def _may_join(self, new: Submission) -> bool:
+        """A message must not reach another agent's tools, so behind that agent's run it queues."""
+        if not (new.joins_with and new.queues_in):
+            return False
+        ahead = await self._reader.load(partial(queue.unfinished, conversation=new.queues_in))
+        return all(new.may_join(run.state) for run in ahead)
 
     def _post(self, execute: Execute, new: Submission, lease: Lease, name: str) -> None:
         assert new.queues_in and new.joins_with and lease.arrival

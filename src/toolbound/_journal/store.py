@@ -206,6 +206,9 @@ class Store:
 
         return await self.database.read(find)
 
+    async def standing_still(self, since: float) -> list[list[Summary]]:
+        return await self.database.read(queue.standing_still, self._leases, since)
+
     async def count_due(self, agent: str | None) -> int:
         query = "SELECT count(*) FROM runs WHERE status IN ('running', 'decided') AND coalesce(agent, '') = ?"
         return int(await self.database.read(lambda execute: execute(query, [agent or ""]).fetchone()[0]))

@@ -85,9 +85,11 @@ class CallRunner:
 
     async def _refuse(self, call: Call, refused: Refused) -> None:
         state = self._state
-        if self._decider == "journal" and (held := gate.hold_again(state, refused.entry)):
+        if held := gate.hold_again(state, refused.entry, self._decider):
             if call.id in state.calls.decisions or held.cause != state.calls[call.id].cause:
                 await self._record(replace(held, until=self._until()))
+            if self._approver:
+                await self._call(state.calls[call.id])
             return
         while state.calls[call.id].outcome == "pending":
             await self._record(giving_up(state, refused.entry), refused.__cause__)
@@ -127,7 +129,11 @@ class CallRunner:
         await self._guard.require_rate(call, cleared.tool, spend=True)
         is_handed_out = bool(cleared.tool.facts.external) and is_first
         prints = candidate.fingerprints
-        start = HandedOut(call.id, prints, self._until()) if is_handed_out else WriteStarted(call.id, prints)
+        start = (
+            HandedOut(call.id, prints, self._until(), candidate.preview)
+            if is_handed_out
+            else WriteStarted(call.id, prints)
+        )
         # The start is refused after a cancellation, a new message, or a write on another branch that raises a doubt.
         may_start = not self._guard.clock.interruption
         if may_start and (not (prints or is_handed_out) or await self._record(start, candidate=candidate)):
@@ -151,7 +157,8 @@ class CallRunner:
     async def _ask(self, cleared: Cleared, about: Held) -> None:
         assert self._approver
         values = copied(about.preview.values) if about.preview else None
-        call = replace(self._state.calls[about.call_id], reason=about.doubt, arguments=values, cause=about.cause)
+        call = self._state.calls[about.call_id]
+        call = replace(call, reason=about.doubt, arguments=values, cause=about.cause or call.cause)
         clock = self._guard.clock
         async with self._execution.one_question:
             self._require_running(call)

@@ -16,7 +16,7 @@ from toolbound._core.commit import Handover
 from toolbound._core.errors import NoAnswer
 from toolbound._core.events import Progress
 from toolbound._core.state import State
-from toolbound._core.text import copied
+from toolbound._core.text import copied, text_of
 from toolbound._core.values import Call, Caller, Content, Failure, Json, Reason, Status, Usage
 from toolbound._journal.database import blocking
 from toolbound._journal.store import Store
@@ -75,7 +75,7 @@ class Run(Generic[OutputT]):
         self.caller: Caller | None = state.settings.caller
         self.agent: str | None = state.started.agent
         self.version: str | None = state.started.version
-        self.prompt: Content = copied(state.transcript.prompt["content"])
+        self.prompt: Content = copied(_said_by_user(state.transcript.prompt["content"]))
         self.started: datetime = datetime.fromtimestamp(state.position.began, UTC)
         self.model: str = state.settings.policy.model
         self.status: Status = state.phase.status
@@ -156,6 +156,13 @@ class Run(Generic[OutputT]):
             f"{n} {noun}{'' if n == 1 else 's'}" for n, noun in ((self.rounds, "round"), (len(self.calls), "call"))
         )
         return f"<Run {self.id} {ending}, {', '.join(counts)}>"
+
+
+def _said_by_user(content: Content) -> Content:
+    """The repair of a history may have put results ahead of the prompt."""
+    if isinstance(content, str) or len(said := [b for b in content if b["type"] != "tool_result"]) == len(content):
+        return content
+    return text_of(said) if [block["type"] for block in said] == ["text"] else said
 
 
 def state_of(run: Run) -> State:

@@ -132,6 +132,11 @@ class RunRequest:
         inherits_caller = self.caller is None and self._after is not None
         if self.digest != stored.started.request or not (inherits_caller or owner == self.identity):
             raise RunConflict(f"The run_id {self._id} is taken by a run with another prompt or caller.")
+        if stored.started.agent and self._settings.name not in (None, stored.started.agent):
+            raise RunConflict(f"The run_id {self._id} is taken by a run of the agent `{stored.started.agent}`.")
+
+    def may_join(self, run: State) -> bool:
+        return self._settings.owns(run)
 
     def end_among(self, found: State | None) -> State | None:
         if isinstance(self._after, Run):

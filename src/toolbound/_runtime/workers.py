@@ -22,6 +22,7 @@ from toolbound._runtime.streams import EventQueue
 
 SWEEP_SECONDS = 3.0
 _DEPS_SECONDS = 30
+_UNCLAIMED_SECONDS = 30
 _SOONEST_WAKE_SECONDS = 0.05
 _LONGEST_TIMER_SECONDS = 600
 _LAST_EVENTS_SECONDS = 5
@@ -137,9 +138,21 @@ async def sweep(runner: Runner, wake: Wake) -> None:
                         is_ours[run_id] = runner.settings.owns(await runner.store.get(run_id))
                 if is_ours.get(run_id, True):
                     await wake(run_id)
+            await _clear_the_way(runner)
         except Exception as error:
             log.log_dispatch("the search for unfinished runs failed", None, error)
         await asyncio.sleep(SWEEP_SECONDS)
+
+
+async def _clear_the_way(runner: Runner) -> None:
+    """Stop a run that one of ours waits behind, if its agent does not come for it. A deploy may have renamed that."""
+    store, owns = runner.store, runner.settings.owns
+    for first, *behind in await store.standing_still(time.time() - _UNCLAIMED_SECONDS):
+        with suppress(JournalError, RunNotFound, RunHeld):
+            if not owns(await store.get(first.id)) and owns(await store.get(behind[-1].id)):
+                unclaimed = NotOurs("It belongs to another agent, which has not come for it.")
+                log.log_dispatch("a run holds up its conversation, and is stopped", first.id, unclaimed)
+                await store.set_aside(first.id)
 
 
 class LocalDispatcher:

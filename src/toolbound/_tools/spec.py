@@ -2,8 +2,8 @@
 
 import copy
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, fields, replace
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -15,7 +15,7 @@ from toolbound._core.text import digest
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._threads import Hung
 from toolbound._tools.context import Context
-from toolbound._tools.preview import as_shown, with_defaults_kept
+from toolbound._tools.preview import as_shown, kept_as_shown
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
 from toolbound._tools.strict import strict_schema
 from toolbound._tools.validation import InvalidInput, Validator
@@ -210,15 +210,16 @@ class Spec:
     def validate_as_shown(self, data: Json, shown: Preview, shown_for: Json) -> Arguments:
         """Validate the input of a call whose approver was `shown` the values for the input `shown_for`.
 
-        A default that a function makes keeps the value that was shown. Otherwise no approval would ever cover it.
+        A value that is made anew each time stays as it was shown. Otherwise no approval would ever cover it. After an
+        edit, a default is not taken to be such a value, since it may be derived from what was edited.
         """
         arguments = self.validate(data)
         fresh = self.preview(arguments)
-        kept = with_defaults_kept(arguments.sent, shown_for, shown.values, fresh.values)
-        if fresh.schema == shown.schema and kept != arguments.sent:
-            with suppress(InvalidInput):
-                return replace(self.validate(kept), sent=arguments.sent)
-        return arguments
+        if not self.typed or fresh == shown or fresh.schema != shown.schema:
+            return arguments
+        again = self.preview(self.validate(data)).values
+        kept = kept_as_shown(arguments.for_function, shown.values, again, data, keeps_defaults=data == shown_for)
+        return Arguments(arguments.sent, dict(kept), kept)
 
     def fingerprints_of(self, data: Json) -> tuple[str, ...]:
         """The fingerprints of a call in a history. Validators may block, so with any, all calls of the tool match."""

@@ -84,7 +84,9 @@ class _ChatCall:
         if not (state := self._state()):
             return None
         about = {"type": f"tool-{facts['name']}", "toolCallId": facts["id"], "providerExecuted": True}
-        return about | {"input": _for_browser(facts.get("input") or {})} | state
+        # The browser takes the function's place, so it gets what the function would, which is what was approved.
+        given = facts.get("arguments") if facts.get("waits_for") == "external" else None
+        return about | {"input": _for_browser(given or facts.get("input") or {})} | state
 
     def _state(self) -> Json | None:
         facts = self.facts

@@ -300,3 +300,9 @@ def listed_in(messages: list[Json]) -> tuple[list[str], int]:
     lines = next((text for text in texts if text.startswith(wording.WRITES)), "").split("\n")
     more = re.fullmatch(r"- and (\d{1,9}) more", lines[-1])
     return [line for line in lines if line.startswith(tuple(wording.FATES.values()))], int(more[1]) if more else 0
+
+
+def late_calls_in(messages: list[Json]) -> list[Json]:
+    """The calls that only bring the late result of an earlier call."""
+    calls = (block for message in messages for block in _blocks(message) if block["type"] == "tool_use")
+    return [call for call in calls if call["id"].startswith(wording.LATE_ID)]
