@@ -6,21 +6,21 @@ kept in the session, since behind a pooler each transaction may get another.
 
 import os
 import selectors
-import threading
 import time
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import psycopg
 from psycopg import OperationalError
+from psycopg_pool import ConnectionPool, PoolTimeout
 
 # How long the server may say nothing before we ask whether it is still there.
 QUIET_SECONDS = 5.0
 # After a timeout, transactions fail at once for this long, so that those queued behind it do not each wait again.
 _SHUN_SECONDS = 0.5
-_RETRY_SECONDS = 0.1
+_RETRY_SECONDS = 1.0
 _QUICK_SECONDS = 0.05
 _IS_BUSY = "SELECT 1 FROM pg_stat_activity WHERE pid = %s AND wait_event_type IS DISTINCT FROM 'Client'"
 # Databases in these encodings can store any text, and pass UTF-8 through unconverted.
@@ -76,25 +76,58 @@ class BoundedConnection(psycopg.Connection[Any]):
             return bool(selector.select(0))
 
 
-def _close_all(connections: list[BoundedConnection], pid: int) -> None:
+class _PoolConnector:
+    """What the pool connects with. It keeps the cause of a failure, which the pool would only log."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = {"connect_timeout": int(QUIET_SECONDS)} | settings
+        self._encoding = "UTF8"
+        self.ready: list[BoundedConnection] = []
+        self.failure = ""
+
+    def connect(self, conninfo: str) -> BoundedConnection:
+        try:
+            connection = self.ready.pop() if self.ready else self.new()
+        except psycopg.Error as error:
+            self.failure = str(error)
+            raise
+        self.failure = ""
+        return connection
+
+    def new(self) -> BoundedConnection:
+        """Connect in the database's own encoding, because PostgreSQL and Python do not always convert text alike."""
+        encoding = self._encoding
+        settings: dict[str, Any] = self._settings | {"client_encoding": encoding}
+        connection = BoundedConnection.connect(**settings, autocommit=True, prepare_threshold=None)
+        own = connection.pgconn.parameter_status(b"server_encoding") or b"UTF8"
+        self._encoding = "UTF8" if own.decode() in _HOLD_EVERYTHING else own.decode()
+        if self._encoding != encoding:
+            connection.close()
+            return self.new()
+        return connection
+
+
+def _close(pool: ConnectionPool[BoundedConnection], pid: int) -> None:
     # In a forked child, leave the connections open. Closing them would end the parent's sessions.
     if pid == os.getpid():
-        with suppress(IndexError):
-            while True:
-                connections.pop().close()
+        pool.close(timeout=_RETRY_SECONDS)
 
 
 class Connections:
-    """A connection pool. It connects in the calling thread, so errors keep their cause and closing never waits."""
+    """Transactions on a pool of connections."""
 
     def __init__(self, settings: dict[str, Any], size: int) -> None:
-        self._settings = {"connect_timeout": int(QUIET_SECONDS)} | settings
-        self._slots = threading.Semaphore(size)
-        self._idle: list[BoundedConnection] = []
-        self._encoding = "UTF8"
-        self._has_connected = self._is_closed = False
+        self._connector = _PoolConnector(settings)
+        self._pool = ConnectionPool(
+            connection_class=cast(type[BoundedConnection], self._connector),
+            min_size=0,
+            max_size=size,
+            open=False,
+            num_workers=1,
+            reconnect_timeout=_RETRY_SECONDS,
+        )
         self._shunned = (0.0, "")
-        weakref.finalize(self, _close_all, self._idle, os.getpid())
+        self.close = weakref.finalize(self, _close, self._pool, os.getpid())
 
     @contextmanager
     def transaction(
@@ -105,7 +138,7 @@ class Connections:
         It comes with the rows of `query`, which costs no round trip of its own. A later statement may take up to
         `patience` seconds, as long as the server is seen to be working on it.
         """
-        with self._slot():
+        with self._unless_shunned():
             connection, backend, rows = self._begin(f"{begin}; SELECT pg_backend_pid(), {settings}; {query}".encode())
             connection.keeps_waiting = lambda quiet: quiet < patience and self._is_busy(backend)
             try:
@@ -115,90 +148,65 @@ class Connections:
                 connection.keeps_waiting = None
                 self._put_back(connection)
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._drop_idle()
-
-    def _drop_idle(self) -> None:
-        _close_all(self._idle, os.getpid())
-
     @contextmanager
-    def _slot(self) -> Iterator[None]:
-        if not self._slots.acquire(timeout=2 * QUIET_SECONDS):
-            raise OperationalError("all of this process's connections are waiting for the server")
+    def _unless_shunned(self) -> Iterator[None]:
+        until, cause = self._shunned
+        if time.monotonic() < until:
+            raise OperationalError(cause)
         try:
-            until, cause = self._shunned
-            if time.monotonic() < until:
-                raise OperationalError(cause)
             yield
         except Silence as silence:
             self._shunned = time.monotonic() + _SHUN_SECONDS, str(silence)
-            self._drop_idle()
+            self._pool.drain()
             raise
-        finally:
-            self._slots.release()
 
     def _begin(self, statements: bytes) -> tuple[BoundedConnection, int, list[Any]]:
+        if self._pool.closed:
+            # Make the first connection here, so that a wrong address or password is reported at once.
+            self._connector.ready.append(self._connector.new())
+            self._pool.open()
+            return self._begin_on(self._take(), statements)
+        connection = self._take()
         try:
-            return _begin_on(self._idle.pop(), statements)
-        except (IndexError, OperationalError):
+            return self._begin_on(connection, statements)
+        except OperationalError:
             # If a restart or a firewall has ended one idle connection, it has ended them all.
-            self._drop_idle()
-        return _begin_on(self._connect_through_restart(), statements)
+            self._pool.drain()
+        return self._begin_on(self._take(), statements)
+
+    def _take(self) -> BoundedConnection:
+        give_up = time.monotonic() + 2 * QUIET_SECONDS
+        while time.monotonic() < give_up:
+            # Asking again makes the pool try again. Its own backoff would prolong an outage, while our leases run out.
+            with suppress(PoolTimeout):
+                return self._pool.getconn(timeout=_RETRY_SECONDS)
+        if failure := self._connector.failure:
+            raise Silence(failure)
+        raise OperationalError("all of this process's connections are waiting for the server")
+
+    def _begin_on(self, connection: BoundedConnection, statements: bytes) -> tuple[BoundedConnection, int, list[Any]]:
+        try:
+            cursor = connection.execute(statements)
+            cursor.nextset()
+            backend = cursor.fetchall()[0][0]
+            cursor.nextset()
+            return connection, backend, cursor.fetchall()
+        except BaseException:
+            self._put_back(connection)
+            raise
 
     def _put_back(self, connection: BoundedConnection) -> None:
-        with suppress(psycopg.Error):
-            connection.rollback()
-        if connection.info.transaction_status == psycopg.pq.TransactionStatus.IDLE:
-            self._idle.append(connection)
-        else:
-            connection.close()
-        if self._is_closed:
-            self._drop_idle()
-
-    def _connect_through_restart(self) -> BoundedConnection:
-        give_up = time.monotonic() + QUIET_SECONDS
-        while True:
-            try:
-                return self._connect()
-            except OperationalError as error:
-                if time.monotonic() >= give_up:
-                    raise Silence(str(error)) from None
-                # A wrong address or password is reported at once.
-                if not self._has_connected:
-                    raise
-            time.sleep(_RETRY_SECONDS)
-
-    def _connect(self) -> BoundedConnection:
-        """Connect in the database's own encoding, because PostgreSQL and Python do not always convert text alike."""
-        encoding = self._encoding
-        settings: dict[str, Any] = self._settings | {"client_encoding": encoding}
-        connection = BoundedConnection.connect(**settings, autocommit=True, prepare_threshold=None)
-        own = connection.pgconn.parameter_status(b"server_encoding") or b"UTF8"
-        self._encoding = "UTF8" if own.decode() in _HOLD_EVERYTHING else own.decode()
-        if self._encoding != encoding:
-            connection.close()
-            return self._connect()
-        self._has_connected = True
-        return connection
+        try:
+            with suppress(psycopg.Error):
+                connection.rollback()
+        finally:
+            self._pool.putconn(connection)
 
     def _is_busy(self, backend: int) -> bool:
         """Ask on a new connection whether a backend is still working.
 
         If it waits for its client, a message was lost.
         """
-        with suppress(psycopg.Error), closing(self._connect()) as connection:
+        with suppress(psycopg.Error), closing(self._connector.new()) as connection:
             return bool(connection.execute(_IS_BUSY, [backend]).fetchone())
         return False
-
-
-def _begin_on(connection: BoundedConnection, statements: bytes) -> tuple[BoundedConnection, int, list[Any]]:
-    try:
-        cursor = connection.execute(statements)
-        cursor.nextset()
-        backend = cursor.fetchall()[0][0]
-        cursor.nextset()
-        return connection, backend, cursor.fetchall()
-    except BaseException:
-        connection.close()
-        raise
