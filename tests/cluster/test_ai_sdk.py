@@ -148,7 +148,7 @@ def test_one_of_two_tabs_makes_a_write_that_was_approved_while_none_was_open(sho
     shop.ops.rest(run_id)
     tabs = [connect("ann") for _ in range(2)]
     for tab in tabs:
-        assert (outline(tab.do("resumeStream")), len(tab.state["messages"])) == (["sign input-available"], 2)
+        assert (outline(tab.do("resumeToTheEnd")), len(tab.state["messages"])) == (["sign input-available"], 2)
     assert [tab.state["toolCalls"] for tab in tabs] == [["sign"], []]
     reply = tabs[0].do("addToolOutput", {"tool": "sign", "toolCallId": "s", "output": "done"})
     assert outline(reply) == outline(tabs[1].do("sendMessage")) == ["sign output-available", "Signed."]

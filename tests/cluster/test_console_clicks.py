@@ -139,7 +139,8 @@ def test_a_late_answer_about_another_run_is_not_shown(shop, visit):
 def test_a_long_id_is_shown_and_edited_with_all_its_digits(shop, visit):
     run_id = shop.run("Refund.", use("r", "refund", order_id=BIG, amount=500, card="6222-1111"))
     console = visit(f"/runs/{run_id}")
-    expect(console.cards.locator("dd")).to_have_text([str(BIG), "500", '"***"'])
+    given = [str(BIG), "500", '"***"']
+    expect(console.cards.locator("dd")).to_have_text([*given, '""', *given])
     console.button("Edit").click()
     editor = console.page.get_by_label("Input as JSON")
     editor.fill(editor.input_value().replace("500", "300"))

@@ -45,6 +45,8 @@ async function open({ answers = {}, trim = false } = {}) {
 for await (const line of createInterface({ input: process.stdin })) {
   const [method, ...args] = JSON.parse(line);
   if (method === "open") await open(...args);
+  // The status does not show a reconnection until its response begins.
+  else if (method === "resumeToTheEnd") await chat.resumeStream();
   else if (method !== "look") chat[method](...args);
   // What follows from a call without the network is done by then, so the status says whether a request is under way.
   await new Promise(setImmediate);
