@@ -5,19 +5,24 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Literal
 
-from toolbound._audit.figures import Evidence, figures
+from toolbound._answers.checks import stale, untrue
+from toolbound._answers.figures import Evidence
+from toolbound._answers.record import Record
+from toolbound._answers.working import Reckoner
 from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, WriteStarted
 from toolbound._core.state import State
-from toolbound._core.text import printable, shorten, to_json
+from toolbound._core.text import printable, shorten, text_of, to_json
 from toolbound._core.values import Call, Json
 from toolbound._tools.validation import InvalidInput, Validator
 from toolbound.history._repairs.doubts import edits_in
 from toolbound.history._repairs.pairing import CODES as PAIRING_CODES
 from toolbound.history._rules.check import scan
 
+_NO_ANSWER = "there is no answer to check"
+_MOST_EARLIER_ANSWERS = 20
 # For each call that ran, by id: the policy and the schema that it was held to.
 _RanUnder = dict[str, tuple[Policy, InputSchema | None]]
 
@@ -27,7 +32,7 @@ class Check:
     """One line of a `Report`.
 
     Attributes:
-        name: What was checked: `calls`, `pairing`, `writes`, `figures` or `grounding`.
+        name: What was checked: `calls`, `pairing`, `writes`, `figures`, `grounding`, `claims` or `freshness`.
         status: `"ok"`, `"failed"` or `"note"`. A note is for you to judge, and does not fail the report.
         message: What the check found.
     """
@@ -67,27 +72,48 @@ class Report:
 def verify(state: State, transcript: list[Json], history: list[Json], unknown_earlier: list[str]) -> Report:
     """Verify a run. Evidence comes from the transcript, because a summary may have replaced results in the history."""
     answer = state.replies.last_text if state.ended.status == "answered" else None
-    evidence = Evidence([_readable(state.settings.system), *_evidence(state, transcript)] if answer else [])
-    found = list(figures(answer or "", in_answer=True))
-    stated = dict.fromkeys(figure.text for figure in found)
-    unsupported = list(dict.fromkeys(figure.text for figure in found if not evidence.supports(figure)))
-    if unsupported:
-        counted = Check("figures", "failed", f"no tool result or prompt holds {_listed(unsupported)}")
-    elif answer is None:
-        counted = Check("figures", "note", "there is no answer to check")
-    else:
-        counted = Check(
-            "figures", "ok", f"a tool result or a prompt holds {_listed(stated)}" if stated else "none stated"
-        )
-    ran, masker = _ran_under(state), Masker(state)
+    counted, unsupported = _figures(state, transcript, answer)
+    ran, masker, record = _ran_under(state), Masker(state), Record(state)
     checks = [
         _calls(state, ran),
         _pairing(state, transcript, history),
         _writes(state, ran, unknown_earlier),
         counted,
         _grounding(state),
+        _judged("claims", answer, answer and untrue(answer, record), "it claims nothing that did not happen"),
+        _judged("freshness", answer, answer and stale(answer, record), "it gives no old figure as current"),
     ]
     return Report([replace(check, message=masker.text(check.message)) for check in checks], unsupported)
+
+
+def _judged(name: str, answer: str | None, objection: str | None, otherwise: str) -> Check:
+    if answer is None:
+        return Check(name, "note", _NO_ANSWER)
+    return Check(name, "failed", objection) if objection else Check(name, "ok", otherwise)
+
+
+def _figures(state: State, transcript: list[Json], answer: str | None) -> tuple[Check, list[str]]:
+    if answer is None:
+        return Check("figures", "note", _NO_ANSWER), []
+    evidence = Evidence([_readable(state.settings.system), *_evidence(state, transcript)])
+    failed = {block.get("tool_use_id") for _, block in _blocks(transcript) if block.get("is_error")}
+    evidence.add_dates(
+        [b["input"] for _, b in _blocks(transcript) if b["type"] == "tool_use" and b["id"] not in failed]
+    )
+    reckoner = Reckoner(evidence)
+    said = [text_of(message["content"]) for message in transcript if message["role"] == "assistant"]
+    for earlier in [text for text in said if text and text != answer][-_MOST_EARLIER_ANSWERS:]:
+        reckoner.read(earlier)
+    found: dict[str, str | None] = {}
+    for figure, working in reckoner.read(answer):
+        # A figure that stands twice is supported only if it is so both times.
+        found[figure.text] = None if found.get(figure.text, "") is None else working
+    if unsupported := [text for text, working in found.items() if working is None]:
+        return Check("figures", "failed", f"no tool result or prompt holds {_listed(unsupported)}"), unsupported
+    held = _listed(text for text, working in found.items() if not working)
+    worked = _listed(f"{text} = {working}" for text, working in found.items() if working)
+    parts = [held and f"a tool result or a prompt holds {held}", worked]
+    return Check("figures", "ok", "; ".join(filter(None, parts)) or "none stated"), []
 
 
 def _listed(items: Iterable[str]) -> str:
