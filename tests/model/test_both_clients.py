@@ -155,7 +155,8 @@ def test_a_base_url_with_a_password(compare, hop):
         ({"API_KEY": "", "AUTH_TOKEN": "a-token"}, True, "a-token"),
         ({"API_KEY": "a-key \r\n"}, True, "a-key"),
         ({"MODEL": "m", "DEFAULT_HAIKU_MODEL": "m"}, True, KEY),
-        ({"AUTH_TOKEN": "a-token"}, False, KEY),
+        ({"AUTH_TOKEN": "a-token"}, True, "a-token"),
+        ({"AUTH_TOKEN": "a-token", "LOG": "off"}, False, "a-token"),
         ({"CUSTOM_HEADERS": "X-Relay: 1\nUser-Agent: only-this"}, False, KEY),
         ({"OPEN_TELEMETRY": "false"}, False, KEY),
         ({"OPEN_TELEMETRY_PROPAGATION": "false"}, False, KEY),
@@ -167,6 +168,7 @@ def test_the_variables(compare, hop, monkeypatch, variables, is_direct, authoriz
         monkeypatch.setenv(f"ANTHROPIC_{name}", value)
     headers = compare(hop(), is_direct=is_direct).seen[0][0]["headers"]
     assert headers["authorization"].split() == ["Bearer", authorization]
+    assert (KEY in str(headers)) == (authorization == KEY)
     assert ("traceparent" in headers) == ("false" not in variables.values())
     assert (headers["user-agent"] == "only-this") == ("CUSTOM_HEADERS" in variables)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from toolbound._core.errors import DefinitionError
 from toolbound._model.client import Client
-from toolbound._model.environment import DirectSettings, direct_settings
+from toolbound._model.environment import DirectSettings, direct_settings, vendor_token
 
 
 def is_async(client: Any) -> bool:
@@ -19,6 +19,8 @@ def make_client(*, asynchronous: bool, direct: bool = False, **options: Any) -> 
     import anthropic
     import httpx2
 
+    if "api_key" not in options:
+        options["auth_token"] = vendor_token(options.get("base_url"))
     try:
         http = anthropic.DefaultAsyncHttpxClient if asynchronous else anthropic.DefaultHttpxClient
         options.setdefault("http_client", http(trust_env=not direct))
@@ -33,6 +35,14 @@ def make_client(*, asynchronous: bool, direct: bool = False, **options: Any) -> 
 def from_environment(base_url: str | None = None) -> Any:
     """The settings for a direct client if it supports everything in the environment, or else an SDK client."""
     return direct_settings(base_url) or make_client(asynchronous=True, base_url=base_url)
+
+
+def redirected(client: Any, base_url: str) -> Any:
+    """A copy of the application's client for another base URL, with the token that the environment has for it."""
+    kind = next(kind for kind in type(client).__mro__ if kind.__module__.startswith("anthropic"))
+    # A cloud's client has credentials of its own kind.
+    token = vendor_token(base_url) if kind.__name__ in ("Anthropic", "AsyncAnthropic") else None
+    return client.with_options(base_url=base_url, **({"auth_token": token} if token else {}))
 
 
 def as_client(given: Any) -> Client:

@@ -5,9 +5,12 @@ If any setting might mean something different to the SDK, we return None and the
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from ipaddress import ip_address, ip_network
+from urllib.parse import urlsplit
 
+_ANTHROPICS_URL = "https://api.anthropic.com"
 _UNDERSTOOD = re.compile(r"ANTHROPIC_(API_KEY|AUTH_TOKEN|BASE_URL|(\w+_)?MODEL)")
 _KEY = re.compile(r"[!-~]+")
 _HOST = r"[a-z0-9][a-z0-9.-]*"
@@ -41,12 +44,28 @@ class DirectSettings:
     proxies: Proxies = field(default_factory=Proxies)
 
 
+def vendor_token(base_url: str | None) -> str | None:
+    """The environment's token, if the base URL is not Anthropic's.
+
+    Given a key too, the SDK would send the key, which is Anthropic's and must not go to another host.
+    """
+    with suppress(ValueError):
+        if (urlsplit(_chosen_url(base_url)).hostname or "").endswith(".anthropic.com"):
+            return None
+    return os.environ.get("ANTHROPIC_AUTH_TOKEN") or None
+
+
+def _chosen_url(base_url: str | None) -> str:
+    return base_url or os.environ.get("ANTHROPIC_BASE_URL", _ANTHROPICS_URL)
+
+
 def direct_settings(base_url: str | None = None) -> DirectSettings | None:
     if not all(_UNDERSTOOD.fullmatch(name) for name in os.environ if name.startswith("ANTHROPIC_")):
         return None
-    # Given both, the SDK warns that the token is not used.
-    keys = [key.strip() for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN") if (key := os.environ.get(name))]
-    url = _BASE_URL.fullmatch(base_url or os.environ.get("ANTHROPIC_BASE_URL", "https://api.anthropic.com"))
+    # Given both for Anthropic's host, the SDK warns that the token is not used.
+    names = ["ANTHROPIC_AUTH_TOKEN"] if vendor_token(base_url) else ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"]
+    keys = [os.environ[name].strip() for name in names if os.environ.get(name)]
+    url = _BASE_URL.fullmatch(_chosen_url(base_url))
     if len(keys) != 1 or not _KEY.fullmatch(keys[0]) or not url or int(url["port"] or 0) > 65535:
         return None
     return DirectSettings(url[0], keys[0], proxies) if (proxies := _plain_proxies()) else None

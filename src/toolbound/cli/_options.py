@@ -12,7 +12,7 @@ import typer
 
 from toolbound import AsyncAgent
 from toolbound._core.errors import DefinitionError, needing_extra
-from toolbound._model.clients import from_environment
+from toolbound._model.clients import from_environment, redirected
 from toolbound._runtime import Settings, Store, open_store, runner_of
 from toolbound._tools.toolbox import Toolbox
 from toolbound.cli._loading import load_agent, load_tools
@@ -108,6 +108,6 @@ def chosen_client(settings: Settings, base_url: str | None) -> object:
     url = base_url or os.environ.get("ANTHROPIC_BASE_URL")
     if url and not url.startswith(("http://", "https://")):
         raise DefinitionError(f"The base URL must start with http:// or https://, and is {url}.")
-    if settings.client is not None:
-        return settings.client.with_options(base_url=base_url)
+    if settings.client is not None and base_url:
+        return redirected(settings.client, base_url)
     return from_environment(base_url)
