@@ -15,7 +15,10 @@ from wire import DONE
 
 @dataclass
 class Answer:
-    """`then` is "close" to drop the connection unannounced, or "hang". With `length`, it promises that many bytes."""
+    """`then` is "close" to drop the connection unannounced, or "hang". With `length`, it promises that many bytes.
+
+    `more` is a function that yields further bytes, for a body of no stated length.
+    """
 
     status: int | None = 200
     kind: str = DONE[1]
@@ -23,6 +26,7 @@ class Answer:
     headers: dict = field(default_factory=dict)
     then: str = "keep"
     length: int | None = None
+    more: object = None
 
 
 class Hop(ThreadingHTTPServer):
@@ -73,14 +77,16 @@ class _Handler(BaseHTTPRequestHandler):
         self._note()
         if answer.status:
             self.send_response(answer.status)
-            length = str(answer.length or len(answer.data))
-            for name, value in {"content-type": answer.kind, "content-length": length, **answer.headers}.items():
+            end = {"connection": "close"} if answer.more else {"content-length": answer.length or len(answer.data)}
+            for name, value in {"content-type": answer.kind, **end, **answer.headers}.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(answer.data)
+            for data in answer.more() if answer.more else ():
+                self.wfile.write(data)
         if answer.then == "hang":
             self.server.over.wait()
-        self.close_connection = answer.then != "keep"
+        self.close_connection = answer.then != "keep" or bool(answer.more)
 
     do_GET = do_POST
 

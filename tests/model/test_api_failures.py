@@ -72,6 +72,13 @@ def test_retry_after_is_honoured(both, waits):
     assert waits == [47, 1.5, pytest.approx(600, abs=100)]
 
 
+@pytest.mark.parametrize("wait", ["0", "-1", "nan", "Wed, 21 Oct 2015 07:28:00 GMT"])
+@pytest.mark.parametrize("header", ["retry-after", "retry-after-ms"])
+def test_a_wait_of_nothing_gets_the_usual_backoff(one, waits, header, wait):
+    one.play(HttpError(429, headers={header: wait}), times=3)
+    assert 0 < waits[0] < waits[1]
+
+
 def test_a_wait_past_the_deadline_is_not_begun(both, waits):
     run = both.play(HttpError(429, retry_after=47), "Never.", limits=Limits(seconds=40))
     assert (run.reason, run.error.type, waits) == ("api_error", "rate_limit_error", [])

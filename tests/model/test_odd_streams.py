@@ -4,7 +4,7 @@ import pytest
 from support import THOUGHT, Harness, text, use
 from wire import DONE, delta, error, order, play, say, sse, start, stop, whole
 
-from toolbound import TextDelta
+from toolbound import Retrying, TextDelta
 
 
 @pytest.fixture(params=["sync-stream", "async-stream"])
@@ -101,3 +101,22 @@ ONE, TWO = order("a", '{"qty": 1}'), order("b", '{"qty": 2}')
 def test_of_the_calls_at_one_index_the_whole_ones_run(streaming, events, quantities):
     run, _ = play(streaming, sse(whole(*events, reason="tool_use")), DONE)
     assert (run.text, [qty for _, qty in streaming.shop.orders]) == ("Done.", quantities)
+
+
+@pytest.mark.parametrize(
+    "unfinished",
+    [
+        say("It is 1", 1)[:2],
+        [start(use("a", "order"), 1), delta("input_json", 1, partial_json='{"qty": 1}')],
+        [start(use("a", "order", qty=1), 1)],
+    ],
+    ids=["text", "call", "call with its input at the start"],
+)
+def test_a_block_that_is_marked_incomplete_is_dropped(streaming, unfinished):
+    events = *say("Well. "), *unfinished, stop(1) | {"incomplete": True}, *say("It is 19.", 1)
+    run, _ = play(streaming, sse(whole(*events)))
+    assert (run.messages[-1]["content"], run.calls) == ([text("Well. "), text("It is 19.")], [])
+    shown = ""
+    for event in streaming.events:
+        shown = "" if isinstance(event, Retrying) else shown + (event.text if isinstance(event, TextDelta) else "")
+    assert shown == run.text

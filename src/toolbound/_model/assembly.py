@@ -7,7 +7,8 @@ call that the model never finished.
 from collections import defaultdict
 from collections.abc import Callable
 
-from toolbound._core.events import Progress, TextDelta, ThinkingDelta
+from toolbound._core.blocks import SERVER_CALLS
+from toolbound._core.events import Progress, Retrying, TextDelta, ThinkingDelta
 from toolbound._core.text import parse_json, whole_characters
 from toolbound._core.values import Json
 
@@ -33,6 +34,12 @@ class _Block:
     @property
     def is_call(self) -> bool:
         return str(self.fields.get("type")).endswith("tool_use")
+
+    @property
+    def shown(self) -> list[Progress]:
+        """What a stream's reader has been given of it."""
+        said = {TextDelta: self.pieces.get("text", ()), ThinkingDelta: self.pieces.get("thinking", ())}
+        return [kind(whole_characters("".join(pieces))) for kind, pieces in said.items() if any(pieces)]
 
     def whole(self) -> Json:
         block, is_cut = dict(self.fields), self.is_open
@@ -61,7 +68,21 @@ class Assembly:
         self._started: set[int] = set()
         self._latest: dict[int, _Block] = {}
         self._latest_of_kind: dict[tuple[int, str], _Block] = {}
+        self._newest: _Block | None = None
         self.finished = False
+
+    @property
+    def may_work_unseen(self) -> bool:
+        """Whether the API may rightly send only pings now.
+
+        It does so during hidden thinking, a tool of its own or a compaction, and while it holds back a call's input.
+        """
+        block = self._newest
+        if block is None or self.finished:
+            return False
+        kind = str(block.fields.get("type"))
+        is_unseen = kind != "text" and not any(block.pieces.get("thinking", ()))
+        return kind in SERVER_CALLS or (block.is_open and is_unseen)
 
     def add(self, event: Json) -> None:
         try:
@@ -95,7 +116,7 @@ class Assembly:
             self._emit(TextDelta(shown) if field == "text" else ThinkingDelta(shown))
 
     def _start(self, index: int, fields: Json) -> None:
-        block = _Block(fields, is_open=True)
+        block = self._newest = _Block(fields, is_open=True)
         kind = "call" if block.is_call else str(fields.get("type"))
         earlier = self._latest_of_kind.get((index, kind))
         if block.is_call and earlier and earlier.is_open:
@@ -112,6 +133,15 @@ class Assembly:
         if kind == "fallback" and self._message and isinstance(to := fields.get("to"), dict) and to.get("model"):
             self._message["model"] = to["model"]
 
+    def _withdraw(self, block: _Block) -> None:
+        """Drop a block that the API has left out of the message, and take back what was shown of it."""
+        self._blocks = {place: other for place, other in self._blocks.items() if other is not block}
+        if self._emit and block.shown:
+            self._emit(Retrying("The API withdrew a block that it had not finished."))
+            for place in sorted(self._blocks):
+                for event in self._blocks[place].shown:
+                    self._emit(event)
+
     def _frame(self, event: Json) -> None:
         match event["type"]:
             case "message_start":
@@ -122,8 +152,11 @@ class Assembly:
                     self._blocks[0, index] = self._latest[index] = _Block({**fields}, is_open=False)
             case "content_block_start":
                 self._start(event["index"] + 0, {**event["content_block"]})
-            case "content_block_stop" if not event.get("incomplete") and event["index"] in self._latest:
-                self._latest[event["index"]].is_open = False
+            case "content_block_stop" if event["index"] in self._latest:
+                block = self._latest[event["index"]]
+                block.is_open = False
+                if event.get("incomplete"):
+                    self._withdraw(block)
             case "message_delta" if self._message is not None:
                 usage = {**(self._message.get("usage") or {}), **_given(event.get("usage") or {})}
                 self._message.update(_given(event["delta"]), usage=usage)

@@ -11,6 +11,8 @@ from toolbound._version import VERSION
 
 PATH = "/v1/messages"
 USER_AGENT = f"toolbound/{VERSION}"
+# This is the SDK's value.
+STALL_SECONDS = 300.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class Endpoint:
         platform: As OpenTelemetry names it.
         is_regional: Its prices are those of a region.
         renews_token: After a 401 it throws away its access token, and fetches a new one.
+        stall_seconds: How long a stream may make no progress. None is for ever.
     """
 
     host: str
@@ -42,6 +45,7 @@ class Endpoint:
     is_regional: bool = False
     renews_token: bool = False
     max_retries: int = 2
+    stall_seconds: float | None = STALL_SECONDS
     telemetry: Telemetry = Telemetry()
 
 

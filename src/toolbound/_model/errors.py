@@ -14,6 +14,8 @@ from toolbound._model.assembly import BrokenReply
 from toolbound._model.error_bodies import abridged, error_text, is_throttling, says_too_long
 from toolbound._model.failures import RequestFailure, retry_after
 
+# A stream of 128,000 tokens, one to an event, has about a third of this.
+MOST_REPLY_BYTES = 64 * 2**20
 _FINAL_TYPES = (
     "invalid_request_error",
     "authentication_error",
@@ -71,20 +73,33 @@ class Disconnected(Exception):
 
 
 @dataclass
+class ReplyTooLarge(Exception):
+    """A response's body, once decompressed, has more than `MOST_REPLY_BYTES`."""
+
+    status: int
+
+
+@dataclass
 class ClientFailed(Exception):
     """The client's own code has raised an error, and asks for another attempt."""
 
     error: Exception
 
 
-def request_failure(error: Exception, request_id: str | None) -> RequestFailure:
-    """Classify an error from a request. `request_id` is the response's, if one had begun."""
+def request_failure(error: Exception, headers: Mapping[str, str]) -> RequestFailure:
+    """Classify an error from a request. `headers` are the response's, if one had begun."""
+    request_id = headers.get("request-id")
+    # The server may have acted already, as with its own tools.
+    may_retry = headers.get("x-should-retry") != "false"
     if isinstance(error, ErrorReply):
         found = _status(error)
+    elif isinstance(error, ReplyTooLarge):
+        said = f"The response has more than {MOST_REPLY_BYTES // 2**20} MiB, which is the limit. Is the base URL right?"
+        found = RequestFailure(Failure("reply_too_large", said, error.status, request_id), retry=False)
     elif isinstance(error, Disconnected):
-        found = RequestFailure(Failure(error.kind, str(error), request_id=request_id), retry=True)
+        found = RequestFailure(Failure(error.kind, str(error), request_id=request_id), may_retry)
     elif isinstance(error, BrokenReply):
-        found = RequestFailure(Failure("broken_reply", str(error), request_id=request_id), retry=True)
+        found = RequestFailure(Failure("broken_reply", str(error), request_id=request_id), may_retry)
     else:
         cause = error.error if isinstance(error, ClientFailed) else error
         failure = Failure("client_error", f"{type(cause).__name__}: {message_of(cause)}", request_id=request_id)
@@ -104,12 +119,11 @@ def _status(error: ErrorReply) -> RequestFailure:
         failure = replace(failure, status=400)
     codes = f"{error.field('error', 'details', 'error_code')} {kind} {error.field('error', 'code')}"
     is_spent = _SPEND_LIMIT.search(codes) or _SAYS_SPEND_LIMIT.search(text)
-    if status in (400, 401) or is_refused or is_spent:
+    advice = headers.get("x-should-retry")
+    if status in (400, 401) or is_refused or is_spent or advice == "false":
         retry = False
     elif status == 200:
         retry = kind not in _FINAL_TYPES
-    elif headers.get("x-should-retry") in ("true", "false"):
-        retry = headers["x-should-retry"] == "true"
     else:
-        retry = status in (408, 409, 429) or status >= 500
+        retry = advice == "true" or status in (408, 409, 429) or status >= 500
     return RequestFailure(failure, retry, retry_after(headers))

@@ -71,10 +71,16 @@ class RequestFailure:
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
+    """The wait that the server asks for. A gateway may round a short one down to 0, which asks for nothing."""
+    seconds = _asked_wait(headers)
+    return seconds if seconds > 0 else None
+
+
+def _asked_wait(headers: Mapping[str, str]) -> float:
     with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after-ms"]) / 1000)
+        return float(headers["retry-after-ms"]) / 1000
     with suppress(KeyError, ValueError):
-        return max(0, float(headers["retry-after"]))
-    with suppress(KeyError, ValueError):
-        return max(0, parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time())
-    return None
+        return float(headers["retry-after"])
+    with suppress(KeyError, ValueError, OverflowError):
+        return parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time()
+    return 0

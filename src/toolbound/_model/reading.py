@@ -1,6 +1,7 @@
 """Reads one HTTP response into a message, whichever client has brought its bytes."""
 
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ from toolbound._core.text import text_of, whole_characters
 from toolbound._core.values import Json
 from toolbound._model.assembly import Assembly, BrokenReply, Emit
 from toolbound._model.error_bodies import error_text
-from toolbound._model.errors import ErrorReply
+from toolbound._model.errors import MOST_REPLY_BYTES, ErrorReply, ReplyTooLarge
 from toolbound._model.sse import EventSplitter
 
 # An event without a name is called "message" by the standard, and some gateways write that out.
@@ -22,6 +23,8 @@ class Reader:
     """Reads one response. A client calls `begin`, then `feed` for each chunk. `feed` and `message` may raise.
 
     Attributes:
+        headers: The response's, once it has begun.
+        progressed_at: When the response began or last made progress, by `time.monotonic`.
         is_streaming: The body is read as events, as it arrives.
         is_abandoned: Nobody waits for the reply any more. A thread cannot be cancelled, so it has to look here.
     """
@@ -29,14 +32,12 @@ class Reader:
     def __init__(self, emit: Emit | None, *, wants_stream: bool) -> None:
         self._emit, self._wants_stream = emit, wants_stream
         self._status = 0
-        self._headers: Mapping[str, str] = {}
+        self._size = 0
+        self.headers: Mapping[str, str] = {}
+        self.progressed_at: float | None = None
         self._chunks: list[bytes] = []
         self._splitter, self._assembly = EventSplitter(), Assembly(emit)
         self.is_streaming = self.is_abandoned = False
-
-    @property
-    def request_id(self) -> str | None:
-        return self._headers.get("request-id")
 
     @property
     def has_enough(self) -> bool:
@@ -44,25 +45,38 @@ class Reader:
         return self._assembly.finished or self._status >= 300
 
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
-        self._status, self._headers = status, headers
+        self._status = status
+        self.headers = headers
+        self.progressed_at = time.monotonic()
         is_mislabelled = headers.get("content-type", "").startswith(_NOT_A_STREAM)
         self.is_streaming = self._wants_stream and status < 300 and not is_mislabelled
 
     def feed(self, chunk: bytes) -> None:
-        if not self.is_streaming:
+        self._size += len(chunk)
+        if self._size > MOST_REPLY_BYTES:
+            raise ReplyTooLarge(self._status)
+        # A gateway may ping long after it has lost the model, so a ping counts only where nothing else can be expected.
+        if not self.is_streaming or self._assembly.may_work_unseen:
+            self.progressed_at = time.monotonic()
+        if self.is_streaming:
+            self._add_events(chunk)
+        else:
             self._chunks.append(chunk)
-            return
+
+    def _add_events(self, chunk: bytes) -> None:
         for name, data in self._splitter.feed(chunk):
             if name == b"error":
                 raise self._error(data)
             if name in _UNNAMED:
                 self._add_unnamed(data)
             elif data and name != b"ping":
-                self._assembly.add(_parsed(data, is_utf8=True))
+                self.add(_parsed(data, is_utf8=True))
 
     def add(self, event: Json) -> None:
-        """Add an event that is already parsed, for a platform whose streams are not server-sent events."""
+        """Add a parsed event. A client calls this for a platform whose streams are not server-sent events."""
         self._assembly.add(event)
+        if event["type"] != "ping":
+            self.progressed_at = time.monotonic()
 
     def _add_unnamed(self, data: bytes) -> None:
         """Add an event that has no name. Data that is not an API event, such as `[DONE]`, is skipped.
@@ -73,7 +87,7 @@ class Reader:
         if event.get("error") or event.get("type") == "error":
             raise self._error(data)
         if event.get("type"):
-            self._assembly.add(event)
+            self.add(event)
 
     def message(self) -> Json:
         body = b"".join(self._chunks)
@@ -81,7 +95,7 @@ class Reader:
             raise self._error(body)
         if self._wants_stream and body.lstrip().startswith((b"event:", b"data:", b":")):
             self.is_streaming = True
-            self.feed(body)
+            self._add_events(body)
         return self._assembly.message() if self.is_streaming else self._whole(body)
 
     def _whole(self, body: bytes) -> Json:
@@ -96,7 +110,7 @@ class Reader:
         return message
 
     def _error(self, body: bytes) -> ErrorReply:
-        return ErrorReply.of(self._status, self._headers, body)
+        return ErrorReply.of(self._status, self.headers, body)
 
 
 def _parsed(data: bytes, *, is_utf8: bool = False) -> Any:

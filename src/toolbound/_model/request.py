@@ -17,11 +17,16 @@ _MOST_TOKENS_UNSTREAMED = 21_333
 
 
 class ModelRequest:
-    """The request of a run, reused for every round. `prepare` updates it from the run's state."""
+    """The request of a run, reused for every round. `prepare` updates it from the run's state.
+
+    Attributes:
+        needs_stream: It is streamed whatever the way to the endpoint is like.
+    """
 
     def __init__(self, fixed: Json, state: State, *, cache: bool, stream: bool) -> None:
-        self.stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
-        self._fixed = fixed | {"stream": True} if self.stream else dict(fixed)
+        self.needs_stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
+        self.stream = self.needs_stream
+        self._fixed = dict(fixed)
         self._container = self._fixed.pop("container", None)
         if state.settings.system:
             self._fixed["system"] = state.settings.system
@@ -67,7 +72,11 @@ class ModelRequest:
         return bool(_markers([body, body.get("tools"), body.get("system"), self._messages]))
 
     def as_dict(self) -> Json:
-        return self._fixed | self.varying | {"messages": self._messages}
+        return self._fixed | self._changing | {"messages": self._messages}
+
+    @property
+    def _changing(self) -> Json:
+        return self.varying | {"stream": True} if self.stream else self.varying
 
     def as_bytes(self) -> bytes:
         encoded, messages = self._encoded, self._messages
@@ -77,7 +86,7 @@ class ModelRequest:
         for message in messages[len(encoded) :]:
             encoded.append((message, (b"," if encoded else b"") + to_json(message).encode()))
         self._head = self._head or to_json(self._fixed)[:-1].encode()
-        varying = to_json(self.varying)[1:-1].encode()
+        varying = to_json(self._changing)[1:-1].encode()
         history = [raw for _, raw in encoded]
         return b"".join([self._head, b"," if varying else b"", varying, b',"messages":[', *history, b"]}"])
 

@@ -12,10 +12,11 @@ import httpx2
 
 from toolbound._core.values import Json
 from toolbound._model.assembly import BrokenReply
-from toolbound._model.client import PATH, USER_AGENT, Endpoint, Telemetry
-from toolbound._model.errors import ClientFailed, Disconnected, ErrorReply
+from toolbound._model.client import PATH, STALL_SECONDS, USER_AGENT, Endpoint, Telemetry
+from toolbound._model.errors import ClientFailed, Disconnected, ErrorReply, ReplyTooLarge
 from toolbound._model.reading import Reader
 from toolbound._model.request import ModelRequest
+from toolbound._model.sdk_limit import limited
 from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
@@ -40,7 +41,7 @@ class SdkClient:
 
     async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
         arguments = self._arguments(request, {**self._headers, **headers})
-        with translating():
+        with translating(), limited(self._sdk, reader):
             await (
                 self._post_async(arguments, reader) if self._is_async else threads.run(self._post, arguments, reader)
             )
@@ -113,6 +114,7 @@ def _endpoint(sdk: Any) -> Endpoint:
         is_regional=getattr(sdk, "region", "global") != "global",
         renews_token=bool(getattr(sdk, "credentials", None)),
         max_retries=sdk.max_retries,
+        stall_seconds=STALL_SECONDS if sdk.timeout == anthropic.DEFAULT_TIMEOUT else httpx2.Timeout(sdk.timeout).read,
         telemetry=Telemetry(
             traces=options["traces"]["enabled"],
             records_content=options["traces"]["content_mode"] == "content",
@@ -138,6 +140,8 @@ def translating() -> Iterator[None]:
             cause = cause.__cause__
         if isinstance(cause, anthropic.APIStatusError):
             raise ErrorReply(cause.status_code, cause.response.headers, cause.body) from None
+        if cause and isinstance(cause.__cause__, ReplyTooLarge):
+            raise cause.__cause__ from None
         if isinstance(cause, anthropic.APIConnectionError):
             detail = f" {cause.__cause__!r}" if cause.__cause__ else ""
             raise Disconnected(f"{cause}{detail}", timed_out=isinstance(cause, anthropic.APITimeoutError)) from None

@@ -13,6 +13,7 @@ from toolbound._model.errors import Disconnected, request_failure
 from toolbound._model.failures import RequestFailure
 from toolbound._model.reading import Reader
 from toolbound._model.request import ModelRequest
+from toolbound._model.stalls import unless_stalled
 from toolbound._threads import Threads
 
 
@@ -46,9 +47,9 @@ class HttpTransport:
         reader = Reader(emit, wants_stream=request.stream)
         try:
             await self._post(request, reader)
-            return Response(reader.message(), reader.request_id)
+            return Response(reader.message(), reader.headers.get("request-id"))
         except Exception as error:
-            problem = self._with_cure(request_failure(error, reader.request_id), request)
+            problem = self._with_cure(request_failure(error, reader.headers), request)
         finally:
             reader.is_abandoned = True
         secrets = [secret for secret in self._client.secrets if len(secret) >= 8]
@@ -57,8 +58,10 @@ class HttpTransport:
         return replace(problem, failure=failure, renews_token=renews_token)
 
     async def _post(self, request: ModelRequest, reader: Reader) -> None:
+        seconds = self._client.endpoint.stall_seconds
+        posting = self._client.post(request, self._headers(), reader, self._threads)
         try:
-            await self._client.post(request, self._headers(), reader, self._threads)
+            await (unless_stalled(posting, reader, seconds) if request.stream and seconds else posting)
         except Disconnected:
             if not reader.has_enough:
                 raise

@@ -1,10 +1,11 @@
-"""What an agent has found out about each model, so that later runs need not find it out again."""
+"""What an agent has found out about its endpoint and each model, so that later runs need not find it out again."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
 from toolbound._core.entries import Adjusted, Adjustment, Entry, Replied, Rewritten
 from toolbound._core.state import State
+from toolbound._model.keep_alive import Route
 from toolbound._runtime.observers import Observer
 from toolbound._runtime.settings import Settings
 from toolbound.history._models import is_foreign, restrictions
@@ -21,6 +22,7 @@ class _Learned:
 class ModelQuirks(Observer):
     def __init__(self) -> None:
         self._by_model: defaultdict[str, _Learned] = defaultdict(_Learned)
+        self.route = Route()
 
     def window(self, model: str) -> int | None:
         """The context window that the endpoint has reported for the model, if any."""

@@ -10,6 +10,7 @@ from toolbound._core.events import Retrying
 from toolbound._core.steps import Ask, Obstacle
 from toolbound._core.values import Failure
 from toolbound._model.fallback import is_outage
+from toolbound._model.keep_alive import KeepAliveTransport
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
@@ -24,8 +25,9 @@ class Rounds:
     def __init__(self, execution: Execution) -> None:
         self.outputs: list[object] = []
         self._execution, self._state = execution, execution.state
+        transport = KeepAliveTransport(execution.transport, execution.quirks.route)
         self._model = Model(
-            execution.transport, execution.state, execution.clock, partial(_retrying, execution), execution.call_ids
+            transport, execution.state, execution.clock, partial(_retrying, execution), execution.call_ids
         )
         self._use(execution.agent)
 

@@ -75,7 +75,7 @@ class Desk:
         """Picks its calls from the words of the last question, and makes its answer of the results that it is sent."""
         question, results = _last_turn(request["messages"])
         if self.is_api_down and results:
-            return HttpError(529, "Overloaded", retry_after=0)
+            return HttpError(529, "Overloaded", retry_after=0.001)
         if not re.search(_ORDER, question):
             return Reply("I cannot help with that.", stop_reason="refusal", delay=self.pace)
         is_chinese, sentences = not question.isascii(), []

@@ -81,19 +81,20 @@ class RecordingProxy(FakeClaude):
         import httpx2
 
         from toolbound._model.sdk import translating
+        from toolbound._model.sdk_limit import limited
 
         options: Json = {"max_retries": 0}
         if betas := request.headers.get("anthropic-beta"):
             options |= {"headers": {"anthropic-beta": betas}, "qualifiers": {"beta": "true"}}
-        with translating():
+        reader = Reader(None, wants_stream=bool(request.get("stream")))
+        with translating(), limited(self._upstream, reader):
             response = self._upstream.post("/v1/messages", body=dict(request), cast_to=httpx2.Response, options=options)
-        reader = Reader(None, wants_stream=response.headers.get("content-type", "").startswith("text/event-stream"))
         reader.begin(response.status_code, response.headers)
         reader.feed(response.content)
         return reader.message()
 
     def _failed(self, asked: Json, error: Exception) -> HttpError:
-        found = request_failure(error, None)
+        found = request_failure(error, {})
         status, message = found.failure.status, self._cleaned(found.failure.message)
         if found.retry:
             # Do not record the failure. The agent will retry, and a replay should not have to wait for that.
