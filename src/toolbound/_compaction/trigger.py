@@ -6,6 +6,8 @@ from typing import NamedTuple
 from toolbound._compaction.estimate import estimate, fewest_tokens
 from toolbound._compaction.plan import Pressure, end_of_last_reply
 from toolbound._core.blocks import blocks_in, is_programmatic
+from toolbound._core.entries import Size
+from toolbound._core.replies import credible_size
 from toolbound._core.state import State
 from toolbound._core.values import Failure, Json
 from toolbound._model.error_bodies import is_throttling, says_too_long
@@ -76,7 +78,7 @@ class Trigger:
         return estimate([self._fixed.get("tools", []), self._state.settings.system or ""])
 
     def expected(self, messages: list[Json]) -> Pressure | None:
-        size, window = self._state.size, self._window
+        size, window = self._size, self._window
         if not (limit := self._limit(window)) or size.is_just_compacted:
             return None
         # The server's own edits make the history smaller than it looks.
@@ -114,10 +116,14 @@ class Trigger:
         return None if refusal.window is None and self._listed else pressure.window
 
     @property
+    def _size(self) -> Size:
+        return credible_size(self._state.size)
+
+    @property
     def _window(self) -> int | None:
         """The smallest known window. A learned one is ignored if `Limits.context` is larger."""
         wanted = self._state.started.limits.context or 0
-        learned = [window for window in (self._state.size.window, self._stated) if window and window >= wanted]
+        learned = [window for window in (self._size.window, self._stated) if window and window >= wanted]
         return min(filter(None, [*learned, self._listed]), default=None)
 
     def _limit(self, window: int | None) -> int | None:
@@ -125,8 +131,8 @@ class Trigger:
         return min(filter(None, [near, self._state.started.limits.context]), default=None)
 
     def _tokens(self, messages: list[Json]) -> int:
-        if self._state.size.tokens:
-            return self._state.size.tokens + estimate(_since_last_reply(messages))
+        if self._size.tokens:
+            return self._size.tokens + estimate(_since_last_reply(messages))
         return self.head + estimate(messages)
 
 

@@ -9,7 +9,7 @@ from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.entries import Replied, Rewritten, Size
 from toolbound._core.text import text_of
-from toolbound._core.values import Json, Usage
+from toolbound._core.values import Json, Usage, credible, is_count
 
 # "cut" holds calls that were cut short, "missed" lacks a required call, and "markup" has a call written as text.
 Verdict: TypeAlias = (
@@ -45,7 +45,7 @@ class Replies:
         return {key: value for key, value in (self.choice or {}).items() if key != "name"} | {"type": "auto"}
 
     def spend(self, entry: Replied | Rewritten) -> None:
-        self.usage += entry.usage
+        self.usage += credible(entry.usage)
         self.cost = money.total([self.cost, entry.cost])
 
     def add(self, reply: Replied) -> None:
@@ -113,12 +113,22 @@ def _judge(reply: Replied) -> Verdict:
 _GROWTH = 1.1
 
 
+def credible_size(size: Size) -> Size:
+    """The size, without the figures that cannot be true. A run may inherit such figures from an earlier release."""
+    tokens, floor, window = (count if is_count(count) else None for count in (size.tokens, size.floor, size.window))
+    return Size(tokens or 0, floor or 0, window, size.is_just_compacted)
+
+
 def size_after_reply(size: Size, reply: Replied) -> Size:
-    tokens = reply.usage.total_tokens if reply.size is None else reply.size
+    size = credible_size(size)
+    usage = credible(reply.usage)
+    tokens = usage.total_tokens if reply.size is None else reply.size
+    if usage != reply.usage or not is_count(tokens):
+        tokens = 0
     window = size.window
     if reply.stop_reason == "model_context_window_exceeded":
         window = tokens or window
-    elif window and tokens - reply.usage.output_tokens > window:
+    elif window and tokens - usage.output_tokens > window:
         window = None
     if not reply.content:
         return replace(size, window=window)
@@ -126,5 +136,6 @@ def size_after_reply(size: Size, reply: Replied) -> Size:
 
 
 def size_after_rewrite(size: Size, rewrite: Rewritten) -> Size:
+    size = credible_size(size)
     window = int(size.window * _GROWTH) if size.window and rewrite.is_compaction else size.window
     return Size(0, size.floor, rewrite.window or window, size.is_just_compacted or rewrite.is_compaction)

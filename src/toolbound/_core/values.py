@@ -29,6 +29,7 @@ Reason: TypeAlias = Literal[
 ]
 
 _LONGEST_WAIT = 100 * 365 * 86_400
+_MOST_TOKENS = 10**9
 
 
 def names(value: Iterable[str] | None) -> frozenset[str]:
@@ -154,14 +155,30 @@ class Usage:
         )
 
 
+COUNTS = tuple(field.name for field in fields(Usage))
+
+
+def is_count(value: object) -> bool:
+    """Whether this could be a count from one reply. A gateway may send anything, such as an unsigned -1."""
+    return type(value) is int and 0 <= value <= _MOST_TOKENS
+
+
+def _usage_of(counts: Iterable[Any]) -> Usage:
+    return Usage(*(count if is_count(count) else 0 for count in counts))
+
+
+def credible(usage: Usage) -> Usage:
+    """One entry's usage, with 0 for a count that cannot be true. Earlier releases stored such counts."""
+    return _usage_of(getattr(usage, name) for name in COUNTS)
+
+
 def read_usage(usage: Mapping[str, object]) -> Usage:
-    counts = (usage.get(field.name) for field in fields(Usage))
-    total = Usage(*(count if isinstance(count, int) else 0 for count in counts))
+    total = _usage_of(map(usage.get, COUNTS))
     # The API leaves a compaction's tokens out of the reply's own counts.
     iterations = usage.get("iterations")
     for part in iterations if isinstance(iterations, list) else ():
         if isinstance(part, dict) and part.get("type") == "compaction":
-            total += read_usage(part)
+            total += _usage_of(map(part.get, COUNTS))
     return total
 
 

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from decimal import Decimal
 from types import EllipsisType
@@ -14,7 +14,7 @@ from toolbound._core.entries import Replied, Rewritten
 from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten
-from toolbound._core.values import Call, Json, Usage
+from toolbound._core.values import COUNTS, Call, Json, Usage, credible
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.reading import can_be_stored
 
@@ -43,7 +43,7 @@ class Tally:
 
     def spend(self, entry: Replied | Rewritten) -> None:
         self.rounds += isinstance(entry, Replied)
-        self.usage += entry.usage
+        self.usage += credible(entry.usage)
         self.cost = money.total([self.cost, entry.cost])
 
     def count(self, call: Call, *, is_write: bool) -> None:
@@ -93,16 +93,15 @@ def _name(model: str) -> str:
 
 By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", "tool"]
 
-_USAGE = [field.name for field in fields(Usage)]
-_COUNTS = ["rounds", "calls", "failures", "unsettled", *_USAGE, "nanodollars"]
-_COLUMNS = ["run", "kind", "name", *_COUNTS, "microseconds"]
+_SUMS = ["rounds", "calls", "failures", "unsettled", *COUNTS, "nanodollars"]
+_COLUMNS = ["run", "kind", "name", *_SUMS, "microseconds"]
 # The same id in two tenants is two callers, and likewise for a version of two agents.
 _WITHIN = {"caller": "tenant", "version": "agent"}
 _DAY = 86_400
 # The number of runs to count in one transaction. Live runs can use the journal between transactions.
 _WINDOW = 2000
-# Counts are capped at this, so that a false count from an endpoint cannot overflow the sums.
-_MOST = 10**14
+# A run that cost more US dollars than this had false counts, and could overflow the sums. Its cost is not known.
+_DEAREST = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,8 +123,8 @@ def keep(execute: Execute, run: int, tallies: Tallies) -> None:
 
 def _as_row(tally: Tally) -> list[object]:
     """A tally as a row. Costs and times become integers, the only type that SQLite adds exactly."""
-    tokens = [max(0, min(int(getattr(tally.usage, name)), _MOST)) for name in _USAGE]
-    cost = None if tally.cost is None else round(tally.cost.scaleb(9, money.ARITHMETIC))
+    tokens = [getattr(tally.usage, name) for name in COUNTS]
+    cost = None if tally.cost is None or tally.cost > _DEAREST else round(tally.cost.scaleb(9, money.ARITHMETIC))
     times = " ".join(str(round(seconds * 1e6)) for seconds in tally.seconds)
     return [tally.rounds, tally.calls, tally.failures, tally.unsettled, *tokens, cost, times]
 
@@ -151,7 +150,7 @@ def _fetch_window(execute: Execute, database: Database, by: By, scope: Scope, st
     key, within = keys.get(by, "t.name"), _WITHIN.get(by)
     # A run has no tallies until it first ends or waits. The LEFT JOIN still counts it.
     join, kind = ("JOIN", by) if by in ("model", "tool") else ("LEFT JOIN", "run")
-    sums = ", ".join(f"sum(t.{name})" for name in _COUNTS)
+    sums = ", ".join(f"sum(t.{name})" for name in _SUMS)
     query = (
         f"SELECT {key}, {f'r.{within}' if within else key}, r.status, r.reason, count(*), "
         f"count(t.run), count(t.nanodollars), {database.join_texts}(t.microseconds, ' '), {sums} "
@@ -176,7 +175,7 @@ def figures(by: By, rows: Sequence[Any]) -> list[Json]:
     for key, within, phase, reason, runs, tallied, priced, times, *sums in rows:
         group, status = groups[within, key], Phase(phase).status
         group.endings[reason or status] += runs
-        group.counts.update({name: int(found or 0) for name, found in zip(_COUNTS, sums, strict=True)})
+        group.counts.update({name: int(found or 0) for name, found in zip(_SUMS, sums, strict=True)})
         # A finished or waiting run lacks tallies only if it was already damaged when the journal was upgraded.
         group.unpriced += (tallied if status == "running" else runs) - priced
         # The time of a run that has not ended is not yet known.
@@ -194,12 +193,12 @@ def _named(by: By, within: Any, key: Any) -> Json:
 
 def _figures(group: _Group, *, has_tokens: bool) -> Json:
     counts, times = group.counts, sorted(group.times)
-    usage = Usage(*(counts[name] for name in _USAGE))
+    usage = Usage(*(counts[name] for name in COUNTS))
     known = money.for_json(money.tidy(Decimal(counts["nanodollars"]).scaleb(-9, money.ARITHMETIC)))
     spent = {
         "rounds": counts["rounds"],
         "tokens": usage.total_tokens,
-        "usage": {name: counts[name] for name in _USAGE},
+        "usage": {name: counts[name] for name in COUNTS},
         "cache_hit_rate": _share(usage.cache_read_input_tokens, usage.total_tokens - usage.output_tokens),
         "cost": None if group.unpriced else known,
         "known_cost": known,

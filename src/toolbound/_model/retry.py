@@ -10,7 +10,7 @@ from toolbound._core.entries import Adjusted, Adjustment, Interruption, Replied
 from toolbound._core.markup import writes_call_as_text
 from toolbound._core.state import State
 from toolbound._core.text import text_of, whole_characters
-from toolbound._core.values import Failure, Json, read_usage
+from toolbound._core.values import COUNTS, Failure, Json, is_count, read_usage
 from toolbound._model.assembly import Emit
 from toolbound._model.failures import RequestFailure
 from toolbound._model.request import ModelRequest
@@ -114,8 +114,10 @@ class Model:
 def _size(usage: Json, content: list[Json]) -> int | None:
     """The tokens in the history after this reply, or None if the top-level counts already give that.
 
-    With server tools, those counts add up several passes over the same history.
+    With server tools, those counts add up several passes over the same history. 0 means that it is not known.
     """
+    if not all(is_count(usage.get(name) or 0) for name in COUNTS):
+        return 0
     iterations = usage.get("iterations")
     passes = [part for part in iterations if isinstance(part, dict)] if isinstance(iterations, list) else []
     if messages := [part for part in passes if part.get("type") in ("message", "fallback_message")]:

@@ -5,13 +5,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from toolbound._core.blocks import is_programmatic
-from toolbound._core.values import Json
+from toolbound._core.values import Json, is_count
 
 _ANSWERING = ("message", "fallback_message")
 # A refusal that comes before any output is not billed if it has one of these categories.
 _FREE_REFUSALS = (None, "cyber", "cryptanalysis", "general_harms")
-# A count above this must be an error by the endpoint.
-_MOST = 10**9
 _AROUND_NAME = re.compile(r"^.*?(?=claude-)|(-latest|-\d{8}|-v\d+(:\d+)?|@\w+)+$")
 _LONGEST_NAME = 300
 
@@ -134,7 +132,7 @@ def _tokens(part: Json) -> Tokens:
 
 def _count(part: Json, name: str) -> int:
     count = part.get(name) or 0
-    if type(count) is not int or not 0 <= count <= _MOST:
+    if not is_count(count):
         raise _Uncounted
     return count
 
