@@ -9,7 +9,7 @@ from support import MODEL, sql, store_of, use
 from typer.testing import CliRunner
 from windowed import is_summary_request
 
-from toolbound import Caller, Limits, ToolError, TransientError, tool
+from toolbound import Caller, Limits, PermissionDenied, ToolError, TransientError, tool
 from toolbound._journal import stats
 from toolbound._journal.stats import Tally
 from toolbound._runtime import Scope, blocking
@@ -227,3 +227,17 @@ def test_the_table(busy, journal):
     assert (nobody[:5], bob[4], table(journal)[1][4]) == (["-", "1", "0", "-", "$0.00"], "unknown", "$0.0234+?")
     assert table(journal, "--by", "tool")[2][:4] == ["lookup", "1", "2", "50.0%"]
     assert table(journal, "--tenant", "nobody")[1:] == []
+
+
+def test_a_denial_is_a_failure_if_it_comes_from_the_tool_and_not_from_the_guard(one, journal):
+    @tool(effect="read")
+    def erp() -> str:
+        """Read."""
+        raise PermissionDenied("401: the token has expired")
+
+    one.play([call("erp"), call("order")], "Sorry.", tools=[erp, order], journal=journal, authorize=only_erp)
+    assert figures(journal, "tool", "calls", "failure_rate") == {"erp": (1, 1), "order": (1, 0)}
+
+
+def only_erp(ctx, call):
+    return call.name == "erp"

@@ -21,8 +21,6 @@ from toolbound._journal.reading import can_be_stored
 Kind: TypeAlias = Literal["run", "model", "tool"]
 # Calls of tools that do not exist share this name, because the model could make up any number of names.
 NO_SUCH_TOOL = "(no such tool)"
-# A call that was denied or not run is not a failure: the guard did its job.
-_FAILURES = ("invalid", "failed", "unknown")
 _LONGEST_NAME = 200
 
 
@@ -48,8 +46,13 @@ class Tally:
 
     def count(self, call: Call, *, is_write: bool) -> None:
         self.calls += 1
-        self.failures += call.outcome in _FAILURES
+        self.failures += _has_failed(call)
         self.unsettled += is_write and call.outcome == "unknown"
+
+
+def _has_failed(call: Call) -> bool:
+    """A call that the guard denied has not. One that the tool itself denied has, as when its token has expired."""
+    return call.outcome in ("invalid", "failed", "unknown") or call.reason == "permission_denied"
 
 
 Tallies: TypeAlias = dict[tuple[Kind, str], Tally]
