@@ -223,6 +223,15 @@ def test_own_prices_come_first_by_any_name_of_the_model():
     assert cost("m", usage, prices={"m": {"input": 0, "output": 0}}) == 0
 
 
+@pytest.mark.parametrize("model", [OPUS, OLDER, "claude-fable-5-1", "claude-haiku-4-5-20251001"])
+def test_a_discount_on_input_and_output_is_a_discount_on_the_cache_too(model):
+    listed = {"input": cost(model, used(1000)) * 1000, "output": cost(model, used(0, 1000)) * 1000}
+    own = {kind: price * Decimal("0.8") for kind, price in listed.items()}
+    usage = used(5, 300, read=90_000, write=500, hour=700)
+    assert cost(model, usage, prices={model: own}) == cost(model, usage) * Decimal("0.8")
+    assert cost(model, used(read=1000), prices={model: own | {"cache_read": 7}}) == dollars(7000)
+
+
 def test_the_applications_decimal_context_rounds_nothing():
     with decimal.localcontext(prec=2, traps=[decimal.Inexact, decimal.FloatOperation]):
         found = cost("m", used(12_345, write=1, inference_geo="us"), prices={"m": {"input": 1.234, "output": 1}})

@@ -38,8 +38,13 @@ class TokenPrices(NamedTuple):
         cache_read: Decimal | None = None,
         cache_write: Decimal | None = None,
         cache_write_1h: Decimal | None = None,
+        *,
+        like: "TokenPrices | None" = None,
     ) -> "TokenPrices":
-        """Make rates, filling in any missing cache price from Anthropic's usual ratios."""
+        """Make rates. A missing cache price has the ratio to `input` that it has in `like`, or else the usual one."""
+        if like and like.input:
+            cache_read = input * like.cache_read / like.input if cache_read is None else cache_read
+            cache_write = input * like.cache_write / like.input if cache_write is None else cache_write
         read = input / 10 if cache_read is None else cache_read
         write = input * Decimal("1.25") if cache_write is None else cache_write
         return cls(input, output, read, write, write * Decimal("1.6") if cache_write_1h is None else cache_write_1h)

@@ -40,8 +40,14 @@ class Prices:
         return bool(self._own_rates(model) or catalog.list_rates(plain_name(model), 0, is_fast=False))
 
     def needs_catalog(self, bill: Bill) -> bool:
-        unpriced = (item for item in bill.items if not self._own_rates(item.model, item.asked))
-        return any(catalog.may_list(plain_name(item.model)) for item in unpriced)
+        return any(catalog.may_list(plain_name(item.model)) for item in bill.items if not self._covers(item))
+
+    def _covers(self, item: Item) -> bool:
+        """Whether the application gave every price that the item needs."""
+        own = self._own_rates(item.model, item.asked)
+        used = item.tokens
+        needed = {"cache_read": used.cache_read, "cache_write": used.cache_write + used.cache_write_1h}
+        return own is not None and all(kind in own for kind, count in needed.items() if count)
 
     def cost(self, bill: Bill, *, is_regional: bool = False) -> Decimal | None:
         """The cost of a bill, or None if a price is unknown. `is_regional` means a regional cloud endpoint."""
@@ -53,15 +59,16 @@ class Prices:
             return tidy(tokens + bill.searches * _SEARCH)
 
     def _cost(self, item: Item, is_regional: bool) -> Decimal | None:
-        if own := self._own_rates(item.model, item.asked):
-            return own.cost(item.tokens) * (_FAST if item.is_fast else 1)
         name = plain_name(item.model)
+        if own := self._own_rates(item.model, item.asked):
+            like = None if self._covers(item) else catalog.list_rates(name, 0, is_fast=False)
+            return TokenPrices.of(**own, like=like).cost(item.tokens) * (_FAST if item.is_fast else 1)
         if not (listed := catalog.list_rates(name, item.tokens.prompt, is_fast=item.is_fast)):
             return None
         is_regional = is_regional or bool(_BEDROCK_REGION.search(item.asked or ""))
         return listed.cost(item.tokens) * (_ONE_REGION if is_regional and not _SAME_IN_A_REGION.match(name) else 1)
 
-    def _own_rates(self, model: str, asked: str | None = None) -> TokenPrices | None:
+    def _own_rates(self, model: str, asked: str | None = None) -> dict[str, Decimal] | None:
         """The rates that the application gave for a model. We try several names, since a reply may add a date to it."""
         if not self._own:
             return None
@@ -79,7 +86,7 @@ def require_prices(prices: Prices, limits: Limits, models: Iterable[str]) -> Non
             )
 
 
-def _rates(model: object, given: object) -> TokenPrices:
+def _rates(model: object, given: object) -> dict[str, Decimal]:
     where = f"prices[{model!r}]"
     if not isinstance(model, str) or not model.strip():
         raise DefinitionError(f"The keys of prices must be the names of models, not {model!r}.")
@@ -94,4 +101,4 @@ def _rates(model: object, given: object) -> TokenPrices:
     amounts = {kind: as_dollars(f"{where}[{kind!r}]", amount, zero=True) for kind, amount in given.items()}
     if max(amounts.values()) > _DEAREST:
         raise DefinitionError(f"{where} must be in US dollars for a million tokens, and at most {_DEAREST:,}.")
-    return TokenPrices.of(**amounts)
+    return amounts
