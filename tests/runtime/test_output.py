@@ -142,3 +142,20 @@ def test_a_deadline_in_the_check_of_the_last_answer_is_a_deadline(one, clock):
 def test_a_model_that_takes_over_may_finish_the_answer_or_start_it_again(one, second):
     handover = {"type": "fallback", "from": {"model": "a"}, "to": {"model": "b"}}
     assert one.play(["[1, ", handover, second], output=list[int]).output == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        pytest.param([SEARCHING, FOUND, "The search found it.", GOOD], id="a remark"),
+        pytest.param([GOOD.replace("7", "1"), GOOD], id="a draft"),
+        pytest.param([GOOD[:12], GOOD[12:]], id="a split"),
+    ],
+)
+def test_the_answer_ends_with_the_last_text_block(both, reply):
+    assert both.play(reply, tools=[SEARCH], output=Stock).output == STOCK
+
+
+def test_a_draft_does_not_stand_in_for_a_wrong_answer(one):
+    run = one.play([GOOD.replace("7", "1"), GOOD.replace("7", "-7")], GOOD, output=Stock)
+    assert (run.output, "left" in str(one.requests[1]["messages"][-1])) == (STOCK, True)

@@ -1,6 +1,5 @@
 """A typed answer: the schema that the API is given for it, and its validation."""
 
-from contextlib import suppress
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
@@ -51,24 +50,24 @@ class Output:
 
     def as_json(self, content: list[Json]) -> str:
         """The reply's answer as JSON, validated against the schema. This runs none of the application's code."""
-        # What the model says ahead of a server tool is not its answer.
-        start = max((n for n, block in enumerate(content) if "tool_use_id" in block), default=0)
-        # A model that takes over from another may go on with its text, or start again.
-        handover = max((n for n, block in enumerate(content) if block["type"] == "fallback"), default=0)
-        if handover > start:
-            with suppress(WrongOutput):
-                return self._checked(text_of(content[start:]))
-        return self._checked(text_of(content[max(start, handover) :]))
-
-    def _checked(self, text: str) -> str:
         try:
-            return to_json(self._validator.validate(_parsed(text), any_case=True))
+            return to_json(self._validator.validate(_answer_in(content), any_case=True))
         except InvalidInput as error:
             raise WrongOutput(listed(error.problems, "answer")) from None
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return parse_json(text)
-    except ValueError as error:
-        raise InvalidInput([((), f"it is not JSON ({error})")]) from None
+def _answer_in(content: list[Json]) -> Any:
+    """The JSON of the last text block, unless that block is only the end of it."""
+    # What the model says ahead of a server tool is not its answer.
+    start = max((n for n, block in enumerate(content) if "tool_use_id" in block), default=0)
+    texts = [n for n, block in enumerate(content) if block["type"] == "text" and n >= start] or [start]
+    last, before = texts[-1], texts[-2:][0]
+    # A model that takes over from another may go on with its text, or start again. A gateway may split a text anywhere.
+    is_taken_over = any(block["type"] == "fallback" for block in content[before:last])
+    problems = {}
+    for first in [before, last, start] if is_taken_over else [last, start]:
+        try:
+            return parse_json(text_of(content[first:]))
+        except ValueError as error:
+            problems[first] = f"it is not JSON ({error})"
+    raise InvalidInput([((), problems[last])])
