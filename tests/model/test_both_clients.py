@@ -86,6 +86,11 @@ def comparable(observed):
     is_network = failure and failure.type in ("connection_error", "timeout_error")
     chats = {f"{span.context.span_id:016x}": span.attributes.get("toolbound.round") for span in observed.spans}
 
+    def attributes(span):
+        return dict(span.attributes) | {
+            "gen_ai.conversation.id": span.attributes["gen_ai.conversation.id"] == run.conversation
+        }
+
     def request(seen):
         headers = {name: value for name, value in seen["headers"].items() if not OWN_HEADERS.fullmatch(name)}
         if "traceparent" in headers:
@@ -101,7 +106,7 @@ def comparable(observed):
         "error": replace(failure, message="") if is_network else failure,
         "said": "".join(event.text for event in observed.events if isinstance(event, TextDelta | ThinkingDelta)),
         "events": [type(event) for event in observed.events],
-        "spans": [(span.name, span.kind, span.status.status_code, dict(span.attributes)) for span in observed.spans],
+        "spans": [(span.name, span.kind, span.status.status_code, attributes(span)) for span in observed.spans],
     }
 
 

@@ -5,7 +5,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import ProxyTracerProvider, StatusCode
-from support import MODEL, use
+from support import MODEL, text, use
+from wire import Wire, body, message
 
 from toolbound import Caller, tool
 from toolbound.testing import HttpError, Reply, call
@@ -121,3 +122,22 @@ def test_a_client_that_was_given_the_proxy_traces_once_a_global_provider_is_set(
     monkeypatch.setattr("opentelemetry.trace._TRACER_PROVIDER", spans.provider)
     one.play("Now.", client=client)
     assert [span.name for span in spans.get_finished_spans()] == [f"chat {MODEL}", "invoke_agent"]
+
+
+@pytest.mark.parametrize("named", ["chat-42", None])
+def test_every_span_names_the_conversation(one, spans, tmp_path, named):
+    one.fake.add(call("lookup"), "Done.")
+    run = one.agent(client=traced(one, spans), journal=tmp_path / "runs.db").run("Go.", conversation=named)
+    found = [span.attributes["gen_ai.conversation.id"] for span in spans.get_finished_spans()]
+    assert found == [named or run.conversation] * 4
+
+
+def test_a_conversation_that_the_client_names_comes_first(one, spans):
+    one.play("Done.", client=one.client(open_telemetry={"tracer_provider": spans.provider, "conversation_id": "ours"}))
+    assert {span.attributes["gen_ai.conversation.id"] for span in spans.get_finished_spans()} == {"ours"}
+
+
+def test_a_rounds_span_names_its_response(every, spans):
+    with Wire(body(200, message(text("Done.")) | {"id": "msg_7"})) as wire:
+        every.play(client=every.client(wire.url, open_telemetry={"tracer_provider": spans.provider}))
+    assert [span.attributes.get("gen_ai.response.id") for span in spans.get_finished_spans()] == ["msg_7", None]

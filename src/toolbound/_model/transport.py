@@ -31,23 +31,30 @@ class Transport(Protocol):
 
 
 class HttpTransport:
-    """Sends requests through a client. `headers` is called for each request, and `scrub` masks secrets in errors."""
+    """Sends requests through a client.
+
+    `headers` is called for each request and `on_reply` for each reply. `scrub` masks secrets in errors.
+    """
 
     def __init__(
         self,
         client: Client,
         headers: Callable[[], Mapping[str, str]],
+        on_reply: Callable[[Json], None],
         threads: Threads,
         scrub: Callable[[str, list[str]], str],
     ) -> None:
         self._client, self._headers, self._threads, self._scrub = client, headers, threads, scrub
+        self._on_reply = on_reply
         self.max_retries = client.endpoint.max_retries
 
     async def send(self, request: ModelRequest, emit: Emit | None) -> Response | RequestFailure:
         reader = Reader(emit, wants_stream=request.stream)
         try:
             await self._post(request, reader)
-            return Response(reader.message(), reader.headers.get("request-id"))
+            message = reader.message()
+            self._on_reply(message)
+            return Response(message, reader.headers.get("request-id"))
         except Exception as error:
             problem = self._with_cure(request_failure(error, reader.headers), request)
         finally:

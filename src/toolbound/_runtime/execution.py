@@ -103,5 +103,5 @@ def connect(state: State, agent: Settings, client: Client, threads: Threads) -> 
     from toolbound._runtime.tracing import Tracing
 
     tracing, headers = Tracing(client.endpoint, state, agent.max_tokens), agent.headers
-    http = HttpTransport(client, lambda: headers | tracing.headers(), threads, scrub)
+    http = HttpTransport(client, lambda: headers | tracing.headers(), tracing.received, threads, scrub)
     return PricedTransport(http, agent.prices, threads, is_regional=client.endpoint.is_regional), tracing

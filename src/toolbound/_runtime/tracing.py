@@ -16,12 +16,13 @@ from toolbound._audit.masking import Masker
 from toolbound._core.entries import Entry, Rewritten
 from toolbound._core.state import State
 from toolbound._core.steps import Obstacle
-from toolbound._core.text import shorten, text_of, to_json
+from toolbound._core.text import printable, shorten, text_of, to_json
 from toolbound._core.values import Call, Failure, Json, Usage
 from toolbound._model.client import Endpoint
 from toolbound._runtime import observers
 
 _MOST_CHARACTERS = 60_000
+_LONGEST_ID = 200
 
 
 class Tracing(observers.Observer):
@@ -35,9 +36,6 @@ class Tracing(observers.Observer):
         self._on = options.traces and not isinstance(self._provider, trace.ProxyTracerProvider)
         self._content, self._propagates = options.records_content, options.traces and options.propagates
         self._masker: Masker | None = None
-        self._about_client: Json = {"gen_ai.provider.name": endpoint.platform}
-        if options.conversation_id is not None:
-            self._about_client["gen_ai.conversation.id"] = options.conversation_id
 
     def headers(self) -> dict[str, str]:
         """The trace context for a request that is sent now, in the form of the application's propagator."""
@@ -50,13 +48,21 @@ class Tracing(observers.Observer):
                 inject(carrier)
         return carrier
 
+    def received(self, message: Json) -> None:
+        """Name a reply in the span of the round or the summary that asked for it."""
+        if self._on and isinstance(message.get("id"), str):
+            trace.get_current_span().set_attribute("gen_ai.response.id", shorten(printable(message["id"]), _LONGEST_ID))
+
     @cached_property
     def _tracer(self) -> trace.Tracer:
         return self._provider.get_tracer("toolbound")
 
     @property
     def _about(self) -> Json:
-        return self._about_client | {"gen_ai.request.model": self._state.settings.policy.model}
+        return {
+            "gen_ai.provider.name": self._endpoint.platform,
+            "gen_ai.request.model": self._state.settings.policy.model,
+        }
 
     def _learnt(self) -> Masker:
         """The run's masker, brought up to date. It is reused, so that each span searches only the new entries."""
@@ -85,6 +91,8 @@ class Tracing(observers.Observer):
 
     @contextmanager
     def _span(self, operation: str, of: str, kind: SpanKind, attributes: Json) -> Iterator[Span]:
+        conversation = self._endpoint.telemetry.conversation_id or self._state.position.conversation
+        attributes = attributes | {"gen_ai.conversation.id": conversation}
         if (caller := self._state.settings.caller) and caller.tenant:
             attributes = attributes | {"toolbound.tenant": caller.tenant}
         # An exception's text and traceback may hold secrets, so only its class is recorded.
