@@ -47,19 +47,20 @@ def test_the_largest_count_that_is_believed_stops_no_turn(one, journal):
 @pytest.mark.parametrize("place", ["usage", "size", "inherited"])
 def test_a_conversation_goes_on_with_a_false_count_in_its_journal(one, journal, place, count):
     one.fake.add("Hello.", "Hello.", "Done.")
-    chat(one.agent(journal=journal), 2)
-    ((last,),) = sql(journal, "SELECT max(number) FROM runs")
+    earlier = one.agent(journal=journal)
+    chat(earlier, 2)
+    ((last,),) = sql(earlier, "SELECT max(number) FROM runs")
     # The run could not store its end, or failed before it had a reply.
-    rows = sql(journal, f"SELECT seq, body FROM entries WHERE run = {last} ORDER BY seq")
+    rows = sql(earlier, f"SELECT seq, body FROM entries WHERE run = {last} ORDER BY seq")
     seq, stored = rows[0 if place == "inherited" else -2]
     entry = json.loads(stored)
     if place == "inherited":
         entry["footing"]["size"] = {"tokens": count, "floor": count, "window": count}
     else:
         entry[place] = {"input_tokens": count} if place == "usage" else count
-    sql(journal, f"UPDATE entries SET body = '{json.dumps(entry)}' WHERE run = {last} AND seq = {seq}")
-    sql(journal, f"DELETE FROM entries WHERE run = {last} AND seq > {seq}")
-    sql(journal, f"UPDATE runs SET status = 'running' WHERE number = {last}")
+    sql(earlier, f"UPDATE entries SET body = '{json.dumps(entry)}' WHERE run = {last} AND seq = {seq}")
+    sql(earlier, f"DELETE FROM entries WHERE run = {last} AND seq > {seq}")
+    sql(earlier, f"UPDATE runs SET status = 'running' WHERE number = {last}")
 
     agent = one.agent(journal=journal)
     assert agent.run("Anybody?", conversation="chat").status == "answered"

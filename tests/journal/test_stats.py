@@ -235,9 +235,5 @@ def test_a_denial_is_a_failure_if_it_comes_from_the_tool_and_not_from_the_guard(
         """Read."""
         raise PermissionDenied("401: the token has expired")
 
-    one.play([call("erp"), call("order")], "Sorry.", tools=[erp, order], journal=journal, authorize=only_erp)
+    one.play([call("erp"), call("order")], "Sorry.", tools=[erp, order], journal=journal, read_only=True)
     assert figures(journal, "tool", "calls", "failure_rate") == {"erp": (1, 1), "order": (1, 0)}
-
-
-def only_erp(ctx, call):
-    return call.name == "erp"

@@ -38,8 +38,8 @@ class _Block:
     @property
     def shown(self) -> list[Progress]:
         """What a stream's reader has been given of it."""
-        said = {TextDelta: self.pieces.get("text", ()), ThinkingDelta: self.pieces.get("thinking", ())}
-        return [kind(whole_characters("".join(pieces))) for kind, pieces in said.items() if any(pieces)]
+        said = {field: whole_characters("".join(self.pieces.get(field, ()))) for field in ("text", "thinking")}
+        return [_progress(field, text) for field, text in said.items() if text]
 
     def whole(self) -> Json:
         block, is_cut = dict(self.fields), self.is_open
@@ -113,7 +113,7 @@ class Assembly:
         shown = whole_characters(text)
         block.pieces[field].append(text)
         if self._emit and shown:
-            self._emit(TextDelta(shown) if field == "text" else ThinkingDelta(shown))
+            self._emit(_progress(field, shown))
 
     def _start(self, index: int, fields: Json) -> None:
         block = self._newest = _Block(fields, is_open=True)
@@ -167,6 +167,10 @@ class Assembly:
         if self._message is None or not self.finished:
             raise BrokenReply("The stream ended before `message_stop`.")
         return self._message | {"content": [self._blocks[place].whole() for place in sorted(self._blocks)]}
+
+
+def _progress(field: str, text: str) -> Progress:
+    return TextDelta(text) if field == "text" else ThinkingDelta(text)
 
 
 def _given(fields: Json) -> Json:

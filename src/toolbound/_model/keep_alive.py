@@ -1,5 +1,7 @@
-"""Streams the requests that go through a proxy which cuts silent ones. A reply that is not streamed is silent until
-it is whole, so it would be cut at every attempt, and billed each time."""
+"""Streams the requests that go through a proxy which cuts silent ones.
+
+A reply that is not streamed is silent until it is whole, so it would be cut at every attempt, and billed each time.
+"""
 
 import re
 import time

@@ -5,7 +5,7 @@ that are not streamed. Only a hook of the HTTP client comes ahead of them all. I
 application makes through the same client.
 """
 
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -59,7 +59,7 @@ class _LimitedResponse(httpx2.Response):
                 raise ReplyTooLarge(self.status_code)
             yield chunk
 
-    async def aiter_bytes(self, chunk_size: int | None = None) -> AsyncIterator[bytes]:
+    async def aiter_bytes(self, chunk_size: int | None = None) -> AsyncGenerator[bytes, None]:
         size = 0
         async for chunk in super().aiter_bytes(chunk_size):
             size += len(chunk)
