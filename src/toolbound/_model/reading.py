@@ -44,6 +44,10 @@ class Reader:
         """Whether we have all that we need, so that a lost connection no longer matters."""
         return self._assembly.finished or self._status >= 300
 
+    def note_headers(self, headers: Mapping[str, str]) -> None:
+        """For a client that may fail before it can call `begin`."""
+        self.headers = headers
+
     def begin(self, status: int, headers: Mapping[str, str]) -> None:
         self._status = status
         self.headers = headers

@@ -41,7 +41,7 @@ class SdkClient:
 
     async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
         arguments = self._arguments(request, {**self._headers, **headers})
-        with translating(), limited(self._sdk, reader):
+        with translating(), limited(self._sdk, reader.note_headers):
             await (
                 self._post_async(arguments, reader) if self._is_async else threads.run(self._post, arguments, reader)
             )

@@ -5,7 +5,7 @@ that are not streamed. Only a hook of the HTTP client comes ahead of them all. I
 application makes through the same client.
 """
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,33 +13,34 @@ from typing import Any
 import httpx2
 
 from toolbound._model.errors import MOST_REPLY_BYTES, ReplyTooLarge
-from toolbound._model.reading import Reader
 
-_reader: ContextVar[Reader | None] = ContextVar("reader", default=None)
+OnHeaders = Callable[[Mapping[str, str]], None]
+# It is set only while one of our requests is made.
+_on_headers: ContextVar[OnHeaders | None] = ContextVar("on_headers", default=None)
 
 
 @contextmanager
-def limited(sdk: Any, reader: Reader) -> Iterator[None]:
-    """Limits the responses to the requests that are made inside it, and gives the reader their headers early."""
+def limited(sdk: Any, on_headers: OnHeaders = lambda _: None) -> Iterator[None]:
+    """Limits the responses to the requests that are made inside it, and passes on a reply's headers early."""
     http = sdk._client  # noqa: SLF001 (the SDK does not expose it)
     hook = _limit_async if isinstance(http, httpx2.AsyncClient) else _limit
     if hook not in http.event_hooks["response"]:
         # It goes first, because the application's hooks may read the body. Another thread may be using the old list.
         http.event_hooks["response"] = [hook, *http.event_hooks["response"]]
-    token = _reader.set(reader)
+    token = _on_headers.set(on_headers)
     try:
         yield
     finally:
-        _reader.reset(token)
+        _on_headers.reset(token)
 
 
 def _limit(response: httpx2.Response) -> None:
-    reader = _reader.get()
-    if reader is None:
+    on_headers = _on_headers.get()
+    if on_headers is None:
         return
     # If the body breaks off while the SDK reads it, the SDK's error has none of these.
     if response.is_success:
-        reader.headers = response.headers
+        on_headers(response.headers)
     # A wrapper of its `stream` would see the bytes before they are decompressed.
     if type(response) is httpx2.Response:
         response.__class__ = _LimitedResponse

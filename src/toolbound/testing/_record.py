@@ -86,9 +86,9 @@ class RecordingProxy(FakeClaude):
         options: Json = {"max_retries": 0}
         if betas := request.headers.get("anthropic-beta"):
             options |= {"headers": {"anthropic-beta": betas}, "qualifiers": {"beta": "true"}}
-        reader = Reader(None, wants_stream=bool(request.get("stream")))
-        with translating(), limited(self._upstream, reader):
+        with translating(), limited(self._upstream):
             response = self._upstream.post("/v1/messages", body=dict(request), cast_to=httpx2.Response, options=options)
+        reader = Reader(None, wants_stream=response.headers.get("content-type", "").startswith("text/event-stream"))
         reader.begin(response.status_code, response.headers)
         reader.feed(response.content)
         return reader.message()
