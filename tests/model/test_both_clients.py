@@ -86,6 +86,11 @@ def comparable(observed):
     is_network = failure and failure.type in ("connection_error", "timeout_error")
     chats = {f"{span.context.span_id:016x}": span.attributes.get("toolbound.round") for span in observed.spans}
 
+    def attributes(span):
+        return dict(span.attributes) | {
+            "gen_ai.conversation.id": span.attributes["gen_ai.conversation.id"] == run.conversation
+        }
+
     def request(seen):
         headers = {name: value for name, value in seen["headers"].items() if not OWN_HEADERS.fullmatch(name)}
         if "traceparent" in headers:
@@ -101,7 +106,7 @@ def comparable(observed):
         "error": replace(failure, message="") if is_network else failure,
         "said": "".join(event.text for event in observed.events if isinstance(event, TextDelta | ThinkingDelta)),
         "events": [type(event) for event in observed.events],
-        "spans": [(span.name, span.kind, span.status.status_code, dict(span.attributes)) for span in observed.spans],
+        "spans": [(span.name, span.kind, span.status.status_code, attributes(span)) for span in observed.spans],
     }
 
 
@@ -155,7 +160,8 @@ def test_a_base_url_with_a_password(compare, hop):
         ({"API_KEY": "", "AUTH_TOKEN": "a-token"}, True, "a-token"),
         ({"API_KEY": "a-key \r\n"}, True, "a-key"),
         ({"MODEL": "m", "DEFAULT_HAIKU_MODEL": "m"}, True, KEY),
-        ({"AUTH_TOKEN": "a-token"}, False, KEY),
+        ({"AUTH_TOKEN": "a-token"}, True, "a-token"),
+        ({"AUTH_TOKEN": "a-token", "LOG": "off"}, False, "a-token"),
         ({"CUSTOM_HEADERS": "X-Relay: 1\nUser-Agent: only-this"}, False, KEY),
         ({"OPEN_TELEMETRY": "false"}, False, KEY),
         ({"OPEN_TELEMETRY_PROPAGATION": "false"}, False, KEY),
@@ -167,6 +173,7 @@ def test_the_variables(compare, hop, monkeypatch, variables, is_direct, authoriz
         monkeypatch.setenv(f"ANTHROPIC_{name}", value)
     headers = compare(hop(), is_direct=is_direct).seen[0][0]["headers"]
     assert headers["authorization"].split() == ["Bearer", authorization]
+    assert (KEY in str(headers)) == (authorization == KEY)
     assert ("traceparent" in headers) == ("false" not in variables.values())
     assert (headers["user-agent"] == "only-this") == ("CUSTOM_HEADERS" in variables)
 
