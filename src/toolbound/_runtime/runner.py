@@ -32,7 +32,7 @@ from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.results import CallResult
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.settings import Settings
-from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption
+from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption, settings_of
 from toolbound._runtime.streams import EventQueue
 from toolbound._runtime.sub_agent import SubAgent, run_sub_agent
 from toolbound._threads import Threads
@@ -79,8 +79,8 @@ class Runner:
                 return _in_memory(new, self._rates)
             return self.store.start(new, self._resumer(job, new.caller, lacks_deps=deps is None, new=new))
 
-        # The other options are stored with the run, but a function cannot be.
-        return self._job(hold, deps, events, {"system": system} if callable(system) else {})
+        # The other options are stored with the run, but a credential must not be, and a function cannot be.
+        return self._job(hold, deps, events, new.params, {"system": system} if callable(system) else {})
 
     async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new."""
@@ -113,7 +113,7 @@ class Runner:
         def hold(job: Job) -> Holding:
             return store.resume(run_id, self._resumer(job, caller, lacks_deps=lacks_deps, only_due=only_due))
 
-        return self._job(hold, deps, events, {})
+        return self._job(hold, deps, events, {}, {})
 
     def _resumer(
         self,
@@ -130,19 +130,33 @@ class Runner:
             entry = resumption(self.settings, caller, self._quirks, state)
             if entry and state.started.has_deps and lacks_deps:
                 raise DefinitionError(f"Run {state.id} was started with deps, which are not stored. Pass deps= again.")
+            if entry:
+                # Raise before the run is changed, if a credential is missing.
+                settings_of(state, self.settings, new.params if new else {})
             return entry
 
         return Resumer(resuming, partial(moving, self.settings), partial(_wait_behind, new, job.clock))
 
-    def _job(self, hold: Callable[[Job], Holding], deps: object, events: EventQueue | None, unstored: Json) -> Job:
+    def _job(
+        self, hold: Callable[[Job], Holding], deps: object, events: EventQueue | None, params: Json, unstored: Json
+    ) -> Job:
+        def agent_for(state: State) -> Settings:
+            return settings_of(state, self.settings, params).with_changes(**unstored)
+
         client = self._clients.get()
-        job = Job(lambda job: self._execute(job, hold(job), client, deps, events, unstored))
+        job = Job(lambda job: self._execute(job, hold(job), client, deps, events, agent_for))
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
 
     async def _execute(
-        self, job: Job, holding: Holding, client: Client, deps: object, events: EventQueue | None, unstored: Json
+        self,
+        job: Job,
+        holding: Holding,
+        client: Client,
+        deps: object,
+        events: EventQueue | None,
+        agent_for: Callable[[State], Settings],
     ) -> Run:
         """Hold the run, and drive it as far as it goes."""
         finished, outputs, hooks = None, [], EventHooks(deps, self.threads, self._deliveries)
@@ -150,8 +164,7 @@ class Runner:
             async with holding as recorder:
                 job.begin(state := recorder.state)
                 if job.was_running:
-                    agent = self.settings.with_changes(**{**state.started.own, **unstored})
-                    execution = self._execution(recorder, job.clock, agent, client, deps, events, hooks)
+                    execution = self._execution(recorder, job.clock, agent_for(state), client, deps, events, hooks)
                     with closing(execution.late_writes):
                         outputs = await drive(execution)
                 memory = (

@@ -14,6 +14,7 @@ from toolbound._core.text import digest, printable, random_id, text_of
 from toolbound._core.transcript import as_opening, as_parts
 from toolbound._core.values import Caller, Content, Identity, Json, Limits
 from toolbound._model.request import unmarked
+from toolbound._runtime.credentials import with_credentials, without_credentials
 from toolbound._runtime.histories import inherit_from
 from toolbound._runtime.log import log_repair
 from toolbound._runtime.memory import MemoryStore
@@ -67,7 +68,8 @@ class RunRequest:
         if unknown := options.keys() - RunOptions.__optional_keys__:
             raise TypeError(f"run() got an unexpected keyword argument {min(unknown)!r}")
         self._own = {name: plain(given) for name in ("model", "params") if (given := options.get(name)) is not None}
-        require_type("params", self._own.get("params", {}), dict)
+        self.params: Json = self._own.get("params", {})
+        require_type("params", self.params, dict)
         settings = replace(settings, **self._own) if self._own else settings
         self._settings, self._options, self._quirks, self._has_deps = settings, options, quirks, has_deps
         self._policy = _policy(settings)
@@ -207,7 +209,9 @@ class RunRequest:
             footing=inherited,
             # A function given to `run` cannot be stored. Record None, so that a resumed run does not use the agent's
             # function instead.
-            own=self._own | ({"system": None} if callable(self._options.get("system")) else {}),
+            own=self._own
+            | ({"params": without_credentials(self.params)} if self.params else {})
+            | ({"system": None} if callable(self._options.get("system")) else {}),
             asks_system=callable(self._system),
             agent=self._settings.name,
             version=self._settings.version,
@@ -218,6 +222,14 @@ class RunRequest:
 def _identity(run: State) -> tuple[object, ...]:
     """Values that identify a run. Its id is not enough, since it can be reused after erasure or in another journal."""
     return run.started.request, Identity.of(run.settings.caller), run.position.conversation
+
+
+def settings_of(state: State, agent: Settings, params: Json) -> Settings:
+    """The agent's settings, with those that the run was given in their place. `params` are those of this request."""
+    own = state.started.own
+    if "params" in own:
+        own = own | {"params": with_credentials(own["params"], [params, agent.params], state.id)}
+    return agent.with_changes(**own)
 
 
 def resumption(settings: Settings, caller: Caller | None, quirks: ModelQuirks, state: State) -> Resumed | None:

@@ -17,6 +17,7 @@ from toolbound._tools.tool import Tool
 from toolbound.mcp._connection import CLOSED, Connection
 from toolbound.mcp._schemas import legal_names
 from toolbound.mcp._sending import NotSent, Report
+from toolbound.mcp._stderr import StderrMask
 from toolbound.mcp._targets import CommandTarget, HttpTarget
 from toolbound.mcp._tool import ServerSpec, hinted_effect
 
@@ -78,7 +79,8 @@ class MCPServer:
             if not all(isinstance(value, str | os.PathLike) for value in (*args, *(env or {}).values())):
                 raise DefinitionError("Each of `args`, and each value of `env`, must be text.")
             folder = os.fspath(cwd) if cwd else None
-            self._target = CommandTarget(os.fspath(command), [os.fspath(arg) for arg in args], dict(env or {}), folder)
+            words, variables = [os.fspath(arg) for arg in args], dict(env or {})
+            self._target = CommandTarget(os.fspath(command), words, variables, folder, StderrMask(words, variables))
         else:
             raise DefinitionError("An MCP server needs either `command` or `url`.")
         require_number("start_timeout", start_timeout, whole=False)
@@ -159,7 +161,12 @@ class MCPServer:
             return self._by_process[pid]
 
     async def _send(self, name: str, arguments: Json, report: Report) -> "CallToolResult":
+        if isinstance(self._target, CommandTarget):
+            self._target.masked.learn(arguments, names(self._options_of(name).get("sensitive")))
         return await self._connection().call(name, arguments, report)
+
+    def _options_of(self, name: str) -> dict[str, Any]:
+        return {**self._options.get("*", {}), **self._options.get(name, {})}
 
     def _adapt(self, listing: list["Listed"], taken: Collection[str]) -> list[Tool]:
         offered = [listed.name for listed in listing]
@@ -172,7 +179,7 @@ class MCPServer:
         tools: list[Tool] = []
         for listed in chosen:
             options: dict[str, Any] = {"effect": hinted_effect(listed) if self._trust_hints else "write"}
-            options |= {**self._options.get("*", {}), **self._options.get(listed.name, {})}
+            options |= self._options_of(listed.name)
             tools.append(Tool(ServerSpec(listed, legal[self._prefix + listed.name], self._send, options)))
         return tools
 

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from toolbound._core.errors import ToolboundError
 from toolbound.mcp._statuses import on_request, on_response
+from toolbound.mcp._stderr import StderrMask
 
 if TYPE_CHECKING:
     from mcp.client._transport import TransportStreams
@@ -40,6 +41,7 @@ class CommandTarget:
     args: list[str] = field(repr=False)
     env: dict[str, str] = field(repr=False)
     cwd: str | None
+    masked: StderrMask = field(repr=False)
 
     @property
     def label(self) -> str:
@@ -72,7 +74,7 @@ class CommandTarget:
     def _relay(self, source: int, signs: Signs) -> None:
         with os.fdopen(source, encoding="utf-8", errors="replace") as lines:
             while line := lines.readline(10_000):
-                if line := line.strip():
+                if line := self.masked(line.strip()):
                     log.debug("%s: %s", self.label, line)
                     # Keep the last line with "Error" in it. Node and npm print a stack, a version or a log path after
                     # the error.
