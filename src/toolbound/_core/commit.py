@@ -160,7 +160,9 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
             commit.removed += (Row("written", each, *write) for each in calls.writes[call.id])
     # The model reads a round's results only after the last call has finished.
     if len(calls.open) == 1 or call.id in calls.late:
-        commit.added += _reading(state, [*calls.of_last_reply, replace(call, attempts=entry.attempts)])
+        commit.added += _reading(
+            state, [*calls.of_last_reply, replace(call, attempts=entry.attempts, result=entry.result)]
+        )
 
 
 def _settling(commit: Commit, state: State, entry: Settled) -> None:
@@ -170,11 +172,11 @@ def _settling(commit: Commit, state: State, entry: Settled) -> None:
     (commit.added if entry.happened else commit.removed).extend(Row("written", each, *write) for each in prints)
     if entry.happened and state.calls.is_in_history(call.id):
         commit.added += (Row("settled", each, *write) for each in prints)
-    commit.added += _reading(state, [call])
+    commit.added += _reading(state, [replace(call, result=entry.result)])
 
 
 def _reading(state: State, calls: Iterable[Call]) -> list[Row]:
-    is_untrusted = any(call.attempts and state.settings.is_untrusted(call.name) for call in calls)
+    is_untrusted = any(map(state.settings.has_untrusted_result, calls))
     return [Row("untrusted", run=state.position.number)] * is_untrusted
 
 

@@ -3,7 +3,7 @@
 An entry holds what was decided and said, word for word, so that a later release rebuilds the same history.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
@@ -44,7 +44,7 @@ class ToolFacts:
     `can_fail_partway` means that the tool may have changed something even when it reports an error. `external` is set
     for a tool whose results come from outside. It holds the most characters in a result, because the process that
     receives the result may not have the tool. `delegates` means that the tool is a sub-agent. Such a call is never a
-    write itself: only the sub-agent's own calls can be.
+    write itself: only the sub-agent's own calls can be. `can_view` means that its `command` "view" only reads.
     """
 
     effect: Effect
@@ -55,6 +55,12 @@ class ToolFacts:
     can_fail_partway: bool = False
     external: int | None = None
     delegates: bool = False
+    can_view: bool = False
+
+    def of(self, input: object) -> "ToolFacts":
+        """The facts of one call."""
+        is_view = self.can_view and isinstance(input, dict) and input.get("command") == "view"
+        return replace(self, effect="read") if is_view else self
 
     @property
     def is_write(self) -> bool:

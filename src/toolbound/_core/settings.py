@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from toolbound._core.entries import FellBack, InputSchema, Instructed, MovedToEnd, Replied, Resumed, Started, ToolFacts
+from toolbound._core.text import text_of
 from toolbound._core.values import Call, Content
+from toolbound._core.wording import UNTRUSTED_NOTE
 
 # A call of a tool that does not exist is refused, so it changes nothing.
 _NO_TOOL = ToolFacts("read")
@@ -39,17 +41,21 @@ class RunSettings:
         self._newer_system = entry.system
 
     def facts(self, call: Call) -> ToolFacts:
-        return _NO_TOOL if call.id in self.hidden_calls else self.policy.tools.get(call.name, _NO_TOOL)
+        return _NO_TOOL if call.id in self.hidden_calls else self.policy.tools.get(call.name, _NO_TOOL).of(call.input)
 
     def known_facts(self, call: Call) -> ToolFacts:
         """Like `facts`, but also for a tool that has since been removed."""
-        return _NO_TOOL if call.id in self.hidden_calls else self.known_tools.get(call.name, _NO_TOOL)
+        return _NO_TOOL if call.id in self.hidden_calls else self.known_tools.get(call.name, _NO_TOOL).of(call.input)
 
     def note_hidden(self, reply: Replied) -> None:
         self.hidden_calls.update(call_id for call_id, flaw in reply.flaws.items() if flaw == "hidden")
 
     def is_untrusted(self, name: str) -> bool:
         return self.known_tools.get(name, _NO_TOOL).untrusted
+
+    def has_untrusted_result(self, call: Call) -> bool:
+        is_note = self.known_facts(call).can_view and text_of(call.result).startswith(UNTRUSTED_NOTE)
+        return bool(call.attempts) and (is_note or self.is_untrusted(call.name))
 
     def instruct(self, entry: Instructed) -> None:
         self.system, self.asks_system = self.system if entry.system is None else entry.system or None, False

@@ -22,6 +22,7 @@ from toolbound._core.values import Call
 from toolbound._runtime.decisions import as_input
 from toolbound._runtime.execution import Execution
 from toolbound._runtime.results import CallResult, from_late_write, from_tool
+from toolbound._tools.context import note_untrusted
 from toolbound._tools.executor import execute
 from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted
 
@@ -76,6 +77,8 @@ class CallRunner:
         except Refused as refused:
             await self._refuse(call, refused)
             return
+        if cleared.tool.facts.can_view and await self._at_gate(cleared.candidate, _has_untrusted):
+            note_untrusted(cleared.context)
         self._observers.happened(state, ToolStarted(state.calls[call.id]))
         if result := await self._execution.run_tool(self._execution, cleared):
             is_new_schema = state.settings.schemas.get(call.name) != cleared.tool.held_to
@@ -211,6 +214,10 @@ def _report(execution: Execution, event_loop: asyncio.AbstractEventLoop, call: C
     # A tool that timed out may still report progress after the event loop has closed.
     with suppress(RuntimeError):
         event_loop.call_soon_threadsafe(tell)
+
+
+def _has_untrusted(state: State, candidate: Candidate, ledger: Ledger) -> bool:
+    return ledger.has_untrusted
 
 
 def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:

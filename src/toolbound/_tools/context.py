@@ -14,6 +14,7 @@ Deps = TypeVar("Deps", default=Any)
 _LONGEST_PROGRESS = 2000
 # The attribute that holds the progress callback. It is not a field, so `asdict` and the constructor do not show it.
 _REPORT = "_report"
+_AFTER_UNTRUSTED = "_is_after_untrusted"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,3 +59,12 @@ def context_of(state: State, deps: object, call: Call | None, report: Callable[[
     context = Context(caller=state.settings.caller, deps=deps, run_id=state.id, call_id=call_id, idempotency_key=key)
     vars(context)[_REPORT] = report
     return context
+
+
+def note_untrusted(context: Context) -> None:
+    vars(context)[_AFTER_UNTRUSTED] = True
+
+
+def is_after_untrusted(context: Context) -> bool:
+    """Whether the model had read untrusted content when it asked for this write."""
+    return _AFTER_UNTRUSTED in vars(context)

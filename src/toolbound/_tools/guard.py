@@ -112,7 +112,7 @@ class Guard:
         if call.name not in self.toolbox.tools or is_foreign or call.id in self.state.settings.hidden_calls:
             known = shorten(", ".join(self.toolbox.tools), 2000) or "none"
             raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}.")
-        return self.toolbox.tools[call.name]
+        return self.toolbox.tools[call.name].for_input(self.state.calls.inputs[call.id])
 
     async def _valid_input(self, call: Call, tool: Spec) -> Arguments:
         flaw = self.state.replies.last.flaws.get(call.id) if self.state.replies.last else None

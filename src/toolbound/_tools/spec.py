@@ -155,6 +155,7 @@ class Spec:
                 rules.retries,
                 self.can_fail_partway,
                 rules.max_result_chars if rules.external else None,
+                can_view=str(definition.get("type")).startswith(("memory_", "text_editor_")),
             )
             self.name: str = name
             self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})
@@ -190,6 +191,14 @@ class Spec:
         bound = copy.copy(self)
         bound.function, bound.is_unbound = partial(self.function, instance), False
         return bound
+
+    def for_input(self, data: Json) -> "Spec":
+        """The tool as it is for one call, which may only read although the tool can write."""
+        if (facts := self.facts.of(data)) is self.facts:
+            return self
+        narrowed = copy.copy(self)
+        narrowed.facts = facts
+        return narrowed
 
     def validate(self, data: Json) -> Arguments:
         data = self._validator.validate(data)

@@ -64,7 +64,7 @@ class Seen:
         untrusted = any(facts.untrusted and self.read_from & {name, _ANY_TOOL} for name, facts in tools.items())
         noted, writes, writers = {*self.plain.writes, *self.plain.elsewhere}, set[str](), set[str]()
         for fingerprint, call in self.untold.items():
-            facts = tools.get(call.name, _UNDECLARED)
+            facts = tools.get(call.name, _UNDECLARED).of(call.input)
             if facts.effect == "read" or (call.failed and not facts.can_fail_partway) or fingerprint in noted:
                 continue
             can_respell = call.name in tools and isinstance(call.input, dict)
@@ -167,6 +167,8 @@ class _Results:
         said, is_error = text_of(result.get("content")), bool(result.get("is_error"))
         call_id, name = str(call.get("id")), call["name"]
         seen.read_from.add(name)
+        if said.startswith(wording.UNTRUSTED_NOTE):
+            seen.plain = replace(seen.plain, untrusted=True)
         self.was_late = call_id.startswith(wording.LATE_ID)
         if self.was_late and self.named:
             call_id, self.named = self.named, None
@@ -275,7 +277,7 @@ def writes_in(messages: list[Json], tools: Mapping[str, ToolFacts]) -> list[Past
         elif block["type"] == "tool_result" and (call := calls.get(block["tool_use_id"])):
             if call["id"].startswith(wording.LATE_ID) and named:
                 found.pop(named, None)
-            found[call["id"]] = list(_writes_of(call, block, tools.get(call["name"], _UNDECLARED)))
+            found[call["id"]] = list(_writes_of(call, block, tools.get(call["name"], _UNDECLARED).of(call["input"])))
     return list(chain(*found.values()))
 
 
