@@ -152,7 +152,8 @@ class Sqlite(Database):
         elif not self._path.exists():
             raise JournalError(f"There is no journal at {self._path}.")
         # SQLite's own timeout is short, so that `_patiently` can check whether maintenance is the cause.
-        connection = sqlite3.connect(self._path, BUSY_SECONDS / 10, isolation_level=None, check_same_thread=False)
+        timeout = BUSY_SECONDS / 10
+        connection = sqlite3.connect(self._path, timeout=timeout, isolation_level=None, check_same_thread=False)
         try:
             if self._patiently(lambda: self._open(connection)) < FORMAT:
                 self._upgrade(connection)
