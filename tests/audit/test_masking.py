@@ -51,10 +51,18 @@ def test_a_bracket_that_is_never_closed_is_looked_for_once(monkeypatch, unclosed
     assert len(text) / 2 < sum(read) < 3 * len(text)
 
 
+def test_secrets_of_any_length_and_alphabet_are_found_among_many():
+    odd = ["张三", "^]-", "\\d[a", "\ud800x", "a" * 5, "a" * 6 + "b", "z" * 200]
+    known = KnownSecrets([*(f"secret-{n:04}" for n in range(100)), *odd])
+    assert scrub(" / ".join([*odd, "secret-0099", "secret-0100", "张"]), known) == "*** / " * 8 + "secret-0100 / 张"
+    known.add(f"later-{n:04}" for n in range(50))
+    assert known.within("secret-0001 later-0007", since=len(known) - 50) == {"later-0007"}
+
+
 WORDS = st.text("ab好", min_size=3, max_size=90)
 
 
-@given(st.lists(st.lists(WORDS, max_size=50), max_size=4), st.lists(WORDS), st.integers(1950, 2050))
+@given(st.lists(st.lists(WORDS, max_size=50), max_size=4), st.lists(WORDS), st.integers(8100, 8200))
 def test_no_known_secret_is_left_however_the_set_has_grown(batches, others, offset):
     known, secrets = KnownSecrets(), []
     for batch in batches:

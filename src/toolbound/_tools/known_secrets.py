@@ -4,30 +4,47 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from operator import itemgetter
-from typing import TYPE_CHECKING, NamedTuple
 
 from toolbound._tools.secret_patterns import Span, is_secret_name
 
-if TYPE_CHECKING:
-    from ahocorasick_rs import AhoCorasick
-
 # A longer secret is looked for in pieces, which bounds the work at each place in a text.
 _PIECE = 64
-# Up to this many pieces are searched for one by one, without importing the library.
+# Up to this many pieces are searched for one by one, which is faster than a pass with the index.
 _FEW = 32
-# Work in small parts, because building an automaton and listing its matches both hold the GIL.
-_BATCH = 4096
-_WINDOW = 2048
-_SURROGATE = re.compile("[\ud800-\udfff]")
+# Work in small parts, because a search that finds nothing holds the GIL.
+_WINDOW = 8192
+# A piece is indexed by its head: the most of its first characters that this allows.
+_HEADS = (6, 3, 1)
 
-# The number of a piece, and where it starts and ends.
-_Match = tuple[int, int, int]
+# A piece, and where it starts.
+_Match = tuple[str, int]
 
 
-class _Batch(NamedTuple):
-    numbers: range
-    automaton: "AhoCorasick"
+class _Index:
+    """Pieces by their heads, which are all of one size."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._lengths: dict[str, set[int]] = {}
+        # The characters that occur at each place of a head. A pattern of them skips most of a text at C's speed.
+        self._alphabets: list[set[str]] = [set() for _ in range(size)]
+        self._sieve: re.Pattern[str] | None = None
+
+    def add(self, pieces: list[str]) -> None:
+        for piece in pieces:
+            self._lengths.setdefault(piece[: self.size], set()).add(len(piece))
+        before = sum(map(len, self._alphabets))
+        for alphabet, characters in zip(self._alphabets, zip(*pieces, strict=False), strict=False):
+            alphabet.update(characters)
+        if sum(map(len, self._alphabets)) > before:
+            first, *rest = (f"[{re.escape(''.join(alphabet))}]" for alphabet in self._alphabets)
+            self._sieve = re.compile(f"{first}(?={''.join(rest)})")
+
+    def candidates(self, text: str) -> Iterator[tuple[int, int]]:
+        """Where a piece may start in the text, and how long it would be."""
+        for start in map(re.Match.start, self._sieve.finditer(text) if self._sieve else ()):
+            for length in self._lengths.get(text[start : start + self.size], ()):
+                yield start, length
 
 
 class KnownSecrets:
@@ -35,8 +52,8 @@ class KnownSecrets:
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._pieces: list[str] = []
-        self._seen: set[str] = set()
-        self._batches: list[_Batch] = []
+        self._numbers: dict[str, int] = {}
+        self._indexes = [_Index(size) for size in _HEADS]
         self._batched = 0
         self.add(_of_environment())
         self.add(secrets)
@@ -45,64 +62,48 @@ class KnownSecrets:
         return len(self._pieces)
 
     def __contains__(self, text: str) -> bool:
-        return bool(text) and self._seen.issuperset(_in_pieces(text))
+        return bool(text) and all(piece in self._numbers for piece in _in_pieces(text))
 
     def add(self, secrets: Iterable[str]) -> None:
         for piece in (piece for secret in secrets if secret for piece in _in_pieces(secret)):
-            if piece not in self._seen:
-                self._seen.add(piece)
+            if piece not in self._numbers:
+                self._numbers[piece] = len(self._pieces)
                 self._pieces.append(piece)
 
     def spans(self, text: str) -> Iterator[Span]:
         """Spans that cover every secret in the text, in the order of their starts. They may overlap."""
         for offset in range(0, len(text), _WINDOW):
-            spans: list[Span] = []
-            for _, matches in self._search(text[offset : offset + _WINDOW + _PIECE], 0):
-                # Of the matches with one start, the longest comes last.
-                spans += dict(map(itemgetter(1, 2), matches)).items()
-            for start, end in sorted(spans):
-                if start < _WINDOW:
-                    yield offset + start, offset + end
+            matches = self._search(text[offset : offset + _WINDOW + _PIECE], 0)
+            for start, length in sorted((start, len(piece)) for piece, start in matches if start < _WINDOW):
+                yield offset + start, offset + start + length
 
     def within(self, text: str, since: int = 0) -> set[str]:
         """The secrets that occur in the text, ignoring the first `since` that were added."""
-        numbers = {
-            first + number
-            for offset in range(0, len(text), _WINDOW)
-            for first, matches in self._search(text[offset : offset + _WINDOW + _PIECE], since)
-            for number in set(map(itemgetter(0), matches))
-        }
-        return {self._pieces[number] for number in numbers if number >= since}
+        windows = (text[offset : offset + _WINDOW + _PIECE] for offset in range(0, len(text), _WINDOW))
+        found = {piece for window in windows for piece, _ in self._search(window, since)}
+        return {piece for piece in found if self._numbers[piece] >= since}
 
-    def _search(self, window: str, since: int) -> Iterator[tuple[int, list[_Match]]]:
-        """Yield (offset, matches). Add the offset to a match's number to get the number of its piece."""
-        if len(self._pieces) - self._batched > _FEW:
+    def _search(self, window: str, since: int) -> Iterator[_Match]:
+        """The matches of the pieces from `since` on, and maybe of earlier ones."""
+        if len(self._pieces) - since <= _FEW:
+            for piece in self._pieces[since:]:
+                if piece in window:
+                    yield from _occurrences(piece, window)
+            return
+        if self._batched < len(self._pieces):
             self._batch()
-        encodable = _encodable(window) if self._batches else window
-        for numbers, automaton in self._batches:
-            if numbers.stop > since and (matches := automaton.find_matches_as_indexes(encodable, overlapping=True)):
-                yield numbers.start, matches
-        for number in range(max(self._batched, since), len(self._pieces)):
-            if self._pieces[number] in window:
-                yield number, list(_occurrences(self._pieces[number], window))
+        for index in self._indexes:
+            for start, length in index.candidates(window):
+                if (piece := window[start : start + length]) in self._numbers:
+                    yield piece, start
 
     def _batch(self) -> None:
-        """Build automata for the new pieces, merging in the latest automata if those are small.
-
-        An automaton cannot grow. Merging keeps the automata few, and rebuilds each piece only a few times.
-        """
-        from ahocorasick_rs import AhoCorasick, Implementation
-
-        start, stop = self._batched, len(self._pieces)
-        most = max(_BATCH, stop // 8)
-        while self._batches and len(last := self._batches[-1].numbers) <= min(2 * (stop - start), most // 2):
-            start = last.start
-            self._batches.pop()
-        for first in range(start, stop, most):
-            pieces = [_encodable(piece) for piece in self._pieces[first : first + most]]
-            automaton = AhoCorasick(pieces, store_patterns=False, implementation=Implementation.ContiguousNFA)
-            self._batches.append(_Batch(range(first, first + len(pieces)), automaton))
-        self._batched = stop
+        """Index the pieces that were added since the last batch."""
+        left = self._pieces[self._batched :]
+        for index in self._indexes:
+            index.add([piece for piece in left if len(piece) >= index.size])
+            left = [piece for piece in left if len(piece) < index.size]
+        self._batched = len(self._pieces)
 
 
 def _of_environment() -> list[str]:
@@ -126,11 +127,6 @@ def _occurrences(piece: str, text: str) -> Iterator[_Match]:
     start = text.find(piece)
     while start >= 0:
         end = start + len(piece)
-        yield 0, start, end
+        yield piece, start
         overlapping = text.rfind(piece, start + 1, end + len(piece) - 1)
         start = overlapping if overlapping >= 0 else text.find(piece, end)
-
-
-def _encodable(text: str) -> str:
-    """Replace surrogates, which the library rejects. Every character keeps its position."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
