@@ -247,3 +247,35 @@ def test_misuse_is_named(one):
     pay = tool(lambda: "", name="pay", description="Pay.", approval=True)
     with pytest.raises(DefinitionError, match="`pay` asks for approval"):
         one.play(tools=[helper(one, [pay])])
+
+
+FINDINGS = "The certificate of gw-7 expired at 09:14."
+
+
+@pytest.mark.parametrize(
+    ("later", "told"),
+    [
+        ([Reply(), Reply(), Reply()], FINDINGS),
+        ([Reply(), "See above."], f"{FINDINGS}\n\nSee above."),
+        ([Reply(), f"Again: {FINDINGS}"], f"Again: {FINDINGS}"),
+        ([Reply(), call("lookup"), "It was DNS."], "It was DNS."),
+        (["It was DNS."], "It was DNS."),
+    ],
+)
+def test_a_report_beside_the_last_call_comes_back_if_the_child_had_nothing_to_add(one, journal, later, told):
+    run = one.play(ASK, Reply(FINDINGS, call("order")), *later, "Done.", tools=[helper(one)], journal=journal)
+    stored = one.agent(journal=journal).get(run.id)
+    assert (outcomes(stored), stored.calls[0].result, child_of(stored).status) == ([("ok", None)], told, "answered")
+
+
+def test_a_report_beside_a_call_that_failed_is_no_answer(one):
+    script = Reply("It is ordered.", call("order", qty="many")), Reply(), Reply(), Reply()
+    run = one.play(ASK, *script, "Sorry.", tools=[helper(one)])
+    assert outcomes(run) == [("failed", "empty")]
+    assert "before its last calls had their results:\nIt is ordered." in run.calls[0].result
+
+
+def test_text_beside_a_call_is_no_answer_to_the_user_and_no_typed_answer(one):
+    script = Reply(FINDINGS, call("lookup")), Reply(), Reply(), Reply()
+    assert one.play(*script).reason == "empty"
+    assert outcomes(one.play(ASK, *script, "Sorry.", tools=[helper(one, output=int)])) == [("failed", "empty")]

@@ -57,6 +57,7 @@ class Ordered(Protocol):
     calls: Calls
     replies: Replies
     is_overtaken: bool
+    call_id: str
 
     @property
     def rewrites(self) -> Sequence[Rewritten]: ...
@@ -109,7 +110,9 @@ def _about_ending(run: Ordered, entry: Ended) -> str | None:
         return "a call has no result"
     if entry.status == "waiting" and not run.pending:
         return "no call is held"
-    return "the last reply is no answer" if entry.status == "answered" and run.replies.verdict != "answer" else None
+    # A sub-agent may write its answer beside its last calls, and end with an empty reply.
+    has_answer = run.replies.verdict == "answer" or (run.call_id and run.replies.verdict == "empty")
+    return "the last reply is no answer" if entry.status == "answered" and not has_answer else None
 
 
 def _why_idle(run: Ordered) -> str | None:

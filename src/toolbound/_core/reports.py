@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, text_block
-from toolbound._core.entries import CallFinished
+from toolbound._core.entries import CallFinished, Replied
 from toolbound._core.state import State
-from toolbound._core.text import shorten, to_json
-from toolbound._core.values import Call, Content
+from toolbound._core.text import shorten, text_of, to_json
+from toolbound._core.values import Call, Content, Json
 
 _MOST_LISTED, _LONGEST_INPUT = 20, 300
 _FATES = {
@@ -17,12 +17,45 @@ _FATES = {
 }
 
 
+def _early_reply(child: State) -> list[Json]:
+    """The reply with a sub-agent's last calls, if it had nothing to add to their results.
+
+    When it is then asked for an answer, it tends to point back to that reply, which its parent has not seen.
+    """
+    is_silent_after = False
+    for reply in (entry for entry in reversed(child.entries) if isinstance(entry, Replied)):
+        if any(block["type"] == "tool_use" for block in reply.content):
+            return reply.content if is_silent_after else []
+        is_silent_after = reply.stop_reason in ("end_turn", "stop_sequence") and not text_of(reply.content).strip()
+    return []
+
+
+def _early_report(child: State) -> str:
+    return text_of(_early_reply(child)).strip()
+
+
+def has_answered_early(state: State) -> bool:
+    """Whether a sub-agent that stays silent has answered beside its last calls. That counts only if they were ok."""
+    replies = state.replies
+    if not (state.above and replies.verdict == "empty" and replies.last and not replies.last.mistyped):
+        return False
+    calls = (state.calls[block["id"]] for block in _early_reply(state) if block["type"] == "tool_use")
+    return bool(_early_report(state)) and all(call.outcome == "ok" for call in calls)
+
+
+def report_of(child: State) -> str:
+    """A sub-agent's last words, behind what it wrote beside its last calls if it then had nothing to add."""
+    early = _early_report(child)
+    last = child.replies.last_text
+    return last if early in last else f"{early}\n\n{last}"
+
+
 def outcome_of(child: State, last_words: str | None = None, reason: str | None = None) -> CallFinished:
     """The result of the call that started a sub-agent, once the sub-agent has ended.
 
     `last_words` is its last reply, formatted as a tool result. `reason` is given if the parent run stopped it.
     """
-    words = child.replies.last_text if last_words is None else last_words
+    words = report_of(child) if last_words is None else last_words
     if child.ended.status == "answered":
         said: Content = words
         # The answer may not mention writes of unknown outcome, so list them for the parent's model.
@@ -33,6 +66,8 @@ def outcome_of(child: State, last_words: str | None = None, reason: str | None =
     told = wording.SUB_AGENT_SUPERSEDED if reason == "superseded" else wording.SUB_AGENT_STOPPED.format(reason=reason)
     if reason == "max_rounds" and child.replies.verdict == "answer":
         told += f" {wording.SUB_AGENT_CLOSING}\n{words}"
+    elif _early_report(child):
+        told += f" {wording.SUB_AGENT_EARLY}\n{words}"
     return CallFinished(child.call_id, "failed", reason, told + _listing(child, "ok", "unknown"), attempts=1)
 
 

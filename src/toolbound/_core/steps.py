@@ -222,6 +222,8 @@ def _ending_by_reply(state: State) -> Ended | None:
     patience, reason = _PATIENCE[replies.verdict]
     if replies.strikes[replies.verdict] <= patience:
         return None
+    if reports.has_answered_early(state):
+        return Ended("answered")
     if reason in ("empty", "tool_required"):
         return Ended("stopped", reason)
     if replies.verdict == "mistyped":

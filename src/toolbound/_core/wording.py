@@ -56,6 +56,7 @@ DECIDED_INSIDE = f"No result yet: the sub-agent has got its decision or result, 
 WAITS_INSIDE = f"No result yet: the sub-agent is waiting for an approval or a result. {_MEANWHILE}"
 SUB_AGENT_STOPPED = "The sub-agent stopped without an answer ({reason})."
 SUB_AGENT_CLOSING = "Its closing message:"
+SUB_AGENT_EARLY = "It wrote this before its last calls had their results:"
 SUB_AGENT_UNFINISHED = "No result: the sub-agent had begun, and had not reported back."
 SUB_AGENT_SUPERSEDED = "The sub-agent was stopped, because the user has sent a new message. Read that first."
 SUB_AGENT_WRITES = f"{NOTE} The application's own record of the sub-agent's writes. Do not simply have them made again:"

@@ -11,7 +11,7 @@ from toolbound._clock import Clock
 from toolbound._core.entries import CallFinished
 from toolbound._core.errors import DefinitionError
 from toolbound._core.events import Progress, ToolProgress, ToolStarted
-from toolbound._core.reports import outcome_of
+from toolbound._core.reports import outcome_of, report_of
 from toolbound._core.state import State
 from toolbound._core.sub_agents import starting, within
 from toolbound._core.text import text_of
@@ -119,7 +119,7 @@ def _last_words(child: State, output: Output | None) -> str:
         # Fall back to plain text: a closing message need not fit the output type, and the type may have changed.
         with suppress(WrongOutput):
             return output.as_json(reply.content)
-    return child.replies.last_text
+    return report_of(child)
 
 
 class _Relay(Observer):
