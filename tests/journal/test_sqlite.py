@@ -180,7 +180,8 @@ def read_folder(file):
 def elsewhere(file, statement):
     """What another process gets for a statement."""
     code = (
-        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1], 0); print(c.execute(sys.argv[2]).fetchall()); c.close()"
+        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1], timeout=0)\n"
+        "print(c.execute(sys.argv[2]).fetchall()); c.close()"
     )
     done = subprocess.run([sys.executable, "-c", code, file, statement], capture_output=True, text=True)
     return (done.stdout or done.stderr).splitlines()[-1]
@@ -288,7 +289,7 @@ def test_what_is_forgotten_is_in_no_file(one, file):
             options = {"conversation": f"chat-secret{name}", "caller": Caller(f"user-secret{name}")}
             chance.choice([agent, other]).run(f"secret{name}", run_id=f"secret{name}-{turn}-{'x' * 99}", **options)
     code = (
-        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1], 60); print(flush=True)\n"
+        "import sqlite3, sys; c = sqlite3.connect(sys.argv[1], timeout=60); print(flush=True)\n"
         "import time\nwhile True: c.execute('SELECT sum(length(body)) FROM entries').fetchall(); time.sleep(0.001)"
     )
     with subprocess.Popen([sys.executable, "-c", code, file], stdout=subprocess.PIPE) as reader:
