@@ -25,7 +25,9 @@ from toolbound.testing import FakeClaude
 
 PROCESSES = multiprocessing.get_context("forkserver")
 # Importing these takes each new process seconds.
-PROCESSES.set_forkserver_preload(["toolbound._model.sdk", "toolbound.testing", "jsonschema", "pydantic.main", "pytest"])
+PROCESSES.set_forkserver_preload(
+    ["toolbound._model.sdk", "toolbound.testing", "jsonschema_rs", "pydantic.main", "pytest"]
+)
 
 REPLIES = [
     [use("read1", "read", n=1), use("read2", "read", n=2), use("write1", "write", n=1)],

@@ -213,7 +213,7 @@ def test_the_sdk_is_not_imported_until_it_is_needed(args):
     done = subprocess.run([sys.executable, "-X", "importtime", *args], capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "toolbound" in imported
-    assert not imported & {"anthropic", "httpx2", "pydantic", "jsonschema"}
+    assert not imported & {"anthropic", "httpx2", "pydantic", "jsonschema_rs"}
 
 
 def test_the_approval_question_hides_nothing_that_the_model_chose(run, fake):

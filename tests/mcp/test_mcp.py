@@ -146,7 +146,7 @@ def test_names_and_keys_are_adapted_and_sent_as_they_were(one):
     options = {"files.read": {"authorize": lambda ctx, args: not seen.append(args)}}
     with raw(tools=[{"name": name, "inputSchema": schema} for name in names], options=options) as server:
         calls = [call(tool.name, a_b=1, _top=2) for tool in server.tools]
-        run = one.play([*calls, call("files_read", a_b="1")], "Done.", tools=server.tools)
+        run = one.play([*calls, call("files_read", a_b="one")], "Done.", tools=server.tools)
     assert outcomes(run) == [OK] * 4 + [INVALID]
     assert [json.loads(c.result) for c in run.calls[:4]] == [[name, {"a b": 1, "$top": 2}] for name in names]
     assert seen == [{"a b": 1, "$top": 2}]
@@ -163,7 +163,10 @@ def field(**schema):
         ({"anyOf": [field(const=1), field(const=2)]}, {"a": 2}, {"a": 3}),
         ({"$ref": "#/$defs/x", "$defs": {"x": field(type="string")}}, {"a": "x"}, {"a": 1}),
         ({"properties": {"a b": {"type": "null"}, "c": {"$ref": "#"}}}, {"c": {"a b": None}}, {"c": {"a b": 1}}),
-        (field(type="string", pattern=r"^\p{L}+$"), {"a": "é"}, {"a": 1}),
+        (field(type="string", pattern=r"^\p{L}+$"), {"a": "é"}, {"a": "1"}),
+        (field(type="string", pattern=r"^(a|aa)+$"), {"a": "aa"}, {"a": "a" * 99 + "!"}),
+        (field(type="string", pattern=r"((a{999}){999}){999}"), {"a": "left to the server"}, {"a": 1}),
+        (field(multipleOf=0.01), {"a": 19.99}, {"a": 19.995}),
         (field(items=[{"type": "string"}], additionalItems=False), {"a": ["x"]}, {"a": ["x", "y"]}),
         (field(minimum=0, exclusiveMinimum=True), {"a": 1}, {"a": 0}),
         (field(type="text", required=True), {"a": 1}, {}),
@@ -174,6 +177,18 @@ def test_a_schema_is_adapted_and_the_original_enforced(one, schema, good, bad):
     with raw(tools=[{"name": "t", "inputSchema": {"type": "object", **schema}}]) as server:
         run = one.play([call("t", **good), call("t", **bad)], "Done.", tools=server.tools)
     assert (outcomes(run), lines("calls")) == ([OK, INVALID], ["t"])
+
+
+def test_the_server_and_the_guard_get_mended_input_even_where_only_the_original_schema_tells(one):
+    by_id = {"properties": {"by": {"const": "id"}, "the key": {"type": "integer"}, "n": {"type": "integer"}}}
+    by_name = {"properties": {"by": {"const": "name"}, "the key": {"type": "string"}, "n": {"type": "null"}}}
+    seen, listed = [], [{"name": "t", "inputSchema": {"type": "object", "oneOf": [by_id, by_name]}}]
+    with raw(tools=listed, options={"t": {"authorize": lambda ctx, args: not seen.append(args)}}) as server:
+        calls = [call("t", by="id", the_key=key, n=None) for key in (str(2**63 + 1), 2**63 + 1)]
+        run = one.play(*calls, "Done.", tools=server.tools)
+    meant = {"by": "id", "the key": 2**63 + 1}
+    assert (json.loads(run.calls[0].result), seen[0]) == (["t", meant], meant)
+    assert (run.calls[1].outcome, lines("calls")) == ("denied", ["t"])
 
 
 def test_one_sloppy_schema_does_not_cost_the_listing(one):
@@ -302,7 +317,7 @@ def test_a_script_need_not_close():
 def test_mcp_is_optional(monkeypatch):
     assert python("-c", "import sys, toolbound.mcp; print('mcp' in sys.modules)").stdout == "False\n"
     monkeypatch.setitem(sys.modules, "mcp", None)
-    with pytest.raises(DefinitionError, match=r"pip install 'toolbound\[mcp\]'"):
+    with pytest.raises(DefinitionError, match=r'pip install "\.\[mcp\]"'):
         raw()
 
 

@@ -76,7 +76,7 @@ def unknown_in(line):
     """The commands, flags, extras and scripts in a line of shell that toolbound does not have."""
     words = shlex.split(line, comments=True)
     yield from (word for word in words if word.startswith("scripts/") and not (ROOT / word).exists())
-    for extras in re.findall(r'pip install "(?:\.|toolbound)\[(.*?)\]', line):
+    for extras in re.findall(r'pip install "\.\[(.*?)\]', line):
         yield from set(extras.split(",")) - set(EXTRAS)
     if "toolbound" not in words or words[0] in ("cd", "pip"):
         return
@@ -105,6 +105,25 @@ def test_the_shell_commands_are_well_formed(page):
 )
 def test_a_command_that_does_not_exist_is_noticed(line):
     assert [word.endswith("lost") for word in unknown_in(line)] == [True]
+
+
+BY_NAME = re.compile(
+    r"""\b(?:(?:pip3?|pipx|uv|uv tool|poetry|pdm) (?:install|add)|uvx)(?: +-\S+)* +['"]?toolbound\b(?! @)|toolbound\["""
+)
+
+
+def test_nothing_says_to_install_toolbound_by_name():
+    """It is on no package index, so its name would fetch a stranger's package."""
+    files = [path for folder in ("src", "docs", "examples") for path in (ROOT / folder).rglob("*")]
+    texts = [
+        path for path in files if path.suffix in (".py", ".md", ".js", ".html") and "node_modules" not in path.parts
+    ]
+    assert [path for path in [*READMES, ROOT / "CHANGELOG.md", *texts] if BY_NAME.search(path.read_text("utf-8"))] == []
+
+
+@pytest.mark.parametrize("line", ["pip install -U toolbound", "uv add 'toolbound'", "It needs `toolbound[mcp]`."])
+def test_an_install_by_name_is_noticed(line):
+    assert BY_NAME.search(line)
 
 
 def test_the_json_parses():

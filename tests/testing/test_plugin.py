@@ -90,6 +90,6 @@ def test_the_manuals_tests_pass(tmp_path):
 
 
 def test_nothing_heavy_is_imported_at_the_start(tmp_path):
-    heavy = {"anthropic", "httpx2", "jsonschema", "pydantic", "rich", "typer"}
+    heavy = {"anthropic", "httpx2", "jsonschema_rs", "pydantic", "rich", "typer"}
     output = run_pytest(tmp_path, f"import sys\ndef test_it(): assert not {heavy} & sys.modules.keys()")
     assert "1 passed in" in output, output

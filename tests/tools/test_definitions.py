@@ -122,7 +122,7 @@ def test_the_function_gets_its_own_types(one):
         ({"day": "2026-13-01"}, "day: Input should be a valid date"),
         ({"size": True}, "size: expected integer, got true"),
         ({"speed": "now"}, "speed: \"now\" is not one of ['slow', 'fast']"),
-        ({"copies": "2"}, 'copies: expected integer, got "2"'),
+        ({"copies": "two"}, 'copies: expected integer, got "two"'),
         ({"copies": 4}, "copies: 4 is greater than the maximum of 3"),
     ],
 )
@@ -177,6 +177,44 @@ def test_local_classes_partials_and_positional_parameters_work(one):
     own = tool(functools.partial(add, tenant="acme"))
     assert outcome_of(one, own, value={"n": 1}).result == "acme 1 Context"
     assert outcome_of(one, own, value={"n": 1}, tenant="other").outcome == "invalid"
+
+
+def send(api_key: str, phone: str, *, tenant: str = "none") -> str:
+    """Send."""
+    return f"{api_key} {phone} {tenant}"
+
+
+def named(function):
+    return functools.update_wrapper(function, send)
+
+
+def decorated(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+def with_retries(function, *args, **kwargs):
+    """Run any function."""
+    return function(*args, **kwargs)
+
+
+@pytest.mark.parametrize(
+    "bound",
+    [
+        named(functools.partial(send, "hush", tenant="acme")),
+        named(functools.partial(decorated(send), "hush", tenant="acme")),
+        decorated(named(functools.partial(send, "hush", tenant="acme"))),
+        decorated(functools.partial(send, api_key="hush", tenant="acme")),
+        functools.partial(named(functools.partial(send, "hush")), tenant="acme"),
+        functools.partial(decorated(functools.partial(send, tenant="acme")), "hush"),
+        functools.update_wrapper(
+            functools.partial(with_retries, inner := functools.partial(send, "hush"), tenant="acme"), inner
+        ),
+    ],
+)
+def test_what_a_partial_binds_is_hidden_however_it_is_wrapped(one, bound):
+    own = tool(bound, name="send")
+    assert list(own.definition["input_schema"]["properties"]) == ["phone"]
+    assert outcome_of(one, own, phone="555").result == "hush 555 acme"
 
 
 def test_the_function_stays_callable():
@@ -256,6 +294,9 @@ def test_a_bad_definition_fails_at_once_and_names_the_tool(function, options, sa
         ({"anyOf": [{"required": ["a"]}]}, "at its root"),
         ({"properties": {"a": {"type": "int"}}}, "not valid JSON Schema"),
         ({"properties": {"a": {"pattern": "("}}}, "not valid JSON Schema"),
+        ({"patternProperties": {"(": {}}}, "not valid JSON Schema"),
+        ({"properties": {"a": {"pattern": "((a{999}){999}){999}"}}}, "repeats too much"),
+        ({"properties": {"a": {"pattern": "(" * 40 + "a" + ")+" * 40}}}, "repeats too much"),
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "not inside it"),
     ],
 )

@@ -6,7 +6,7 @@ import sys
 import typing
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import docstring_parser
@@ -29,9 +29,33 @@ _CHINESE_COLON = re.compile(r"^([ \t]+[A-Za-z_]\w*(?: ?\([^)\n]*\))?)：", re.MU
 
 def unwrapped(function: Callable[..., Any]) -> Any:
     """The object that holds a callable's name, docstring and globals."""
-    while isinstance(function, partial):
+    while isinstance(function := _past_decorators(function), partial):
         function = function.func
     return inspect.unwrap(function)
+
+
+def _past_decorators(function: Callable[..., Any]) -> Any:
+    """Follow `wraps`, but not past a `partial` or a method, which would lose what that has bound."""
+    return inspect.unwrap(function, stop=lambda each: isinstance(each, partial | MethodType))
+
+
+def _open_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters that no `partial` has bound. Those belong to the application, and the model must not see them."""
+    bound = _past_decorators(function)
+    if not isinstance(bound, partial):
+        return list(inspect.signature(function).parameters.values())
+
+    def stand_in() -> None: ...
+
+    stand_in.__signature__ = inspect.Signature(_open_parameters(bound.func))  # type: ignore[attr-defined]
+    after_positions = inspect.signature(partial(stand_in, *bound.args)).parameters.values()
+    left = [each for each in after_positions if each.name not in bound.keywords]
+    # A general runner, as in `partial(with_retries, send)`, takes the parameters of the function that it is named for.
+    named_for = getattr(bound, "__wrapped__", None)
+    is_general = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in left)
+    if named_for and is_general and unwrapped(named_for) is not unwrapped(bound.func):
+        return [each for each in _open_parameters(named_for) if each.name not in bound.keywords]
+    return left
 
 
 class Parameters:
@@ -41,9 +65,7 @@ class Parameters:
         target = unwrapped(function)
         if inspect.isgeneratorfunction(target) or inspect.isasyncgenfunction(target):
             raise DefinitionError("It is a generator. Return the result instead of yielding it.")
-        # Arguments that a `partial` has bound belong to the application. The model must not change them.
-        bound = function.keywords if isinstance(function, partial) else {}
-        self.all = [p for p in inspect.signature(function).parameters.values() if p.name not in bound]
+        self.all = _open_parameters(function)
         self.is_method = bool(self.all) and self.all[0].name == "self" and inspect.isfunction(function)
         del self.all[: self.is_method]
         self.hints = {parameter.name: _resolve(parameter, target) for parameter in self.all}

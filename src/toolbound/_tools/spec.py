@@ -196,9 +196,12 @@ class Spec:
         if self.typed:
             converted = self.typed.convert(data)
             return Arguments(data, dict(converted), converted)
+        return Arguments(data, self._with_defaults(data), {self._parameters.given[0].name: data})
+
+    def _with_defaults(self, data: Json) -> Json:
         properties = (self._schema.get("properties") or {}).items()
         defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
-        return Arguments(data, copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
+        return copy.deepcopy(defaults | data)
 
     def preview(self, arguments: Arguments) -> Preview:
         return Preview(as_shown(arguments.for_guards), self._schema_digest)
@@ -214,9 +217,11 @@ class Spec:
         """
         arguments = self.validate(data)
         fresh = self.preview(arguments)
-        kept = with_defaults_kept(arguments.sent, shown_for, shown.values, fresh.values)
-        if fresh.schema == shown.schema and kept != arguments.sent:
-            with suppress(InvalidInput):
+        with suppress(InvalidInput):
+            # Mended, because a null that stood for a default gave no value.
+            earlier = self._validator.validate(shown_for)
+            kept = with_defaults_kept(arguments.sent, earlier, shown.values, fresh.values)
+            if fresh.schema == shown.schema and kept != arguments.sent:
                 return replace(self.validate(kept), sent=arguments.sent)
         return arguments
 

@@ -1,4 +1,4 @@
-"""The tools of an MCP server, as ordinary guarded tools. Needs the extra: `toolbound[mcp]`."""
+"""The tools of an MCP server, as ordinary guarded tools. It needs the `mcp` extra."""
 
 from toolbound.mcp._server import MCPServer
 from toolbound.mcp._targets import ServerUnavailable

@@ -2,20 +2,14 @@
 
 import copy
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 from toolbound._core.text import digest, shorten, to_json
 from toolbound._core.values import Json
-
-_ONE = (
-    *("items", "additionalItems", "unevaluatedItems", "contains", "additionalProperties", "unevaluatedProperties"),
-    *("propertyNames", "not", "if", "then", "else", "contentSchema"),
-)
-_UNIONS = ("anyOf", "oneOf")
-_LISTS = (*_UNIONS, "allOf", "prefixItems", "items")
-_DEFINITIONS = ("$defs", "definitions")
-_MAPS = (*_DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies")
+from toolbound._tools.patterns import BadPattern, compiled
+from toolbound._tools.schemas import DEFINITIONS, UNIONS, nodes
+from toolbound.history._rules.schemas import metaschema
 
 
 def legal_names(
@@ -34,28 +28,26 @@ def legal_names(
 
 def enforceable(original: Json) -> Json:
     """The same rules in draft 2020-12, less those that cannot be checked here, which are left to the server."""
-    from jsonschema import Draft202012Validator
-
     schema = copy.deepcopy(original)
-    nodes = list(_nodes(schema))
-    for node in nodes:
+    parts = list(nodes(schema))
+    for node in parts:
         _modernise(node)
         _drop_foreign_patterns(node)
-    meta = Draft202012Validator(Draft202012Validator.META_SCHEMA)
-    if not meta.is_valid(schema):
+    if not metaschema().is_valid(schema):
         # Fix inner schemas first, so that an error removes one keyword and not everything around it.
-        for node in reversed(nodes):
-            for keyword in {error.absolute_path[0] for error in meta.iter_errors(node)}:
+        for node in reversed(parts):
+            for keyword in {str(error.instance_path[0]) for error in metaschema().iter_errors(node)}:
                 del node[keyword]
-    for node in nodes:
-        if "$ref" in node and _resolve(schema, node["$ref"]) is None:
+    for node in parts:
+        # The validator renames the keys of `patternProperties`, so no reference can lead through one.
+        if "$ref" in node and ("/patternProperties/" in node["$ref"] or _resolve(schema, node["$ref"]) is None):
             del node["$ref"]
     return schema
 
 
 def for_api(schema: Json) -> tuple[Json, dict[str, str]]:
     """A plain object with legal keys, and the original of each key that was changed."""
-    is_compound = any(keyword in schema for keyword in (*_UNIONS, "allOf", "$ref"))
+    is_compound = any(keyword in schema for keyword in (*UNIONS, "allOf", "$ref"))
     shown = copy.deepcopy(schema)
     keys = legal_names(_fields(schema, schema)[0], most=64, also=".")
     originals = {legal: key for key, legal in keys.items() if legal != key}
@@ -63,17 +55,17 @@ def for_api(schema: Json) -> tuple[Json, dict[str, str]]:
         return shown, {}
 
     # The root is about to be flattened, so references into it are redirected to a copy.
-    inward = [n for n in _nodes(shown) if re.match(r"#($|/(?!\$defs/|definitions/))", n.get("$ref", ""))]
+    inward = [n for n in nodes(shown) if re.match(r"#($|/(?!\$defs/|definitions/))", n.get("$ref", ""))]
     properties, required = _fields(shown, shown)
     for node in inward:
         node["$ref"] = "#/$defs/original_input" + node["$ref"][1:]
-    flat = {key: shown[key] for key in ("description", *_DEFINITIONS) if key in shown}
+    flat = {key: shown[key] for key in ("description", *DEFINITIONS) if key in shown}
     if inward:
-        root = {key: part for key, part in shown.items() if key not in (*_DEFINITIONS, "$id")}
+        root = {key: part for key, part in shown.items() if key not in (*DEFINITIONS, "$id")}
         flat["$defs"] = flat.get("$defs", {}) | {"original_input": root}
     if not is_compound and "patternProperties" not in shown and "additionalProperties" in shown:
         flat["additionalProperties"] = shown["additionalProperties"]
-    for keyword in _UNIONS:
+    for keyword in UNIONS:
         if keyword in schema:
             choices = [[keys.get(key, key) for key in _fields(branch, schema)[1]] for branch in schema[keyword]]
             if all(choices):
@@ -96,29 +88,13 @@ def _fields(node: Any, root: Json, within: tuple[int, ...] = ()) -> tuple[Json, 
         more, needed = _fields(part, root, within)
         properties, required = more | properties, required + needed
     choices: dict[str, list[Any]] = {}
-    for branch in (branch for keyword in _UNIONS for branch in node.get(keyword, [])):
+    for branch in (branch for keyword in UNIONS for branch in node.get(keyword, [])):
         for key, part in _fields(branch, root, within)[0].items():
             if part not in choices.setdefault(key, []):
                 choices[key].append(part)
     for key, parts in choices.items():
         properties.setdefault(key, parts[0] if len(parts) == 1 else {"anyOf": parts})
     return properties, list(dict.fromkeys(required))
-
-
-def _nodes(node: Any) -> Iterator[Json]:
-    """Each schema, before the schemas inside it. A property named `pattern` is not mistaken for a keyword."""
-    if not isinstance(node, dict):
-        return
-    yield node
-    for keyword, value in list(node.items()):
-        if keyword in _MAPS and isinstance(value, dict):
-            parts = list(value.values())
-        elif keyword in _LISTS and isinstance(value, list):
-            parts = value
-        else:
-            parts = [value] if keyword in _ONE else []
-        for part in parts:
-            yield from _nodes(part)
 
 
 def _modernise(node: Json) -> None:
@@ -156,8 +132,8 @@ def _drop_foreign_patterns(node: Json) -> None:
 
 def _compiles(pattern: str) -> bool:
     try:
-        re.compile(pattern)
-    except (re.error, OverflowError):
+        compiled(pattern)
+    except BadPattern:
         return False
     return True
 

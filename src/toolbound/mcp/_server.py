@@ -62,7 +62,7 @@ class MCPServer:
         start_timeout: float = 30,
     ) -> None:
         if find_spec("mcp") is None:
-            raise DefinitionError("MCP needs an extra: pip install 'toolbound[mcp]'")
+            raise DefinitionError('MCP needs an extra. In your clone of toolbound, run: pip install ".[mcp]"')
         self._target: CommandTarget | HttpTarget
         if url and not command:
             if args or env or cwd:

@@ -1,6 +1,5 @@
 """The inside of a tool that a server lists."""
 
-import copy
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -58,8 +57,10 @@ class ServerSpec(Spec):
         if self._original is None:
             return arguments
         restored = self._original.validate(self._restore(arguments.sent))
-        for_guards = self._restore(arguments.for_guards) | copy.deepcopy(restored)
-        return Arguments(arguments.sent, for_guards, {"input": restored})
+        # The server's schema may have mended more, so go by what it made of the input.
+        legal = {original: key for key, original in self._originals.items()}
+        sent = {legal.get(key, key): value for key, value in restored.items()}
+        return Arguments(sent, self._restore(self._with_defaults(sent)), {"input": restored})
 
 
 def hinted_effect(listed: "Listed") -> Effect:

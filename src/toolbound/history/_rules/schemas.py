@@ -4,13 +4,16 @@ import copy
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from toolbound._core.values import Json
 from toolbound.history._findings import Fault, Fix, Path, put, quote
 from toolbound.history._values import as_text
+
+if TYPE_CHECKING:
+    from jsonschema_rs import Validator
 
 _is_legal_key = re.compile(r"[a-zA-Z0-9_.-]{1,64}").fullmatch
 _COMBINATORS = ("oneOf", "allOf", "anyOf")
@@ -56,13 +59,22 @@ def schema_faults(tool: Json, path: Path) -> Iterator[Fault]:
 
 @lru_cache(maxsize=1024)
 def _metaschema_errors(schema_json: str) -> list[tuple[Path, str]]:
-    """Cached, since the same tools are checked again and again and this takes a millisecond or two."""
-    from jsonschema import Draft202012Validator
-
+    """Cached, since the same tools are checked again and again."""
     # The SDK's own types let these two be null.
     schema = {k: v for k, v in json.loads(schema_json).items() if v is not None or k not in ("properties", "required")}
-    errors = Draft202012Validator(Draft202012Validator.META_SCHEMA).iter_errors(schema)
-    return list({tuple(error.absolute_path): error.message for error in errors}.items())
+    try:
+        return list({tuple(error.instance_path): error.message for error in metaschema().iter_errors(schema)}.items())
+    except ValueError:
+        # It has a lone surrogate, or is nested too deeply to tell. Other rules speak of those.
+        return []
+
+
+@cache
+def metaschema() -> "Validator":
+    """The validator of schemas in draft 2020-12."""
+    from jsonschema_rs import validator_for
+
+    return validator_for({"$ref": "https://json-schema.org/draft/2020-12/schema"}, validate_formats=False, offline=True)
 
 
 def _without_old_required(schema: Json, at: Path) -> Fix | None:
