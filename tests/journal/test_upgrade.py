@@ -282,6 +282,8 @@ print(made, last)
 
 
 def old_process(release, script, tmp_path, *words):
+    if sys.version_info >= (3, 15):
+        pytest.skip("the old releases open no SQLite journal on this Python")
     archive = shutil.which("git") and subprocess.run(["git", "archive", release, "src"], cwd=ROOT, capture_output=True)
     if not archive or archive.returncode:
         pytest.skip("the old release is not in this checkout's history")

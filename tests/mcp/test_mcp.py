@@ -166,6 +166,8 @@ def field(**schema):
         (field(type="string", pattern=r"^\p{L}+$"), {"a": "é"}, {"a": "1"}),
         (field(type="string", pattern=r"^(a|aa)+$"), {"a": "aa"}, {"a": "a" * 99 + "!"}),
         (field(type="string", pattern=r"((a{999}){999}){999}"), {"a": "left to the server"}, {"a": 1}),
+        (field(**{"$ref": "#/odd", "maximum": 1}) | {"odd": {"pattern": "("}}, {"a": 1}, {"a": 2}),
+        (field(**{"$id": "%", "$dynamicRef": "#gone", "maximum": 1}), {"a": 1}, {"a": 2}),
         (field(multipleOf=0.01), {"a": 19.99}, {"a": 19.995}),
         (field(items=[{"type": "string"}], additionalItems=False), {"a": ["x"]}, {"a": ["x", "y"]}),
         (field(minimum=0, exclusiveMinimum=True), {"a": 1}, {"a": 0}),

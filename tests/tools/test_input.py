@@ -81,7 +81,7 @@ def test_the_handler_gets_what_was_meant(one, schema, given, meant):
         ({"multipleOf": 0.01}, 19.995, "a: 19.995 is not a multiple of 0.01"),
         ({"anyOf": [STRING, False]}, 5, "a: expected string, got 5"),
         ({"oneOf": [False, False]}, 5, "a: no value is allowed here"),
-        ({"additionalProperties": False}, {"b": None}, "a: No other fields are allowed"),
+        ({"additionalProperties": False}, {"b": None}, ". The fields are: none"),
     ],
 )
 def test_anything_else_is_refused_by_name(one, schema, given, says):

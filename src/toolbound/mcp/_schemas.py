@@ -5,10 +5,11 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from toolbound._core.errors import DefinitionError
 from toolbound._core.text import digest, shorten, to_json
 from toolbound._core.values import Json
 from toolbound._tools.patterns import BadPattern, compiled
-from toolbound._tools.schemas import DEFINITIONS, UNIONS, nodes
+from toolbound._tools.schemas import DEFINITIONS, UNIONS, Schema, nodes
 from toolbound.history._rules.schemas import metaschema
 
 
@@ -39,9 +40,15 @@ def enforceable(original: Json) -> Json:
             for keyword in {str(error.instance_path[0]) for error in metaschema().iter_errors(node)}:
                 del node[keyword]
     for node in parts:
-        # The validator renames the keys of `patternProperties`, so no reference can lead through one.
-        if "$ref" in node and ("/patternProperties/" in node["$ref"] or _resolve(schema, node["$ref"]) is None):
+        if "$ref" in node and _resolve(schema, node["$ref"]) is None:
             del node["$ref"]
+    try:
+        Schema(schema, typed=False)
+    except DefinitionError:
+        # Each part is valid by now, so the fault is in how they refer to each other, or in what they refer to.
+        for node in parts:
+            for keyword in ("$id", "$ref", "$dynamicRef"):
+                node.pop(keyword, None)
     return schema
 
 
