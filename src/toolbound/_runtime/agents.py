@@ -81,8 +81,8 @@ class BaseAgent(Generic[OutputT]):
             limits: The `Limits` of each run.
             prices: Your own prices in place of the list prices, in US dollars for a million tokens:
                 `{"model": {"input": 3, "output": 15}}`. `input` and `output` are required, and may be 0. `cache_read`
-                defaults to a tenth of `input`. `cache_write` defaults to 1.25 times `input`; that is the price of
-                caching for 5 minutes, and an hour costs 1.6 times as much.
+                and `cache_write` default to the share of `input` that they have in the model's list prices, or else to
+                0.1 and 1.25. `cache_write` is for 5 minutes, and an hour costs 1.6 times as much.
             read_only: Whether to refuse every tool that is not declared as a read.
             on_tool_error: What to do when a tool runs and fails. `"report"` tells the model, and `"stop"` ends the run.
                 A call that was refused is reported to the model in both cases.

@@ -205,9 +205,12 @@ class Spec:
         if self.typed:
             converted = self.typed.convert(data)
             return Arguments(data, dict(converted), converted)
+        return Arguments(data, self._with_defaults(data), {self._parameters.given[0].name: data})
+
+    def _with_defaults(self, data: Json) -> Json:
         properties = (self._schema.get("properties") or {}).items()
         defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
-        return Arguments(data, copy.deepcopy(defaults | data), {self._parameters.given[0].name: data})
+        return copy.deepcopy(defaults | data)
 
     def preview(self, arguments: Arguments) -> Preview:
         return Preview(as_shown(arguments.for_guards), self._schema_digest)
@@ -227,7 +230,9 @@ class Spec:
         if not self.typed or fresh == shown or fresh.schema != shown.schema:
             return arguments
         again = self.preview(self.validate(data)).values
-        kept = kept_as_shown(arguments.for_function, shown.values, again, data, keeps_defaults=data == shown_for)
+        kept = kept_as_shown(
+            arguments.for_function, shown.values, again, arguments.sent, keeps_defaults=data == shown_for
+        )
         return Arguments(arguments.sent, dict(kept), kept)
 
     def fingerprints_of(self, data: Json) -> tuple[str, ...]:
