@@ -119,3 +119,8 @@ def test_a_denial_counts_though_a_deploy_has_removed_its_tool(one, journal):
     new = one.agent(journal=journal)
     new.deny(run.id, run.pending[0].id, by="ops")
     assert outcomes(new.resume(run.id)) == [DENIED, AFTER_DENIAL]
+
+
+def test_a_skipped_write_is_told_of_its_own_mistake(one):
+    run = one.play([call("order", qty="x"), call("order", qty="y"), call("order", qty=1)], "No.")
+    assert outcomes(run) == [("invalid", "invalid_input")] * 2 + [("not_run", "earlier_failed")]

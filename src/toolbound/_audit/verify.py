@@ -10,6 +10,7 @@ from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, WriteStarted
+from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, to_json
 from toolbound._core.values import Call, Json
@@ -122,8 +123,11 @@ def _calls(state: State, ran_under: _RanUnder) -> Check:
                 validators[id(held_to)].validate(call.input)
         except InvalidInput:
             bad.append(call)
-        else:
-            bad += [call] * (call.name not in policy.tools)
+            continue
+        except DefinitionError:
+            # An earlier release took a schema that this one cannot read.
+            pass
+        bad += [call] * (call.name not in policy.tools)
     if bad:
         return Check("calls", "failed", f"ran without a declared tool or valid input: {_named(bad)}")
     ran, asked = len(ran_under), sum(len(run.calls.all) for run in state.family)

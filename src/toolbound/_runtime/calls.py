@@ -68,6 +68,12 @@ class CallRunner:
         await self._hold_the_rest()
         return "held"
 
+    async def with_own_fault(self, result: CallFinished) -> CallFinished:
+        """If a write that is skipped behind a failed one is invalid too, say that. It saves the model a round."""
+        if result.reason == "earlier_failed":
+            return await self._guard.fault_in(self._state.calls[result.call_id]) or result
+        return result
+
     async def _call(self, call: Call) -> None:
         state = self._state
         try:

@@ -45,7 +45,7 @@ class Loop:
                 return await self._calls.run(step.calls)
             case CallFinished():
                 with self._execution.observers.during(self._state.calls[step.call_id]):
-                    await self._execution.record(step)
+                    await self._execution.record(await self._calls.with_own_fault(step))
             case _:
                 await self._execution.record(step)
         return None

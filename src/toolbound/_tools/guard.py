@@ -86,6 +86,16 @@ class Guard:
                 raise interrupted(call, error.reason) from None
             raise denied(call, "guard_error", "its checks could not be completed") from error
 
+    async def fault_in(self, call: Call) -> CallFinished | None:
+        """The result of a call whose input breaks its schema. No code of the application's is run."""
+        try:
+            self._known_tool(call).require_schema(self.state.calls.inputs[call.id])
+        except InvalidInput as error:
+            return invalid(call, "invalid_input", str(error)).entry
+        except Refused:
+            pass
+        return None
+
     async def require_rate(self, call: Call, tool: Spec, *, spend: bool) -> None:
         """Refuse a call that is over its rate limit. Pass `spend` only when the call starts, so that it counts once."""
         if not (charge := self.charge_for(call, tool)):

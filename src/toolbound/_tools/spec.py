@@ -212,6 +212,9 @@ class Spec:
         defaults = {key: part["default"] for key, part in properties if isinstance(part, dict) and "default" in part}
         return copy.deepcopy(defaults | data)
 
+    def require_schema(self, data: Json) -> None:
+        self._validator.validate(data)
+
     def preview(self, arguments: Arguments) -> Preview:
         return Preview(as_shown(arguments.for_guards), self._schema_digest)
 
