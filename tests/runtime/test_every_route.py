@@ -189,3 +189,13 @@ def test_the_prompt_is_the_users_words_without_the_repair_of_a_history(one):
     one.fake.add("Hello.")
     crashed = [user("Order."), assistant(use("a", "order"))]
     assert one.agent().run("Hi.", history=crashed).prompt == "Hi."
+
+
+def test_a_write_is_not_denied_on_a_guess_that_its_tool_was_renamed(one, journal):
+    def named(*names):
+        return [tool(lambda sku: "done", name=name, description="Do it.", approval=name != "note") for name in names]
+
+    one.fake.add(ORDER, OUTAGE, call("mail", sku="B"), call("note", sku="B"), "Noted.")
+    messages = saved(one.agent().run("Order.").messages)
+    one.agent(named("mail", "note"), journal=journal).run("Mail.", history=messages, conversation="c")
+    assert outcomes(one.agent(named("email", "note"), journal=journal).run("Note.", conversation="c")) == [("ok", None)]

@@ -35,6 +35,8 @@ Kind: TypeAlias = (
 # A conversation has few rows of the first kinds. Those of the second grow with it.
 FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "tool", "changed")
 BY_FINGERPRINT: tuple[Kind, ...] = ("written", "waiting", "shown", "settled")
+# In place of a run and a call, for a tool that only may have come during the conversation.
+_GUESSED: WriteId = (0, "guessed")
 
 
 class Row(NamedTuple):
@@ -135,8 +137,10 @@ class Ledger:
         return self._untold(prints, self._told_by(self._heard_by(call.run)))
 
     def is_waiting(self, call: Lookup, *, but_in: int | None) -> bool:
-        # A twin is denied without appeal, and an empty input is no sign that two tools are one.
-        prints = self.fingerprints_of(call) if any(given for _, given in call.spellings) else call.fingerprints
+        # A twin is denied without appeal. An empty input is no sign that two tools are one, and nor is a guess.
+        is_new = self._marked("changed", [call.tool]) - {_GUESSED}
+        may_be_renamed = is_new and any(given for _, given in call.spellings)
+        prints = self.fingerprints_of(call) if may_be_renamed else call.fingerprints
         return any(run != but_in for run, _ in self._marked("waiting", prints))
 
     def known_to(self, run: int) -> set[int]:
@@ -245,5 +249,5 @@ def import_(doubts: Doubts, run: int, policy: Policy) -> Iterator[Row]:
     yield from (Row("tool", name) for name in writers)
     # A history does not say which tools its agent had, so any of ours may be the one that is gone.
     if writers.difference(policy.tools, policy.inner_writes):
-        yield from (Row("changed", name) for name in policy.writes)
+        yield from (Row("changed", name, *_GUESSED) for name in policy.writes)
         yield from (Row("approved", name, run, IMPORTED) for name in doubts.cleared if name not in doubts.unknown)
