@@ -12,7 +12,7 @@ from toolbound import tool
 from toolbound._audit import masking
 from toolbound._journal import reading
 from toolbound._journal.sqlite import Sqlite
-from toolbound._tools.known_secrets import KnownSecrets
+from toolbound._tools import sensitive
 from toolbound.testing import call
 
 ROWS = 50
@@ -48,7 +48,7 @@ def results_among(calls):
 
 
 def test_following_a_run_masks_each_result_once(shop, monkeypatch):
-    masked, searched = (counted(monkeypatch, masking, name) for name in ("mask", "hidden_values"))
+    masked, searched = counted(monkeypatch, masking, "mask"), counted(monkeypatch, sensitive, "hidden_values")
     shop.fake.add(*(call("customers", page=n) for n in range(8)))
     run_id = shop.ann.start()
     for kind, data, _ in shop.ops.events(run_id):
@@ -59,12 +59,12 @@ def test_following_a_run_masks_each_result_once(shop, monkeypatch):
 
 
 @pytest.mark.parametrize("tail", ["", "/steps", "/timeline", "/events"])
-def test_one_request_builds_each_secret_into_a_matcher_once(shop, monkeypatch, tail):
+def test_a_request_masks_each_result_once_and_searches_none_for_secrets(shop, monkeypatch, tail):
     run = shop.read(8)
-    made, built = (counted(monkeypatch, KnownSecrets, name) for name in ("__init__", "_batch"))
-    masked = counted(monkeypatch, masking, "mask")
-    shop.ops.get(f"/v1/runs/{run['id']}{tail}").raise_for_status()
-    assert (len(made), len(built), len(results_among(masked))) == (1, 1, 8)
+    masked, searched = counted(monkeypatch, masking, "mask"), counted(monkeypatch, sensitive, "hidden_values")
+    made = counted(monkeypatch, sensitive.KnownSecrets, "__init__")
+    assert "@example.com" not in shop.ops.get(f"/v1/runs/{run['id']}{tail}").raise_for_status().text
+    assert (len(results_among(masked)), searched, made) == (8, [], [])
 
 
 def test_while_one_callers_runs_are_masked_everyone_else_is_served(shop, monkeypatch):
@@ -97,13 +97,13 @@ def test_a_callers_own_lists_read_nothing_but_the_prompts(shop, monkeypatch):
     assert (conversation["last_run"]["prompt"], loaded) == ("Again.", [])
 
 
-def test_a_search_goes_through_a_conversations_results_once(shop, monkeypatch):
+def test_an_operators_search_reads_nothing_but_the_prompts_and_the_secrets(shop, monkeypatch):
     shop.read(1, conversation="c")
     for prompt in ("Found.", "Other.") * 3:
         shop.ask(prompt=prompt, conversation="c")
-    searched = counted(monkeypatch, masking, "hidden_values")
+    loaded = counted(monkeypatch, reading, "entry_rows")
     assert len(shop.ops.get("/v1/runs", params={"q": "Found"}).json()["runs"]) == 3
-    assert len(results_among(searched)) == 1
+    assert loaded == []
 
 
 def test_deleting_a_conversation_overwrites_it_and_does_not_rewrite_the_file(tmp_path, monkeypatch):

@@ -215,7 +215,7 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
             decision |= {} if entry.edit is None else {"input": masker.input(state, call, entry.edit)}
             return {"kind": "decision", "id": call.id, "name": call.name} | decision
         case Noted():
-            return {"kind": "note", "text": entry.text}
+            return {"kind": "note", "text": masker.text(entry.text)}
         case Adjusted():
             return {"kind": "adjusted", "text": f"the API rejected the request's {entry.what}, and the run went on"}
         case Rewritten(is_compaction=True):

@@ -32,9 +32,8 @@ Kind: TypeAlias = (
     Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "tool", "changed"]
     | Literal["written", "open", "waiting", "shown", "settled"]
 )
-# A conversation has few rows of the first kinds. Those of the second grow with it.
+# The kinds that are not looked up by a fingerprint.
 FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "tool", "changed")
-BY_FINGERPRINT: tuple[Kind, ...] = ("written", "waiting", "shown", "settled")
 # In place of a run and a call, for a tool that only may have come during the conversation.
 _GUESSED: WriteId = (0, "guessed")
 

@@ -58,12 +58,14 @@ class Position(NamedTuple):
     """A run's position in its conversation. Later runs have higher numbers, and `parent` is the run that it continues.
 
     `parent` may be missing if the run has a checkpoint, because such a run can be loaded alone. `began` is a Unix time.
+    `secrets` are the conversation's `Secrets`, which the core only carries to whoever shows the run.
     """
 
     conversation: str
     number: int
     parent: "State | None" = None
     began: float = 0.0
+    secrets: Any = None
 
 
 class State(Tree):

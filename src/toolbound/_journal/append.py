@@ -1,7 +1,8 @@
 """Stores a run's steps. Nothing else writes `entries` or `marks`, or a run's status and place."""
 
+import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -13,7 +14,7 @@ from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
 from toolbound._core.values import Identity
-from toolbound._journal import inbox, marks, queue, reading, stats
+from toolbound._journal import inbox, marks, queue, reading, sensitive, stats
 from toolbound._journal.database import Database, Execute, Stale
 from toolbound._journal.leases import Leases
 from toolbound._journal.marks import IsHeld
@@ -83,10 +84,39 @@ def start_run(execute: Execute, run: int, started: Started, at: float, heard: in
     )
 
 
-def put_at_end(execute: Execute, conversation: int, run: int, parent: int | None, inherited: Inherited) -> None:
+def put_at_end(
+    execute: Execute, conversation: int, run: int, parent: int | None, inherited: Inherited, same: Collection[str] = ()
+) -> None:
+    """`same` names the settings that the run's first entry leaves out."""
+    _turn_to(execute, conversation, parent)
     last = "SELECT coalesce(max(position), 0) FROM runs WHERE conversation = ?"
-    query = f"UPDATE runs SET parent = ?, has_checkpoint = ?, position = ({last}) + 1 WHERE number = ?"
-    execute(query, [parent, int(inherited.base is not None), conversation, run])
+    changes = f"parent = ?, has_checkpoint = ?, settings_from = ?, is_aside = 0, position = ({last}) + 1"
+    values = parent, int(inherited.base is not None), settings_from(execute, parent, same), conversation
+    execute(f"UPDATE runs SET {changes} WHERE number = ?", [*values, run])
+
+
+def _turn_to(execute: Execute, conversation: int, run: int | None) -> None:
+    """Set aside the runs that this one does not descend from, and take back those that it does."""
+    taken_back, fork = [], 0
+    while row := execute("SELECT parent, position, is_aside FROM runs WHERE number = ?", [run]).fetchone():
+        if not row[2] or run in taken_back:
+            fork = row[1]
+            break
+        taken_back.append(run)
+        run = row[0]
+    execute(
+        "UPDATE runs SET is_aside = 1 WHERE conversation = ? AND position > ? AND is_aside = 0", [conversation, fork]
+    )
+    for number in taken_back:
+        execute("UPDATE runs SET is_aside = 0 WHERE number = ?", [number])
+
+
+def settings_from(execute: Execute, parent: int | None, same: Collection[str]) -> str | None:
+    """Where the settings are stored that a run shares with its parent. A parent's first entry never changes."""
+    if not (same and (row := execute("SELECT settings_from FROM runs WHERE number = ?", [parent]).fetchone())):
+        return None
+    earlier = json.loads(row[0] or "{}")
+    return json.dumps({name: earlier.get(name, parent) for name in same}, separators=(",", ":"))
 
 
 def restate(execute: Execute, run: int, seq: int, body: str) -> None:
@@ -130,6 +160,7 @@ class Commits:
 
     run: Stored
     steps: list[tuple[str, Commit]] = field(default_factory=list)
+    found: list[str | None] = field(default_factory=list)
 
     @classmethod
     def of(cls, run: Stored, entries: Callable[[State], Iterable[Entry]]) -> "Commits":
@@ -144,6 +175,7 @@ class Commits:
         for entry in entries:
             body = encode(Record(entry, records[-1].worked), settings_for(entry, state))
             self.steps.append((body, commit_of(state, entry)))
+            self.found.append(sensitive.found_in(state, entry))
             state.apply(entry)
 
     def store(self, execute: Execute, database: Database, leases: Leases) -> None:
@@ -159,6 +191,8 @@ class Commits:
             raise Stale
         for seq, (body, commit) in enumerate(self.steps, len(records)):
             store(execute, summary.conversation_number, summary.number, seq, body, commit, leases.is_held)
+        for row in self.found:
+            sensitive.add(execute, summary.conversation_number, row)
         if self.steps:
             if summary.status == "queued" and state.phase.name != "queued":
                 queue.withdraw(execute, summary)

@@ -64,7 +64,19 @@ _DIALECT = {
     "real": "DOUBLE PRECISION",
     "only_key": "",
 }
-_TABLES = ("conversations", "runs", "entries", "marks", "queue", "owners", "rates", "inbox", "tallies", "news")
+_TABLES = (
+    "conversations",
+    "runs",
+    "entries",
+    "marks",
+    "queue",
+    "owners",
+    "rates",
+    "inbox",
+    "tallies",
+    "news",
+    "secrets",
+)
 _OWN_TABLES = (
     "CREATE TABLE owners (name TEXT PRIMARY KEY, until TIMESTAMPTZ NOT NULL)",
     "CREATE TABLE toolbound_format AS SELECT 0 AS version",

@@ -1,8 +1,11 @@
 """Reads runs. The rows are fetched in a transaction, and made into states outside it."""
 
+import json
 import re
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 from toolbound._core.entries import Started
@@ -13,6 +16,8 @@ from toolbound._core.text import printable
 from toolbound._core.values import Identity, Reason
 from toolbound._journal.database import Database, Execute, off_loop, slots
 from toolbound._journal.records import Record, decode
+from toolbound._journal.sensitive import News, SecretsReader
+from toolbound._tools.sensitive import Secrets
 
 # The size of the conversation cache, in characters of entries, and the least that one conversation counts for.
 _MOST_REMEMBERED, _LEAST_REMEMBERED = 50_000_000, 100_000
@@ -22,10 +27,12 @@ _MOST_DECODED_IN_PLACE = 50_000
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
     "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
-    "r.agent, r.version, "
+    "r.agent, r.version, r.settings_from, "
     "EXISTS (SELECT 1 FROM inbox i WHERE i.conversation = r.conversation AND i.reader IS NULL)"
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
+# With a join instead, a planner may sort all of a conversation's runs to find its last few.
+_IN_CONVERSATION = "r.conversation = (SELECT number FROM conversations WHERE id = ?)"
 _SEARCHED = (
     "r.id || c.id || coalesce(r.caller, '') || "
     "(SELECT substr(body, 1, 4000) FROM entries WHERE run = r.number AND seq = 0)"
@@ -59,6 +66,7 @@ class Summary(NamedTuple):
     unsettled: int
     agent: str | None
     version: str | None
+    settings_from: str | None
     has_unread: int
 
     @property
@@ -94,7 +102,7 @@ def numbered(execute: Execute, numbers: Collection[int]) -> list[Summary]:
 
 def end_of(execute: Execute, conversation: str) -> list[Summary]:
     """The run that started or moved last, if there is any."""
-    return summaries(execute, "c.id = ? AND r.position > 0 ORDER BY r.position DESC LIMIT 1", [conversation])
+    return summaries(execute, f"{_IN_CONVERSATION} AND r.position > 0 ORDER BY r.position DESC LIMIT 1", [conversation])
 
 
 def summary(execute: Execute, run_id: str) -> Summary:
@@ -143,7 +151,7 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
     wanted = {
         "r.caller = ?": selection.caller,
         "r.tenant = ?": selection.tenant,
-        "c.id = ?": selection.conversation,
+        _IN_CONVERSATION: selection.conversation,
         "r.number < ?": selection.before,
         "r.number > ?": selection.after,
         "r.reason = ?": selection.reason,
@@ -175,9 +183,9 @@ def entry_rows(execute: Execute, number: int, first: int = 0) -> list[tuple[int,
     return execute("SELECT seq, body FROM entries WHERE run = ? AND seq >= ? ORDER BY seq", [number, first]).fetchall()
 
 
-def first_entries(execute: Execute, runs: list[Summary]) -> list[tuple[int, str]]:
+def first_entries(execute: Execute, runs: Collection[int]) -> list[tuple[int, str]]:
     query = f"SELECT run, body FROM entries WHERE seq = 0 AND run IN ({slots(runs)})"
-    return execute(query, [run.number for run in runs]).fetchall()
+    return execute(query, [*runs]).fetchall() if runs else []
 
 
 async def decoding(size: int, decode: Callable[[], T]) -> T:
@@ -194,11 +202,73 @@ def folded(run_id: str, records: list[Record], position: Position) -> State:
         raise JournalError(f"The journal is corrupt: the entries of run {run_id} are inconsistent.") from None
 
 
+def _position(run: Summary, parent: State | None, secrets: Secrets | None) -> Position:
+    return Position(run.conversation, run.number, parent, run.created, secrets)
+
+
+def _sources(run: Summary) -> dict[str, int]:
+    """For each setting that the run's first entry leaves out, the run whose first entry has it."""
+    # If this is damaged, the entry then fails to decode.
+    with suppress(ValueError, AttributeError, TypeError):
+        return {name: int(number) for name, number in json.loads(run.settings_from or "{}").items()}
+    return {}
+
+
+class Alone:
+    """The rows of some runs, without those of their ancestors.
+
+    Such a run can be shown, at a cost that does not depend on its conversation's length. It has no history, so it
+    cannot be worked on.
+    """
+
+    def __init__(self, execute: Execute, runs: list[Summary]) -> None:
+        self.runs = runs
+        self._entries = {run.number: entry_rows(execute, run.number) for run in runs}
+        self._firsts = {number: rows[0][1] for number, rows in self._entries.items() if rows}
+        sources = {number for run in runs for number in _sources(run).values()}
+        self._firsts.update(first_entries(execute, sources - self._firsts.keys()))
+        self._parsed: dict[int, Any] = {}
+        self._starts: dict[int | None, Started] = {}
+
+    @property
+    def size(self) -> int:
+        later = (body for rows in self._entries.values() for _, body in rows[1:])
+        return sum(map(len, [*self._firsts.values(), *later]))
+
+    def build(self, run: Summary, secrets: Secrets | None) -> Stored:
+        records = decode(run.id, self._entries[run.number], self._starts.get(run.parent) or self._settings(run))
+        state = folded(run.id, records, _position(run, None, secrets))
+        self._starts[run.number] = state.started
+        return Stored(run, state, records)
+
+    def _settings(self, run: Summary) -> SimpleNamespace:
+        settings = SimpleNamespace()
+        for name, source in _sources(run).items():
+            with suppress(ValueError, LookupError, TypeError):
+                if source not in self._parsed:
+                    self._parsed[source] = json.loads(self._firsts[source])
+                setattr(settings, name, self._parsed[source][name])
+        return settings
+
+    def readable(self) -> list[State]:
+        """The runs that are not damaged."""
+        states = []
+        for run in self.runs:
+            with suppress(JournalError):
+                states.append(self.build(run, None).state)
+        return states
+
+
+def whole_conversation(execute: Execute, conversation: int) -> Alone:
+    return Alone(execute, summaries(execute, "r.conversation = ? ORDER BY r.number", [conversation]))
+
+
 @dataclass
 class _Fetched:
     """The rows of the `wanted` runs and their ancestors, except the runs that are already `known`."""
 
     wanted: list[Summary]
+    secrets: list[News]
     runs: dict[int, Summary] = field(default_factory=dict)
     entries: dict[int, list[tuple[int, str]]] = field(default_factory=dict)
     known: dict[int, State] = field(default_factory=dict)
@@ -213,7 +283,7 @@ class RunReader:
     """Loads runs, and caches the latest ancestor in each conversation, since a continued run never changes.
 
     With the cache, the next turn reads two runs instead of the whole conversation. With `from_checkpoint`, even the
-    first read stops at the last compaction. That is enough to work on a run, but not to show or audit it.
+    first read stops at the last compaction. That is enough to work on a run, but not to verify it.
     """
 
     def __init__(self, database: Database, *, from_checkpoint: bool = False) -> None:
@@ -221,6 +291,7 @@ class RunReader:
         # The run's creation time is cached too, because a recreated database reuses run numbers.
         self._remembered: dict[int, tuple[float, State, int]] = {}
         self._generation = database.generation
+        self._secrets = SecretsReader()
 
     async def read(self, run_id: str) -> Stored:
         (run,) = await self.load(lambda execute: [summary(execute, run_id)])
@@ -245,10 +316,41 @@ class RunReader:
         """
         known = {} if ancestors is None else ancestors
         fetched = await self._database.read(lambda execute: self._fetch(execute, find(execute), known))
-        return await decoding(fetched.size, lambda: self._build(fetched))
+        return await decoding(fetched.size + _size(fetched.secrets), lambda: self._build(fetched))
+
+    async def load_alone(self, find: Callable[[Execute], list[Summary]]) -> list[Stored]:
+        """Like `load`, for runs that are only to be shown. See `Alone`."""
+
+        def fetch(execute: Execute) -> tuple[Alone, list[News]]:
+            return Alone(execute, runs := find(execute)), self._fetch_secrets(execute, runs)
+
+        def build() -> list[Stored]:
+            secrets = self._build_secrets(news)
+            return [alone.build(run, secrets[run.conversation_number]) for run in alone.runs]
+
+        alone, news = await self._database.read(fetch)
+        try:
+            return await decoding(alone.size + _size(news), build)
+        except JournalError:
+            # Whether a rewrite has dropped an open server call shows only in the history. If instead the run is
+            # damaged, this says where.
+            return await self.load(find)
+
+    async def with_secrets(self, runs: list[Summary], read: Callable[[Execute], T]) -> tuple[T, dict[int, Secrets]]:
+        """What `read` returns, and from the same snapshot the secrets of the runs' conversations, by their numbers."""
+        found, news = await self._database.read(lambda execute: (read(execute), self._fetch_secrets(execute, runs)))
+        return found, await decoding(_size(news), lambda: self._build_secrets(news))
+
+    def _fetch_secrets(self, execute: Execute, runs: list[Summary]) -> list[News]:
+        return [self._secrets.fetch(execute, number) for number in {run.conversation_number for run in runs}]
+
+    def _build_secrets(self, news: list[News]) -> dict[int, Secrets]:
+        return {each.conversation: self._secrets.build(each) for each in news}
 
     def _fetch(self, execute: Execute, wanted: list[Summary], known: dict[int, State]) -> _Fetched:
-        fetched = _Fetched(wanted, {run.number: run for run in wanted}, known=known)
+        fetched = _Fetched(
+            wanted, self._fetch_secrets(execute, wanted), {run.number: run for run in wanted}, known=known
+        )
         for run in wanted:
             fetched.entries[run.number] = entry_rows(execute, run.number)
         for run in wanted:
@@ -287,14 +389,14 @@ class RunReader:
     def _build(self, fetched: _Fetched) -> list[Stored]:
         """The wanted runs, in their order."""
         built: dict[int, Stored] = {}
+        secrets = self._build_secrets(fetched.secrets)
         for number, run in sorted(fetched.runs.items(), key=lambda item: item[1].position):
             parent = built[run.parent].state if run.parent in built else fetched.known.get(run.parent or 0)
             if self._needs_parent(run) and parent is None:
                 raise JournalError(f"The journal is corrupt: run {run.id} continues a run that is lost.")
             records = decode(run.id, fetched.entries[number], parent.started if parent else None)
-            built[number] = Stored(
-                run, folded(run.id, records, Position(run.conversation, number, parent, run.created)), records
-            )
+            position = _position(run, parent, secrets.get(run.conversation_number))
+            built[number] = Stored(run, folded(run.id, records, position), records)
         # Cache only the parent. The wanted runs go to the application, which could modify their calls.
         if len(fetched.wanted) == 1 and (parent_of_wanted := built.get(fetched.wanted[0].parent or 0)):
             self._remember(parent_of_wanted, fetched.known_size + fetched.size)
@@ -313,3 +415,8 @@ class RunReader:
 
     def forget(self) -> None:
         self._remembered = {}
+        self._secrets.forget()
+
+
+def _size(news: list[News]) -> int:
+    return sum(each.size for each in news)

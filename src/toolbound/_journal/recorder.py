@@ -23,10 +23,10 @@ from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.phase import Phase
 from toolbound._core.recorder import Charge, Writers
 from toolbound._core.state import State
-from toolbound._journal import append, inbox, marks, rates
+from toolbound._journal import append, inbox, marks, rates, sensitive
 from toolbound._journal.database import Database, Execute, Unreachable
 from toolbound._journal.leases import PULSE_SECONDS, Lease, Leases
-from toolbound._journal.reading import HAS_UNREAD, RunReader, end_of, numbered
+from toolbound._journal.reading import HAS_UNREAD, RunReader, decoding, end_of, numbered
 from toolbound._journal.records import Record, encode, settings_for
 
 T = TypeVar("T")
@@ -37,6 +37,7 @@ OUTAGE_SECONDS = 60.0
 class _Append:
     commit: Commit
     body: str
+    found: str | None
     worked: float
     candidate: Candidate | None
     unless_joined: bool
@@ -113,7 +114,8 @@ class JournalRecorder:
         state = self.state
         state.check(entry)
         body = encode(Record(entry, worked), settings_for(entry, state))
-        step = _Append(commit_of(state, entry), body, worked, candidate, unless_joined)
+        found = await decoding(len(body), lambda: sensitive.found_in(state, entry))
+        step = _Append(commit_of(state, entry), body, found, worked, candidate, unless_joined)
         stored = await self._through_outage(lambda: self._append(step, False), lambda: self._append(step, True))
         if stored:
             state.apply(entry)
@@ -143,7 +145,7 @@ class JournalRecorder:
         run, entry = state.opened(commit.entry)
         number = state.position.number
         with self.database.transaction(write=True, flush=not commit.can_be_got_again) as execute:
-            if commit.is_shared or step.unless_joined:
+            if commit.is_shared or step.found or step.unless_joined:
                 self.database.lock_conversation(execute, conversation)
             self._check_lease(execute)
             if not self._may_take(execute, run, entry, step):
@@ -152,6 +154,7 @@ class JournalRecorder:
                 execute, conversation, number, len(state.entries), step.body, commit, self.leases.is_held
             ):
                 return False
+            sensitive.add(execute, conversation, step.found)
             if isinstance(commit.entry, Ended):
                 append.sum_up(execute, state, Phase(commit.entry.status, commit.entry.reason), step.worked)
                 # Read it here, since the next run of the conversation may start as soon as we commit.

@@ -86,15 +86,23 @@ def settings_for(entry: Entry, state: State) -> Started | None:
     return state.position.parent.started if state.position.parent else None
 
 
+def left_out(entry: Entry, settings: Started | None) -> list[str]:
+    """The names of the settings that an entry need not store, because `settings` has them."""
+    # A run with a checkpoint is loaded without its parent, so it must store all its settings.
+    if not settings or (isinstance(entry, Started) and entry.footing.base):
+        return []
+    defaults = _defaults(type(entry))  # type: ignore[arg-type]
+    given = (name for name in _SETTINGS if name in defaults and getattr(entry, name) != defaults[name])
+    return [name for name in given if getattr(entry, name) == getattr(settings, name)]
+
+
 def encode(record: Record, settings: Started | None) -> str:
     inside, entry = (
         (record.entry.call_id, record.entry.entry) if isinstance(record.entry, Inside) else (None, record.entry)
     )
     given = _as_json(entry) | ({"inside": inside} if inside else {})
     head = {"format": ENTRY_FORMAT, "kind": _NAMES[type(entry)], "at": record.at, "worked": round(record.worked, 6)}
-    # A run with a checkpoint is loaded without its parent, so it must store all its settings.
-    settings = None if isinstance(entry, Started) and entry.footing.base else settings
-    if settings and (same := [name for name in _SETTINGS if name in given and given[name] == getattr(settings, name)]):
+    if same := left_out(entry, settings):
         given = {"same": same} | {name: value for name, value in given.items() if name not in same}
     return _encode(head | given)
 
@@ -115,8 +123,8 @@ def builder(kind: type) -> Any:
     return TypeAdapter(kind).validate_python
 
 
-def decode(run_id: str, rows: list[tuple[int, str]], settings: Started | None, first: int = 0) -> list[Record]:
-    """Decode rows that begin at entry number `first`. `settings` is what `settings_for` gave for that entry."""
+def decode(run_id: str, rows: list[tuple[int, str]], settings: object, first: int = 0) -> list[Record]:
+    """Decode rows that begin at entry number `first`. `settings` has, as attributes, what that entry leaves out."""
     records: list[Record] = []
     for expected, (seq, body) in enumerate(rows, first):
         try:

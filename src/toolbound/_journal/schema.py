@@ -6,6 +6,7 @@
 | `runs`          | run: its place in the tree, its lease, and a summary      |
 | `entries`       | step of a run                                             |
 | `marks`         | row of a conversation's ledger                            |
+| `secrets`       | step in which sensitive fields or their values were found |
 | `tallies`       | run, and each model and tool in it: figures for `stats`   |
 | `queue`         | request that waits for its turn in a conversation         |
 | `inbox`         | joined message or late result                             |
@@ -16,7 +17,7 @@
 from collections.abc import Callable
 
 from toolbound._journal.database import Execute
-from toolbound._journal.upgrade import complete_ledgers, gather_conversations
+from toolbound._journal.upgrade import complete_ledgers, gather_conversations, index_conversations
 
 # The words that the databases spell differently.
 Dialect = dict[str, str]
@@ -112,6 +113,15 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE inbox ADD COLUMN heard {big}",
         # A queued run, for a request that no process waits for.
         "ALTER TABLE queue ADD COLUMN run {big}",
+        # For each setting that the run's first entry leaves out, the run whose first entry has it. It is JSON.
+        "ALTER TABLE runs ADD COLUMN settings_from TEXT",
+        # The run is on another branch: the conversation's last run does not descend from it.
+        "ALTER TABLE runs ADD COLUMN is_aside INTEGER NOT NULL DEFAULT 0",
+        "CREATE INDEX runs_aside ON runs (conversation, is_aside) WHERE is_aside = 1",
+        "CREATE INDEX marks_written ON marks (conversation, kind, run) WHERE kind = 'written'",
+        """CREATE TABLE secrets (
+            conversation {big} NOT NULL, number INTEGER NOT NULL, at {real} NOT NULL, body TEXT NOT NULL,
+            PRIMARY KEY (conversation, number)) {only_key}""",
     )
 
 
@@ -129,6 +139,7 @@ def migrate(execute: Execute, dialect: Dialect, found: int) -> None:
         gather_conversations(execute)
     if found:
         complete_ledgers(execute)
+        index_conversations(execute)
 
 
 def label_file(execute: Execute) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
@@ -14,13 +13,14 @@ from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import Position, State
 from toolbound._core.values import Content, Identity
-from toolbound._journal import append, inbox, queue
+from toolbound._journal import append, inbox, queue, sensitive
 from toolbound._journal.append import Commits
 from toolbound._journal.database import Database, Execute, Stale, off_loop
 from toolbound._journal.leases import Arrival, Lease, Leases, RunHeld
 from toolbound._journal.queue import WaitBehind
-from toolbound._journal.reading import RunReader, Stored, Summary, end_of
-from toolbound._journal.records import Record, encode
+from toolbound._journal.reading import RunReader, Stored, Summary, decoding, end_of, whole_conversation
+from toolbound._journal.records import Record, encode, left_out
+from toolbound._tools.sensitive import Secrets
 
 
 class Submission(Protocol):
@@ -85,6 +85,8 @@ class _Creation:
     record: Record
     started: Started
     body: str
+    secrets: Secrets
+    found: str | None
     end: Commits | None
     left_behind: Commits | None
     items: list[InboxItem]
@@ -270,10 +272,7 @@ class Creator:
             before = arrival.number if arrival else None
             items = await self._database.read(inbox.unread, end.run.summary.conversation_number, before)
             items = [item for item in items if not own or item.number != own.number]
-        opening = partial(new.opening, end.run.state if end else None, items)
-        # After a compaction, `opening` searches all earlier messages for secrets, which is too slow for the event loop.
-        is_slow = end and end.run.state.was_compacted
-        conversation, started = await off_loop(None, opening) if is_slow else opening()
+        conversation, started = new.opening(end.run.state if end else None, items)
         if queued:
             inherited = replace(started.footing, restored=started.footing.restored or queued.state.restored)
             started = replace(started, request=queued.state.started.request, footing=inherited)
@@ -281,7 +280,22 @@ class Creator:
         body = encode(record, parent.started if parent else None)
         left_behind = await self._overtaking_end(conversation) if end and not new.queues_in else None
         posted_as, replaces = own.name if own else new.named_id, queued.summary if queued else None
-        return _Creation(conversation, record, started, body, end, left_behind, items, posted_as, arrival, replaces)
+        secrets, row = await self._search(started, len(body), end)
+        return _Creation(
+            conversation, record, started, body, secrets, row, end, left_behind, items, posted_as, arrival, replaces
+        )
+
+    async def _search(self, started: Started, size: int, end: Commits | None) -> tuple[Secrets, str | None]:
+        """The conversation's secrets, and the row to store with the new run's first entry."""
+        secrets = end.run.state.position.secrets if end else Secrets(is_stored=True)
+        new = State(started, Position("", 0))
+        if not end:
+            return secrets, await decoding(size, lambda: sensitive.as_row(secrets.search_whole([new])))
+        if not secrets.needs_whole_search(started):
+            return secrets, await decoding(size, lambda: sensitive.as_row(secrets.search(new, started)))
+        # After a deploy has made a field sensitive, this happens once in each conversation that goes on.
+        earlier = await self._database.read(whole_conversation, end.run.summary.conversation_number)
+        return secrets, await off_loop(None, lambda: sensitive.as_row(secrets.search_whole([*earlier.readable(), new])))
 
     async def _overtaking_end(self, conversation: str) -> Commits | None:
         """Overtake the conversation's last run if it is waiting, because the new branch becomes the end."""
@@ -304,8 +318,11 @@ class Creator:
         own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
         prompt = [own.number] if own and own.request == started.request else []
         append.start_run(execute, number, started, at, _heard(execute, creation, prompt, parent_number))
-        append.put_at_end(execute, conversation, number, parent_number, started.footing)
-        state = State(started, Position(creation.conversation, number, parent, queued.created if queued else at))
+        same = left_out(started, parent.started if parent else None)
+        append.put_at_end(execute, conversation, number, parent_number, started.footing, same)
+        sensitive.add(execute, conversation, creation.found)
+        began = queued.created if queued else at
+        state = State(started, Position(creation.conversation, number, parent, began, creation.secrets))
         commit = commit_of(state, started)
         commit.read = (*(item.number for item in creation.items), *prompt)
         if not append.store(execute, conversation, number, 0, creation.body, commit, self._leases.is_held):

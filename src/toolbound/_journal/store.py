@@ -35,6 +35,7 @@ from toolbound._journal.records import decode, prompt_in
 from toolbound._journal.resume import Resumer, Resumption
 from toolbound._journal.start import Created, Creator, Submission
 from toolbound._journal.stats import By, Scope
+from toolbound._tools.sensitive import Secrets
 
 _PAGE = 200
 # Prompts are read in small batches, because each may contain images.
@@ -59,10 +60,10 @@ class Store:
     def __init__(self, database: Database) -> None:
         self.database = database
         self._leases = Leases(database)
-        self._reader = RunReader(database)
-        self._workers_reader = RunReader(database, from_checkpoint=True)
-        self._creator = Creator(database, self._leases, self._workers_reader)
-        self._resumption = Resumption(database, self._leases, self._workers_reader)
+        self._reader = RunReader(database, from_checkpoint=True)
+        self._whole_reader = RunReader(database)
+        self._creator = Creator(database, self._leases, self._reader)
+        self._resumption = Resumption(database, self._leases, self._reader)
 
     def broadcast(self) -> Broadcast:
         """A way to tell the journal's other processes what is not in any entry."""
@@ -75,12 +76,18 @@ class Store:
 
     def _forget_readings(self) -> None:
         self._reader.forget()
-        self._workers_reader.forget()
+        self._whole_reader.forget()
 
     # Reading
 
     async def read(self, run_id: str) -> Stored:
+        """A run, with its ancestors back to the last compaction."""
         return await self._up_to_date(await self._reader.read(run_id))
+
+    async def read_alone(self, run_id: str) -> Stored:
+        """A run without its ancestors. That is enough to show it, but not to work on it."""
+        (run,) = await self._reader.load_alone(lambda execute: [reading.summary(execute, run_id)])
+        return await self._up_to_date(run)
 
     async def get(self, run_id: str) -> State:
         return (await self.read(run_id)).state
@@ -90,13 +97,13 @@ class Store:
         first = state.ancestry()[0]
         if first.inherited.base:
             with suppress(RunNotFound, JournalError):
-                stored = await self.get(first.id)
+                stored = (await self._whole_reader.read(first.id)).state
                 if stored.position.number == first.position.number and stored.position.parent:
                     return state.preceded_by(stored.position.parent)
         return state
 
     async def extended(self, run: Stored) -> Stored:
-        """The run as it is now. If it has only gained entries, just those are read, and applied to `run` itself."""
+        """A run from `read_alone` as it is now. If it has only gained entries, those are applied to `run` itself."""
         summary, state, records = run
 
         def fetch(execute: Execute) -> tuple[Summary, list[tuple[int, str]]]:
@@ -108,10 +115,11 @@ class Store:
                 state.apply(record.entry)
                 records.append(record)
 
-        now, rows = await self.database.read(fetch)
+        (now, rows), secrets = await self._reader.with_secrets([summary], fetch)
         if now.position != summary.position:
-            _require_number((anew := await self.read(summary.id)).summary, summary.number)
+            _require_number((anew := await self.read_alone(summary.id)).summary, summary.number)
             return anew
+        state.position = state.position._replace(secrets=secrets[summary.conversation_number])
         await reading.decoding(sum(len(body) for _, body in rows), extend)
         return Stored(now, state, records)
 
@@ -122,13 +130,20 @@ class Store:
         """Newest first."""
         return await self.database.read(reading.latest, limit, selection, skip)
 
-    async def prompts(self, runs: list[Summary]) -> dict[int, str]:
-        """The text of each run's prompt, by its number. One that was erased is left out."""
+    async def prompts(self, runs: list[Summary], to_mask: list[Summary]) -> tuple[dict[int, str], dict[int, Secrets]]:
+        """The text of each run's prompt, and the secrets for each of those `to_mask`, both by the run's number.
+
+        A run that was erased has no prompt.
+        """
         prompts: dict[int, str] = {}
+        secrets: dict[int, Secrets] = {}
         for start in range(0, len(runs), _PROMPTS_AT_ONCE):
-            rows = await self.database.read(reading.first_entries, runs[start : start + _PROMPTS_AT_ONCE])
+            numbers = {run.number for run in runs[start : start + _PROMPTS_AT_ONCE]}
+            others = [run for run in to_mask if run.number in numbers]
+            rows, found = await self._reader.with_secrets(others, partial(reading.first_entries, runs=numbers))
             prompts |= await off_loop(None, dict, ((number, prompt_in(body)) for number, body in rows))
-        return prompts
+            secrets |= {run.number: found[run.conversation_number] for run in others}
+        return prompts, secrets
 
     async def pages(self, selection: Selection) -> AsyncIterator[list[Stored]]:
         """The runs, newest first, some at a time."""
@@ -138,10 +153,10 @@ class Store:
             selection = replace(selection, before=(last := page[-1].summary.number))
             ancestors = {number: state for number, state in ancestors.items() if number < last}
 
-    async def load(self, runs: list[Summary]) -> list[Stored]:
-        """These runs as they are now, in the same order. One that was erased is left out."""
+    async def load_alone(self, runs: list[Summary]) -> list[Stored]:
+        """Like `read_alone`, for these runs in this order. One that was erased is left out."""
         order = {run.number: place for place, run in enumerate(runs)}
-        found = await self._reader.load(lambda execute: reading.numbered(execute, order))
+        found = await self._reader.load_alone(lambda execute: reading.numbered(execute, order))
         return [await self._up_to_date(run) for run in sorted(found, key=lambda run: order[run.summary.number])]
 
     async def snapshots(self, runs: list[State]) -> dict[str, Snapshot]:
@@ -165,23 +180,20 @@ class Store:
         row = await self.database.read(lambda execute: execute(query, [conversation]).fetchone())
         return Identity(*row) if row else None
 
-    async def end_of(self, conversation: str) -> list[Summary]:
-        """The run at the conversation's end, if there is one."""
-        return await self.database.read(reading.end_of, conversation)
-
     async def conversation(self, conversation: str) -> list[Stored]:
         """Its runs, oldest first."""
         if not isinstance(conversation, str):
             kind = type(conversation).__name__
             raise DefinitionError(f"Give the conversation's id as text, such as run.conversation, not a {kind}.")
-        runs = await self._reader.load(
-            lambda execute: reading.latest(execute, 2**31, Selection(conversation=conversation))
-        )
+        every_run = partial(reading.latest, limit=2**31, selection=Selection(conversation=conversation))
+        runs = await self._reader.load(every_run)
         if not runs:
             raise RunNotFound(
                 f"There is no conversation {printable(conversation)} in the journal. `toolbound runs list` has the ids."
             )
-        return [await self._up_to_date(run) for run in reversed(runs)]
+        if any([await self._expire(run.summary) for run in runs if _is_overdue(run.summary)]):
+            runs = await self._reader.load(every_run)
+        return runs[::-1]
 
     async def stats(self, by: By, scope: Scope) -> list[Json]:
         """Figures for each day, caller, tenant, model or tool. Each run counts as of when it last ended or waited."""
@@ -235,7 +247,7 @@ class Store:
                     await self._expire(run)
             created = await self._creator.create(new, lease, resumer.wait_behind)
             if isinstance(created, Created):
-                yield JournalRecorder(self.database, self._leases, self._workers_reader, lease, *created, worked=0.0)
+                yield JournalRecorder(self.database, self._leases, self._reader, lease, *created, worked=0.0)
                 return
         async with self._leases.lend() as lease:
             if created:

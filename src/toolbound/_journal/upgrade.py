@@ -14,11 +14,21 @@ from toolbound._core.ledger import Row
 from toolbound._core.state import Position, State
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
-from toolbound._journal import append, queue, stats
+from toolbound._journal import append, queue, sensitive, stats
 from toolbound._journal.database import Execute
-from toolbound._journal.reading import IS_UNFINISHED, Summary, end_of, entry_rows, folded, summaries
+from toolbound._journal.reading import (
+    IS_UNFINISHED,
+    Summary,
+    end_of,
+    entry_rows,
+    first_entries,
+    folded,
+    summaries,
+    whole_conversation,
+)
 from toolbound._journal.records import Record, decode, encode, settings_for
 from toolbound._journal.stats import NO_SUCH_TOOL
+from toolbound._tools.sensitive import Secrets
 
 # A run's number, its id, and the number of the run that it continues.
 _Member = tuple[int, str, int | None]
@@ -133,6 +143,30 @@ def complete_ledgers(execute: Execute) -> None:
         # Leave a damaged run as it is, so that the other runs can still be upgraded.
         with suppress(ValueError, LookupError, TypeError):
             _enqueue(execute, run) if run.status == "queued" else _complete_unfinished(execute, run)
+
+
+def index_conversations(execute: Execute) -> None:
+    """Add what lets a run be read alone: where its settings are, its branch, and its conversation's secrets."""
+    for (conversation,) in execute("SELECT number FROM conversations ORDER BY number", []).fetchall():
+        query = "SELECT number, parent FROM runs WHERE conversation = ? AND position > 0 ORDER BY position"
+        parents = dict(execute(query, [conversation]).fetchall())
+        for number, parent in parents.items():
+            if parent:
+                _locate_settings(execute, number, parent)
+        run = next(reversed(parents), None)
+        while run in parents:
+            run = parents.pop(run)
+        for number in parents:
+            execute("UPDATE runs SET is_aside = 1 WHERE number = ?", [number])
+        found = Secrets(is_stored=True).search_whole(whole_conversation(execute, conversation).readable())
+        sensitive.add(execute, conversation, sensitive.as_row(found))
+
+
+def _locate_settings(execute: Execute, run: int, parent: int) -> None:
+    for _, body in first_entries(execute, [run]):
+        with suppress(ValueError, AttributeError, TypeError):
+            sources = append.settings_from(execute, parent, json.loads(body).get("same", ()))
+            execute("UPDATE runs SET settings_from = ? WHERE number = ?", [sources, run])
 
 
 def _enqueue(execute: Execute, run: Summary) -> None:

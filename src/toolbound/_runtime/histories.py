@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from toolbound._audit.masking import Masker
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.commit import changed_tools
@@ -11,8 +10,9 @@ from toolbound._core.entries import Checkpoint, Inherited, Policy
 from toolbound._core.inbox import InboxItem, as_messages, lacking_from, shown_by
 from toolbound._core.reports import while_unfinished
 from toolbound._core.state import State
-from toolbound._core.text import text_of
 from toolbound._core.values import Call, Json
+from toolbound._tools.redaction import texts_in
+from toolbound._tools.sensitive import secrets_of
 from toolbound.history._models import is_foreign, judged_as
 from toolbound.history._repairs.reply import without_unfinished_server_calls
 
@@ -90,7 +90,7 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
     is_checkpoint = end.was_compacted or (is_waiting and end.inherited.base)
     inherited = Inherited(
         size=size,
-        base=_checkpoint_after(end, history) if is_checkpoint else None,
+        base=Checkpoint() if is_checkpoint else None,
         inserted=(_said_in(end) if is_waiting else []) + read,
         shown=(end.writes_seen if is_waiting else ()) + shown_by(items),
         restored=end.restored and end.ended.status != "answered",
@@ -102,7 +102,8 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
 
 
 def _checkpoint_after(end: State, history: list[Json]) -> Checkpoint:
-    return Checkpoint(tuple(Masker(end).secrets_within(text_of(history[0]["content"]))))
+    """In another store, nothing else says that a value in this history came from a sensitive field."""
+    return Checkpoint(tuple(sorted(secrets_of(end).known.within("\n".join(texts_in(history))))))
 
 
 def _said_in(run: State) -> list[Json]:

@@ -2,11 +2,10 @@
 
 import logging
 import traceback
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
 
 from toolbound._audit.changes import ADJUSTMENTS, REWRITES, UNDONE
-from toolbound._audit.masking import masked, secrets_in
+from toolbound._audit.masking import Masker
 from toolbound._core import money
 from toolbound._core.entries import Adjusted, CallFinished, Ended, Entry, FellBack, Replied, Rewritten, Settled, Undone
 from toolbound._core.errors import ToolboundError, message_of
@@ -42,7 +41,7 @@ class Log(Observer):
             case Adjusted():
                 _log_adjusted(state, entry)
             case FellBack():
-                facts = {"round": state.replies.rounds + 1, "model": entry.model, "cause": entry.cause}
+                facts = {"round": state.replies.rounds + 1, "model": entry.model, "cause": _masked(state, entry.cause)}
                 _log(logging.WARNING, "fallback", "the run goes on with another model", None, run_id=state.id, **facts)
             case Rewritten():
                 _log_rewritten(state, entry)
@@ -117,11 +116,12 @@ def _log_call(state: State, call: Call, error: BaseException | None) -> None:
     level = logging.ERROR if error or alert else level
     if not logger.isEnabledFor(level):
         return
+    masker = Masker(state)
     _log(
         level,
         "call",
         "ALERT, call" if alert else "call",
-        _trace(error, secrets_in(state, call)) if error else None,
+        _trace(error, masker.text) if error else None,
         run_id=state.id,
         **_whose(state),
         round=state.replies.rounds,
@@ -133,13 +133,18 @@ def _log_call(state: State, call: Call, error: BaseException | None) -> None:
         duration=round(call.seconds, 3),
         reference=reference(state.id, call.id) if error else None,
         alert=alert or None,
-        input=shorten(to_json(masked(state, replace(call, result=None)).input), 2000),
+        input=shorten(to_json(masker.input(state, call, call.input)), 2000),
     )
 
 
-def _trace(error: BaseException, secrets: Collection[str]) -> str:
-    """A scrubbed traceback. Each line is prefixed, so that the model's text in it cannot pass for a log record."""
-    text = scrub("".join(traceback.format_exception(error)), secrets)
+def _masked(state: State, text: str) -> str:
+    shown: str = Masker(state).text(text)
+    return shown
+
+
+def _trace(error: BaseException, mask: Callable[[str], str]) -> str:
+    """A masked traceback. Each line is prefixed, so that the model's text in it cannot pass for a log record."""
+    text = mask("".join(traceback.format_exception(error)))
     return "\n".join(f"  | {printable(line)}" for line in text.rstrip().split("\n"))
 
 
@@ -155,7 +160,9 @@ def _log_undeclared(state: State, name: str, *, held_back: bool) -> None:
 
 
 def _log_retry(state: State, cause: str) -> None:
-    _log(logging.INFO, "retry", "retrying the request", run_id=state.id, round=state.replies.rounds + 1, cause=cause)
+    if logger.isEnabledFor(logging.INFO):
+        facts = {"run_id": state.id, "round": state.replies.rounds + 1, "cause": _masked(state, cause)}
+        _log(logging.INFO, "retry", "retrying the request", None, **facts)
 
 
 def _log_adjusted(state: State, entry: Adjusted) -> None:
@@ -215,25 +222,27 @@ def log_unsettled(run_id: str, entry: Settled, error: Exception) -> None:
 
 
 def log_observer_failure(state: State, event: object, error: BaseException) -> None:
-    secrets = {secret for call in state.calls.all.values() for secret in secrets_in(state, call)}
-    _log(logging.ERROR, "on_event", "on_event raised", _trace(error, secrets), run_id=state.id, at=type(event).__name__)
+    trace = _trace(error, Masker(state).text)
+    _log(logging.ERROR, "on_event", "on_event raised", trace, run_id=state.id, at=type(event).__name__)
 
 
 def log_setup_failure(state: State, summary: str, error: BaseException) -> None:
-    _log(logging.ERROR, "setup", summary, _trace(error, ()), run_id=state.id)
+    _log(logging.ERROR, "setup", summary, _trace(error, Masker(state).text), run_id=state.id)
 
 
 def log_cleanup_failure(error: BaseException) -> None:
-    _log(logging.ERROR, "thread_cleanup", "thread_cleanup raised", _trace(error, ()), error=type(error).__name__)
+    _log(logging.ERROR, "thread_cleanup", "thread_cleanup raised", _trace(error, scrub), error=type(error).__name__)
 
 
 def log_validator_failure(state: State, error: Exception) -> None:
-    _log(logging.ERROR, "output", "the answer could not be checked", _trace(error, ()), run_id=state.id)
+    _log(logging.ERROR, "output", "the answer could not be checked", _trace(error, Masker(state).text), run_id=state.id)
 
 
 def log_dispatch(summary: str, run_id: str | None, error: Exception, secrets: Collection[str] = ()) -> None:
     """Log a failure of a worker or dispatcher. Only unexpected errors get a traceback."""
-    trace = None if isinstance(error, ToolboundError | TimeoutError) else _trace(error, secrets)
+    trace = (
+        None if isinstance(error, ToolboundError | TimeoutError) else _trace(error, lambda text: scrub(text, secrets))
+    )
     _log(
         logging.ERROR,
         "dispatch",
@@ -254,7 +263,7 @@ def _log_unrecorded(state: State, entry: Entry, error: Exception) -> None:
         None,
         run_id=state.id,
         **call,
-        error=str(error),
+        error=_masked(state, str(error)),
     )
 
 
@@ -274,6 +283,6 @@ def _log_ending(state: State) -> None:
         rounds=state.replies.rounds,
         tokens=state.usage.total_tokens,
         cost=money.for_metrics(state.cost),
-        # A tool's message may repeat its sensitive input, and its call has a record of its own.
-        error=str(ended.error) if ended.error and ended.reason != "tool_failed" else None,
+        # A tool's message is a result, which the log never has. Its call has a record of its own.
+        error=_masked(state, str(ended.error)) if ended.error and ended.reason != "tool_failed" else None,
     )

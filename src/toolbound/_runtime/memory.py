@@ -14,6 +14,7 @@ from toolbound._core.inbox import InboxItem
 from toolbound._core.ledger import Ledger, Link, Lookup
 from toolbound._core.recorder import Charge, Rates, Writers
 from toolbound._core.state import Position, State
+from toolbound._tools.sensitive import Secrets
 
 T = TypeVar("T")
 Opening = Callable[[State | None, list[InboxItem]], tuple[str, Started]]
@@ -60,10 +61,11 @@ class MemoryRecorder:
         self._charged: set[Charge] = set()
         items = memory.inbox
         conversation, started = opening(parent, items)
+        secrets = parent.position.secrets.apart() if parent else Secrets()
         with memory.lock:
             memory.ledger.overtake()
             number = max(_ABOVE_ANY_JOURNAL, next(reversed(memory.ledger.runs), 0)) + 1
-            self.state = State(started, Position(conversation, number, parent, time.time()))
+            self.state = State(started, Position(conversation, number, parent, time.time(), secrets))
             commit = commit_of(self.state, started)
             commit.read = tuple(item.number for item in items)
             memory.store(self.state, commit)

@@ -67,7 +67,7 @@ class Run(Generic[OutputT]):
 
         `memory` has the conversation's ledger. `store` has the runs from before a compaction, which were not read.
         """
-        self._store = store if store and state.ancestry()[0].inherited.base else None
+        self._store = store
         self._state, self._output, self._parsed = state, output, parsed
         self._memory = memory or MemoryStore()
         self.id: str = state.id

@@ -53,9 +53,8 @@ class StoredRuns:
 
     async def _runs(self, states: list[State]) -> list[Run]:
         memories = {name: MemoryStore(found) for name, found in (await self._runner.store.snapshots(states)).items()}
-        return [
-            Run(state, self._runner.settings.output, memory=memories[state.position.conversation]) for state in states
-        ]
+        output, store = self._runner.settings.output, self._runner.store
+        return [Run(state, output, memory=memories[state.position.conversation], store=store) for state in states]
 
     async def get(self, run_id: str) -> Run:
         return await self.changed(self._runner.store.get(run_id))

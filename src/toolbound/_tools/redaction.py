@@ -100,8 +100,11 @@ class _Fields:
         self._spellings = set(map(_spelling, sensitive))
         self.labelled = Labelled(sorted(sensitive))
 
+    def declares(self, key: object) -> bool:
+        return _spelling(key) in self._spellings
+
     def hides(self, key: object) -> bool:
-        return _spelling(key) in self._spellings or is_secret_name(str(key))
+        return self.declares(key) or is_secret_name(str(key))
 
 
 _fields = lru_cache(maxsize=256)(_Fields)
@@ -111,16 +114,28 @@ def _spelling(name: object) -> str:
     return str(name).lower().replace("_", "").replace("-", "")
 
 
-def without_fields(value: Any, sensitive: Collection[str]) -> Any:
-    """Masks whole fields, and scrubs no text and no key."""
-    hides = _fields(frozenset(sensitive)).hides
+def without_fields(value: Any, sensitive: Collection[str], is_text: Callable[[str], bool] = lambda _: True) -> Any:
+    """Masks whole fields, also in a string that holds JSON, and scrubs no text and no key.
 
-    def walk(value: Any) -> Any:
+    In a string that `is_text`, only the `sensitive` fields count. Otherwise any text could be hidden by putting it in
+    JSON under a name such as "token".
+    """
+    fields = _fields(frozenset(sensitive))
+
+    def walk(value: Any, hides: Callable[[object], bool], depth: int) -> Any:
         if isinstance(value, dict):
-            return {key: MASK if hides(key) else walk(item) for key, item in value.items()}
-        return [walk(item) for item in value] if isinstance(value, list) else value
+            return {key: MASK if hides(key) else walk(item, hides, depth) for key, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item, hides, depth) for item in value]
+        if not (isinstance(value, str) and depth) or (parsed := parse_container(value)) is None:
+            return value
+        try:
+            shown = walk(parsed, fields.declares if is_text(value) else hides, depth // 2)
+        except RecursionError:
+            return mask(value, sensitive)
+        return value if shown == parsed else to_json(shown)
 
-    return walk(value)
+    return walk(value, fields.hides, _DEPTH)
 
 
 def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:

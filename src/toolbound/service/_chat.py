@@ -10,7 +10,6 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from toolbound import JournalError, RunConflict, RunNotFound
-from toolbound._audit import Masker
 from toolbound._core.blocks import as_blocks
 from toolbound._core.phase import phases_with
 from toolbound._core.text import digest
@@ -101,26 +100,26 @@ class Chats:
         found = await self._runs_of(chat, access, limit + 1, before=before)
 
         def show(runs: list[Stored]) -> list[Json]:
-            masker, messages = Masker(*(run.state for run in runs)), list[Json]()
+            messages: list[Json] = []
             for run in runs:
-                view = View(run.state, access, masker)
+                view = View(run.state, access)
                 messages += user_message(run.summary.id, view), ChatReply.of(run, view).message()
             return messages
 
         cursor = found[limit - 1].number if len(found) > limit else None
         async with self._throttle.of(access):
-            loaded = await self._runs.store.load(found[:limit][::-1])
+            loaded = await self._runs.store.load_alone(found[:limit][::-1])
             return {"messages": await self._throttle.compute(lambda: show(loaded)), "next": cursor}
 
     async def _runs_of(self, chat: str, access: Access, limit: int, **wanted: Any) -> list[Summary]:
         """The caller's runs in a chat, newest first. Even an approver gets only their own."""
-        store, (caller, tenant) = self._runs.store, access.identity
+        store = self._runs.store
         conversation = await id_of(store, chat, access.identity)
         if await store.caller_of(conversation) != access.identity:
             return []
-        return await store.summaries(
-            limit, Selection(conversation=conversation, caller=caller, tenant=tenant, **wanted)
-        )
+        # Selecting by the caller too would let the database go through the runs of all their chats.
+        found = await store.summaries(limit, Selection(conversation=conversation, **wanted))
+        return [run for run in found if run.identity == access.identity]
 
     async def _find(self, run_id: str, chat: str, access: Access) -> Summary:
         run = await self._runs.reading.find(run_id, access, own=True)

@@ -1,21 +1,18 @@
 """Makes one page of a list of runs."""
 
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 from toolbound._audit import Masker
 from toolbound._core.text import shorten, to_json
 from toolbound._core.values import Json
-from toolbound._runtime import Selection, Store, Stored, Summary
+from toolbound._runtime import Selection, Store, Summary
 from toolbound.service._access import Access
 from toolbound.service._throttle import CallerThrottle
-from toolbound.service._views import listed, prompt_of
+from toolbound.service._views import listed
 
 # A search that cannot use an index scans at most this many runs per transaction, and per request.
 _WINDOW, _MOST_SEARCHED = 1000, 20_000
-_CONVERSATIONS_AT_ONCE = 10
+_FEWEST_AT_ONCE = 10
 _LONGEST_EXCERPT = 300
 # A run with a higher number can have begun earlier by another machine's clock.
 _SKEW_SECONDS = 600
@@ -63,7 +60,7 @@ class Listing:
         words, runs = window.words, dict[int, Json]()
         # The journal searches its entries as stored, so escape the words as JSON.
         window = replace(window, words=words and to_json(words)[1:-1])
-        at_once = max(enough, _CONVERSATIONS_AT_ONCE)
+        at_once = max(enough, _FEWEST_AT_ONCE)
         while len(runs) < enough and (found := await self.store.summaries(at_once, window)):
             runs |= await self._listed(found, words)
             if len(found) < at_once:
@@ -84,29 +81,14 @@ class Listing:
         return shown
 
     async def _prompts(self, runs: list[Summary]) -> dict[int, str]:
-        """The runs' prompts.
-
-        Another caller's prompt is masked, which means reading its whole conversation for secrets.
-        """
+        """The runs' prompts. Those of other callers are masked."""
         self._prompts_read += len(runs)
-        prompts = await self.store.prompts([run for run in runs if self.access.owns(run.identity)])
-        others = defaultdict[str, list[Summary]](list)
-        for run in runs:
-            if not self.access.owns(run.identity):
-                others[run.conversation].append(run)
-        conversations = list(others.values())
-        for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
-            some = [run for each in conversations[start : start + _CONVERSATIONS_AT_ONCE] for run in each]
-            prompts |= await self.throttle.compute(partial(dict, _masked_prompts(await self.store.load(some))))
-        return prompts
+        others = [run for run in runs if not self.access.owns(run.identity)]
+        prompts, secrets = await self.store.prompts(runs, to_mask=others)
 
+        def masked() -> dict[int, str]:
+            return {
+                number: Masker(secrets=secrets[number]).text(prompts[number]) for number in prompts.keys() & secrets
+            }
 
-def _masked_prompts(newest_first: list[Stored]) -> Iterator[tuple[int, str]]:
-    maskers, learnt = defaultdict[str, Masker](Masker), set[int]()
-    for summary, state, _ in newest_first:
-        # Learning a run also learns its ancestors, so skip those.
-        if summary.number not in learnt:
-            maskers[summary.conversation].learn(state)
-            learnt.update(run.position.number for run in state.ancestry())
-    for summary, state, _ in newest_first:
-        yield summary.number, maskers[summary.conversation].text(prompt_of(state))
+        return prompts | await self.throttle.compute(masked) if others else prompts

@@ -34,7 +34,7 @@ class Reading:
         return summary
 
     async def read(self, run: Summary) -> Stored:
-        stored = await self._store.read(run.id)
+        stored = await self._store.read_alone(run.id)
         # If the run was erased in between, another caller's may have taken its id.
         if stored.summary.number != run.number:
             raise RunNotFound
@@ -123,17 +123,13 @@ class Reading:
         conversation, owner = await self.find_conversation(name, access, whose)
         found = await self._store.summaries(limit + 1, Selection(conversation=conversation, before=whose.before))
         found, has_more = found[:limit], len(found) > limit
-        # Read the conversation's end too, because it may reveal that something on this page is a secret.
-        newest = [] if access.owns(owner) else await self._store.end_of(conversation)
-        shown = {run.number for run in found if run.identity == owner}
 
         def show(runs: list[Stored]) -> list[Json]:
-            masker = Masker(*(run.state for run in runs))
-            views = ((View(state, access, masker), summary) for summary, state, _ in runs if summary.number in shown)
+            views = ((View(state, access), summary) for summary, state, _ in runs)
             return [view.whole(summary) | {"messages": list(view.messages())} for view, summary in views]
 
         async with self.throttle.of(access):
-            runs = await self._store.load([*reversed(found), *(run for run in newest if run.number not in shown)])
+            runs = await self._store.load_alone([run for run in reversed(found) if run.identity == owner])
             turns = await self.throttle.compute(lambda: show(runs))
         about = {"id": name if access.owns(owner) else conversation, "caller": owner.id, "tenant": owner.tenant}
         return about | {"runs": turns, "next": found[-1].number if has_more else None}

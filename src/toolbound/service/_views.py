@@ -1,7 +1,6 @@
 """Runs as one caller may see them. All of this takes time, so it is called off the event loop."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from toolbound._audit import Masker, besides_input, call_view, for_approver, moment, overview, steps
 from toolbound._core.blocks import as_blocks
@@ -46,7 +45,7 @@ class View:
     """One caller's view of a run.
 
     The inputs and results of calls are masked for every caller. The prompt and the model's text are unmasked only for
-    the run's owner. `masker` must have learned the run, and may be shared with other runs of its conversation.
+    the run's owner. A `masker` that is given must have learned the run.
     """
 
     def __init__(self, state: State, access: Access, masker: Masker | None = None) -> None:
@@ -103,7 +102,7 @@ class View:
         is_theirs = call.reason == "external" or "approve" in self._access.actions(self._owner)
         shown = self.call(call)
         if is_theirs or self._access.sees_calls:
-            whole = replace(for_approver(self._state, call), cause=self._masker.call(self._state, call).cause)
+            whole = for_approver(self._state, call)
             shown |= {"input": whole.input} | besides_input(whole)
         return shown | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
 

@@ -69,7 +69,7 @@ async def _listing(store: Store, limit: int, selection: Selection) -> list[Json]
 async def _held(store: Store, run_id: str) -> list[Call]:
     # One run that is damaged, or was erased a moment ago, must not hide the others.
     with suppress(JournalError, RunNotFound):
-        return (await store.get(run_id)).pending
+        return (await store.read_alone(run_id)).state.pending
     return []
 
 

@@ -35,9 +35,10 @@ def show(
     if (run_id is None) == (conversation is None):
         raise DefinitionError("Give the id of a run, or --conversation ID.")
     store = existing_journal(journal)
-    runs = [blocking(store.read(run_id))] if run_id is not None else blocking(store.conversation(str(conversation)))
-    # Use one masker for all the runs. An early run may show in plain text what a later run passes in a sensitive field.
-    masker = Masker(*(run.state for run in runs), reveal=reveal)
+    runs = (
+        [blocking(store.read_alone(run_id))] if run_id is not None else blocking(store.conversation(str(conversation)))
+    )
+    masker = Masker(runs[-1].state, reveal=reveal)
     views = [timeline(run.state, run.records, masker) | open_ends(run.state) for run in runs]
     if html:
         if html.is_file() and html.suffix.lower() not in (".html", ".htm"):

@@ -1,0 +1,110 @@
+"""The table `secrets`: what a search of a conversation's entries has found, so that a page can be masked alone.
+
+A conversation's rows are numbered under its lock, so a process that has the first rows reads only those that follow.
+"""
+
+import json
+import threading
+import time
+from typing import NamedTuple
+
+from toolbound._core.entries import Entry
+from toolbound._core.errors import JournalError
+from toolbound._core.state import State
+from toolbound._journal.database import Execute
+from toolbound._tools.sensitive import Found, Secrets
+
+# The size of the cache, in characters of rows, and the least that one conversation counts for.
+_MOST_REMEMBERED, _LEAST_REMEMBERED = 10_000_000, 5000
+
+
+def as_row(found: Found) -> str | None:
+    """None if there is nothing to store. It is ASCII, because a value may hold a character that no database takes."""
+    fields = {name: sorted(items) for name, items in found._asdict().items() if items}
+    return json.dumps(fields, separators=(",", ":")) if fields else None
+
+
+def found_in(top: State, entry: Entry) -> str | None:
+    """The row for an entry that is about to be applied to a run."""
+    return as_row(top.position.secrets.search(top, entry))
+
+
+def _from_row(body: str) -> Found:
+    try:
+        given = json.loads(body)
+        fields, searched = (frozenset((a, b) for a, b in given.get(name, ())) for name in ("fields", "searched"))
+        return Found(frozenset(map(str, given.get("values", ()))), fields, searched)
+    except (ValueError, TypeError, AttributeError):
+        raise JournalError("The journal is corrupt in the list of a conversation's sensitive values.") from None
+
+
+def add(execute: Execute, conversation: int, row: str | None) -> None:
+    """The caller holds the lock on the conversation."""
+    if row:
+        query = "SELECT coalesce(max(number), 0) FROM secrets WHERE conversation = ?"
+        (last,) = execute(query, [conversation]).fetchone()
+        execute("INSERT INTO secrets VALUES (?, ?, ?, ?)", [conversation, last + 1, time.time(), row])
+
+
+class _Read(NamedTuple):
+    """Secrets, and the number and the time of the last row in them. A restored or recreated journal reuses numbers."""
+
+    secrets: Secrets
+    last: tuple[int, float] = (0, 0.0)
+    size: int = _LEAST_REMEMBERED
+
+
+class News(NamedTuple):
+    """The rows that follow those that were read before."""
+
+    conversation: int
+    before: _Read
+    rows: list[tuple[int, float, str]]
+
+    @property
+    def size(self) -> int:
+        return sum(len(body) for _, _, body in self.rows)
+
+
+class SecretsReader:
+    """Reads the secrets of conversations, and caches those that were used last."""
+
+    def __init__(self) -> None:
+        self._remembered: dict[int, _Read] = {}
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def fetch(self, execute: Execute, conversation: int) -> News:
+        """Call this in the transaction that reads the entries, so that no secret of theirs is missing."""
+        before = self._remembered.get(conversation)
+        query = "SELECT number, at FROM secrets WHERE conversation = ? AND number = ?"
+        if not before or (before.last[0] and execute(query, [conversation, before.last[0]]).fetchone() != before.last):
+            before = _Read(Secrets(is_stored=True))
+        query = "SELECT number, at, body FROM secrets WHERE conversation = ? AND number > ? ORDER BY number"
+        return News(conversation, before, execute(query, [conversation, before.last[0]]).fetchall())
+
+    def build(self, news: News) -> Secrets:
+        conversation, read, rows = news
+        for number, at, body in rows:
+            read.secrets.keep(_from_row(body))
+            read = _Read(read.secrets, (number, at), read.size + len(body))
+        self._remember(conversation, read)
+        return read.secrets
+
+    def _remember(self, conversation: int, read: _Read) -> None:
+        # A thread that finds the lock taken does without the cache, so none can wait for one that a fork has lost.
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if replaced := self._remembered.pop(conversation, None):
+                self._size -= replaced.size
+            while self._remembered and self._size + read.size > _MOST_REMEMBERED:
+                self._size -= self._remembered.pop(next(iter(self._remembered))).size
+            self._remembered[conversation] = read
+            self._size += read.size
+        finally:
+            self._lock.release()
+
+    def forget(self) -> None:
+        with self._lock:
+            self._remembered, self._size = {}, 0
