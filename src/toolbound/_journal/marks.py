@@ -81,11 +81,12 @@ def _add_untold(
         "SELECT 0 UNION ALL SELECT number FROM runs WHERE conversation = ? AND position >= ? "
         "UNION ALL SELECT number FROM runs WHERE conversation = ? AND is_aside = 1"
     )
+    # The kind is spelt out so that its index is used.
     query = (
         f"SELECT kind, subject, run, call_id FROM marks WHERE conversation = ? AND kind = 'written' AND run IN ({runs})"
     )
-    found = execute(f"{query} AND {test}", [conversation, conversation, position, conversation, *values]).fetchall()
-    ledger.add(Row(*row) for row in found)
+    rows = execute(f"{query} AND {test}", [conversation, conversation, position, conversation, *values]).fetchall()
+    ledger.add(Row(*row) for row in rows)
     # The user may last have heard of a settled write as unknown, however long ago that was.
     for subject, writes in ledger.rows.get("settled", {}).items():
         for write in writes:
@@ -99,9 +100,10 @@ def _add_untold(
     ledger.runs = _links(execute, is_held, "conversation = ? AND position >= ?", [conversation, position])
     # Of the runs left out, those that a row names are made the answer's only ancestors. Their order does not matter.
     for number in (_runs_in(ledger, "shown") | _runs_in(ledger, "settled")) - ledger.runs.keys():
-        if last and execute("SELECT 1 FROM runs WHERE number = ? AND is_aside = 0", [number]).fetchone():
+        if last and (found := _links(execute, is_held, "number = ? AND is_aside = 0", [number])):
             ledger.runs[last] = ledger.runs[last]._replace(parent=number)
-            ledger.runs[number], last = Link(None, None, abandoned=True), number
+            ledger.runs[number] = found[number]._replace(parent=None)
+            last = number
 
 
 def _runs_in(ledger: Ledger, kind: Kind) -> set[int]:

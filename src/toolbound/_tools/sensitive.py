@@ -14,6 +14,7 @@ from toolbound._core.entries import (
     CallFinished,
     Decided,
     Entry,
+    HandedOut,
     Held,
     Inside,
     LateResultsRead,
@@ -183,7 +184,7 @@ class Secrets:
                 return self._values_in_history(run, entry.messages)
             case Replied():
                 return self._values_in_history(run, [{"content": entry.content}])
-            case Held():
+            case Held() | HandedOut():
                 shown = [entry.preview and entry.preview.values]
             case Decided():
                 shown = [entry.preview and entry.preview.values, entry.edit]
