@@ -21,6 +21,7 @@ NAMES = [
     "stats",
     "conversation",
     "routes",
+    "chat",
 ]
 PACKAGES = ["toolbound", "anthropic", "pydantic-ai-slim", "langchain", "langchain-anthropic", "aiohttp"]
 

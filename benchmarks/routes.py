@@ -4,6 +4,7 @@ The model, the service and this client each have a process, so that the service'
 """
 
 import itertools
+import json
 import logging
 import multiprocessing
 import socket
@@ -27,24 +28,40 @@ from benchmarks.measure import table
 from benchmarks.server import serving
 from benchmarks.stats import fill
 from toolbound import AsyncAgent, Caller, Limits, tool
+from toolbound._core.text import text_of
 from toolbound.service import create_app
-from toolbound.testing import FakeClaude, HttpError, Request, call
+from toolbound.testing import FakeClaude, HttpError, Reply, Request, call
 
 # The usual sizes: rows in a result, turns in a conversation, runs on a page, and runs in the journal.
 ROWS, TURNS, PAGE, JOURNAL = 50, 10, 20, 10_000
 RESULTS, ROUNDS, REPEATS, CROWD = 10, 20, 3, 20
 ENDINGS = {"approve": call("refund"), "respond": call("locate"), "settle": call("ship"), "fail": HttpError(401)}
+ENDINGS |= {"hand-out": call("book"), "write": call("note")}
 
 Send = Callable[[], object]
 
 
 def reply(request: Request) -> Any:
-    """A prompt says how many rounds read how many pages of how many rows, and how the run ends."""
+    """Compaction goes by the tokens that replies report."""
+    if isinstance(step := next_step(request), HttpError):
+        return step
+    tokens = len(json.dumps(request["messages"])) // 4
+    return Reply(*step if isinstance(step, list) else [step], usage={"input_tokens": tokens, "output_tokens": 5})
+
+
+def next_step(request: Request) -> Any:
+    """A prompt says how many rounds read how many pages of how many rows, and how the run ends.
+
+    A fifth word goes into each row, which makes its secrets new.
+    """
     messages = request["messages"]
-    start = max(n for n, message in enumerate(messages) if isinstance(message["content"], str))
-    rounds, pages, rows, ending = messages[start]["content"].split()[:4]
+    if "Write that summary now" in text_of(messages[-1]["content"]):
+        return "They read some pages."
+    start = max(n for n, message in enumerate(messages) if text_of(message["content"])[:1].isdigit())
+    rounds, pages, rows, ending, *more = text_of(messages[start]["content"]).split(maxsplit=5)
+    label = "".join(more[:1])
     if (done := (len(messages) - start) // 2) < int(rounds):
-        return [call("customers", page=f"{len(messages)}.{n}", rows=int(rows)) for n in range(int(pages))]
+        return [call("customers", page=f"{len(messages)}.{n}{label}", rows=int(rows)) for n in range(int(pages))]
     return ENDINGS.get(ending, "Done.") if done == int(rounds) else "Done."
 
 
@@ -65,18 +82,24 @@ def be_model(_: socket.socket, pipe: Any) -> None:
             fake.requests.clear()
 
 
-def be_service(listener: socket.socket, pipe: Any, model_url: str, journal: Path) -> None:
-    logging.disable()
+def agent_of(model_url: str, journal: Path, context: int | None) -> AsyncAgent:
     tools = [
         customers,
         tool(lambda: "Refunded.", name="refund", description="Refund.", approval=True),
         tool(lambda: None, name="locate", description="Locate.", effect="read", external=True),
+        tool(lambda: None, name="book", description="Book.", effect="write", external=True),
+        tool(lambda: "Noted.", name="note", description="Note.", effect="write"),
         tool(lambda: 1 / 0, name="ship", description="Ship.", effect="write"),
     ]
-    client, limits = AsyncAnthropic(base_url=model_url, api_key="dummy-key"), Limits(rounds=ROUNDS + 1, tokens=10**9)
-    agent = AsyncAgent(
-        MODEL, tools, client=client, max_tokens=MAX_TOKENS, journal=journal, limits=limits, compaction=None
-    )
+    client = AsyncAnthropic(base_url=model_url, api_key="dummy-key")
+    limits = Limits(rounds=ROUNDS + 1, tokens=10**9, context=context)
+    options = {} if context else {"compaction": None}
+    return AsyncAgent(MODEL, tools, client=client, max_tokens=MAX_TOKENS, journal=journal, limits=limits, **options)
+
+
+def be_service(listener: socket.socket, pipe: Any, model_url: str, journal: Path, context: int | None = None) -> None:
+    logging.disable()
+    agent = agent_of(model_url, journal, context)
     app = create_app(agent, authenticate=lambda name: Caller(name, ["runs:approve"] if name == "ops" else []))
     app.get("/cpu")(lambda: time.process_time())
     pipe.send(f"http://127.0.0.1:{listener.getsockname()[1]}")
@@ -116,6 +139,10 @@ class Service:
     def start(self, prompt: str, who: str = "ann", **more: object) -> str:
         return "/v1/runs/" + self.ask(who, "POST", "/v1/runs", prompt=prompt, **more).json()["id"]
 
+    def chat(self, who: str, name: str, prompt: str) -> None:
+        message = {"id": next(self.names), "role": "user", "parts": [{"type": "text", "text": prompt}]}
+        assert '"answered"' in self.ask(who, "POST", "/v1/chat", id=name, messages=[message]).text
+
     def rest(self) -> None:
         """Wait until no run is at work. It looks into the file, so that waiting costs the service nothing."""
         with closing(sqlite3.connect(self.journal)) as file:
@@ -148,12 +175,14 @@ def reads(service: Service) -> dict[str, Send]:
         **{f"GET /v1/runs?{query[1:]}".rstrip("?"): get("ops", f"/v1/runs?limit={page}{query}") for query in lists},
         "GET /v1/conversations": get("dan", f"/v1/conversations?limit={page}"),
         "GET /v1/conversations/{name}": get("cat", f"/v1/conversations/long?limit={page}"),
+        "GET /v1/chat/{id}/messages": get("cat", f"/v1/chat/long/messages?limit={page}"),
         **{f"GET {path}": get("ops", path) for path in ("/v1/stats", "/v1/me", "/metrics", "/health")},
     }
 
 
 def changes(service: Service) -> dict[str, Callable[[], Send]]:
     """Each makes a run for its request, and gives the request."""
+    rows = ROWS * service.times
 
     def post(what: str, ending: str, among: str | None = None, **body: object) -> Send:
         run = service.run(ending)
@@ -167,7 +196,13 @@ def changes(service: Service) -> dict[str, Callable[[], Send]]:
     def turn() -> None:
         service.ask("cat", "GET", service.start("1 1 10 answer", "cat", conversation="long") + "/events")
 
+    def resume_chat() -> Send:
+        service.run("hand-out", conversation=(name := next(service.names)))
+        return service.get("ann", f"/v1/chat/{name}/stream")
+
     return {
+        "POST /v1/chat": lambda: partial(service.chat, "ann", next(service.names), f"1 {RESULTS} {rows} answer"),
+        "GET /v1/chat/{id}/stream": resume_chat,
         "POST /v1/runs": lambda: partial(service.start, "0 0 0 answer " + "退款 card=[ " * 6000 * service.times),
         "POST /v1/runs, a next turn with its events": lambda: turn,
         "POST /v1/runs/{id}/approvals": partial(post, "approvals", "approve", "pending", approve=True),

@@ -26,7 +26,8 @@ def grow(execute, conversation, chance):
         heard = parent and (parent if chance.random() < 0.8 else whole.runs[parent].parent)
         is_answered = chance.random() < 0.7
         execute(
-            "INSERT INTO runs (id, status, created, updated, conversation, heard, position) VALUES (?, ?, 0, 0, ?, ?, 0)",
+            "INSERT INTO runs (id, status, created, updated, conversation, heard, position) "
+            "VALUES (?, ?, 0, 0, ?, ?, 0)",
             [str(number), "answered" if is_answered else "stopped", conversation, heard],
         )
         (run,) = execute("SELECT number FROM runs WHERE id = ?", [str(number)]).fetchone()
