@@ -206,7 +206,7 @@ def test_forgetting_erases_the_values_and_a_new_conversation_of_that_name_starts
     agent, other = one.agent([checker()], journal=journal), one.agent(journal=journal)
     assert shown_by(other, agent.run("Check.", conversation="c").id) == "***"
     agent.forget(conversation="c")
-    assert sql(agent, "SELECT count(*) FROM secrets") == [(0,)]
+    assert sql(agent, "SELECT count(*) FROM redactions") == [(0,)]
     assert shown_by(other, agent.run("Hello.", conversation="c").id) == CARD
 
 
@@ -214,7 +214,7 @@ def test_a_process_notices_that_the_rows_that_it_has_read_were_replaced(one, jou
     one.fake.add(call("check", card="5555"), "Fine.")
     run = (agent := one.agent([checker()], journal=journal)).run("Check.")
     assert shown_by(agent, run.id, f"5555 {CARD}") == f"*** {CARD}"
-    sql(agent, "UPDATE secrets SET at = at + 1, body = replace(body, '5555', ?)", CARD)
+    sql(agent, "UPDATE redactions SET at = at + 1, body = replace(body, '5555', ?)", CARD)
     assert shown_by(agent, run.id, f"5555 {CARD}") == "5555 ***"
 
 

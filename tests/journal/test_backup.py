@@ -210,6 +210,8 @@ def test_a_file_system_without_links_will_do(live, copy, monkeypatch):
 
 
 def test_a_full_disk_leaves_nothing(live, copy):
+    # It is the copy that must run out of room, and not the migration.
+    open_once(live)
     start(back_up_in_little_room, live, copy, said := PROCESSES.Queue()).join()
     assert said.get().startswith("No backup was made. The copy cannot be written: ")
     assert list(copy.parent.iterdir()) == []

@@ -14,7 +14,7 @@ from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
 from toolbound._core.values import Identity
-from toolbound._journal import inbox, marks, queue, reading, sensitive, stats
+from toolbound._journal import inbox, marks, queue, reading, redactions, stats
 from toolbound._journal.database import Database, Execute, Stale
 from toolbound._journal.leases import Leases
 from toolbound._journal.marks import IsHeld
@@ -175,7 +175,7 @@ class Commits:
         for entry in entries:
             body = encode(Record(entry, records[-1].worked), settings_for(entry, state))
             self.steps.append((body, commit_of(state, entry)))
-            self.found.append(sensitive.found_in(state, entry))
+            self.found.append(redactions.found_in(state, entry))
             state.apply(entry)
 
     def store(self, execute: Execute, database: Database, leases: Leases) -> None:
@@ -192,7 +192,7 @@ class Commits:
         for seq, (body, commit) in enumerate(self.steps, len(records)):
             store(execute, summary.conversation_number, summary.number, seq, body, commit, leases.is_held)
         for row in self.found:
-            sensitive.add(execute, summary.conversation_number, row)
+            redactions.add(execute, summary.conversation_number, row)
         if self.steps:
             if summary.status == "queued" and state.phase.name != "queued":
                 queue.withdraw(execute, summary)

@@ -21,7 +21,7 @@ def bearing_on(execute: Execute, conversation: int, is_held: IsHeld, call: Looku
     """As much of the ledger as the gate needs for one call."""
     ledger = Ledger()
     ledger.add(_rows(execute, conversation, _STANDING))
-    ledger.add(_rows(execute, conversation, ["untrusted"], "subject = '' LIMIT 1"))
+    ledger.add(_rows(execute, conversation, ["untrusted"], "subject = '' ORDER BY run LIMIT 1"))
     prints = ledger.fingerprints_of(call)
     is_same = f"subject IN ({slots(prints)})"
     if prints:
@@ -42,7 +42,7 @@ def snapshot(execute: Execute, conversation: int, is_held: IsHeld, run: int | No
         _add_untold(execute, conversation, is_held, ledger, told)
         _add_links(execute, is_held, ledger, _runs_in(ledger, "writing"))
         since = "(SELECT number FROM runs WHERE conversation = ? AND position >= ?)"
-        for test in (f"run IN {since}", f"run NOT IN {since} LIMIT 1"):
+        for test in (f"run IN {since}", f"run NOT IN {since} ORDER BY run LIMIT 1"):
             ledger.add(_rows(execute, conversation, ["untrusted"], f"subject = '' AND {test}", [conversation, told[1]]))
     return Snapshot(ledger, [item for item in inbox.unread(execute, conversation) if item.late])
 

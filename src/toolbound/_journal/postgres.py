@@ -75,7 +75,7 @@ _TABLES = (
     "inbox",
     "tallies",
     "news",
-    "secrets",
+    "redactions",
 )
 _OWN_TABLES = (
     "CREATE TABLE owners (name TEXT PRIMARY KEY, until TIMESTAMPTZ NOT NULL)",

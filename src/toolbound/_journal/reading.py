@@ -16,7 +16,7 @@ from toolbound._core.text import printable
 from toolbound._core.values import Identity, Reason
 from toolbound._journal.database import Database, Execute, off_loop, slots
 from toolbound._journal.records import Record, decode
-from toolbound._journal.sensitive import News, SecretsReader
+from toolbound._journal.redactions import News, SecretsReader
 from toolbound._tools.sensitive import Secrets
 
 # The size of the conversation cache, in characters of entries, and the least that one conversation counts for.

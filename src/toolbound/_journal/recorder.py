@@ -23,7 +23,7 @@ from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.phase import Phase
 from toolbound._core.recorder import Charge, Writers
 from toolbound._core.state import State
-from toolbound._journal import append, inbox, marks, rates, sensitive
+from toolbound._journal import append, inbox, marks, rates, redactions
 from toolbound._journal.database import Database, Execute, Unreachable
 from toolbound._journal.leases import PULSE_SECONDS, Lease, Leases
 from toolbound._journal.reading import HAS_UNREAD, RunReader, decoding, end_of, numbered
@@ -114,7 +114,7 @@ class JournalRecorder:
         state = self.state
         state.check(entry)
         body = encode(Record(entry, worked), settings_for(entry, state))
-        found = await decoding(len(body), lambda: sensitive.found_in(state, entry))
+        found = await decoding(len(body), lambda: redactions.found_in(state, entry))
         step = _Append(commit_of(state, entry), body, found, worked, candidate, unless_joined)
         stored = await self._through_outage(lambda: self._append(step, False), lambda: self._append(step, True))
         if stored:
@@ -154,7 +154,7 @@ class JournalRecorder:
                 execute, conversation, number, len(state.entries), step.body, commit, self.leases.is_held
             ):
                 return False
-            sensitive.add(execute, conversation, step.found)
+            redactions.add(execute, conversation, step.found)
             if isinstance(commit.entry, Ended):
                 append.sum_up(execute, state, Phase(commit.entry.status, commit.entry.reason), step.worked)
                 # Read it here, since the next run of the conversation may start as soon as we commit.

@@ -6,7 +6,7 @@
 | `runs`          | run: its place in the tree, its lease, and a summary      |
 | `entries`       | step of a run                                             |
 | `marks`         | row of a conversation's ledger                            |
-| `secrets`       | step in which sensitive fields or their values were found |
+| `redactions`    | step in which sensitive fields or their values were found |
 | `tallies`       | run, and each model and tool in it: figures for `stats`   |
 | `queue`         | request that waits for its turn in a conversation         |
 | `inbox`         | joined message or late result                             |
@@ -119,7 +119,7 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE runs ADD COLUMN is_aside INTEGER NOT NULL DEFAULT 0",
         "CREATE INDEX runs_aside ON runs (conversation, is_aside) WHERE is_aside = 1",
         "CREATE INDEX marks_written ON marks (conversation, kind, run) WHERE kind = 'written'",
-        """CREATE TABLE secrets (
+        """CREATE TABLE redactions (
             conversation {big} NOT NULL, number INTEGER NOT NULL, at {real} NOT NULL, body TEXT NOT NULL,
             PRIMARY KEY (conversation, number)) {only_key}""",
     )

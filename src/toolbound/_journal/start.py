@@ -14,7 +14,7 @@ from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import Position, State
 from toolbound._core.values import Content, Identity
-from toolbound._journal import append, inbox, queue, sensitive
+from toolbound._journal import append, inbox, queue, redactions
 from toolbound._journal.append import Commits
 from toolbound._journal.database import Database, Execute, Stale, off_loop
 from toolbound._journal.leases import Arrival, Lease, Leases, RunHeld
@@ -291,12 +291,14 @@ class Creator:
         secrets = end.run.state.position.secrets if end else Secrets(is_stored=True)
         new = State(started, Position("", 0))
         if not end:
-            return secrets, await decoding(size, lambda: sensitive.as_row(secrets.search_whole([new])))
+            return secrets, await decoding(size, lambda: redactions.as_row(secrets.search_whole([new])))
         if not secrets.needs_whole_search(started):
-            return secrets, await decoding(size, lambda: sensitive.as_row(secrets.search(new, started)))
+            return secrets, await decoding(size, lambda: redactions.as_row(secrets.search(new, started)))
         # After a deploy has made a field sensitive, this happens once in each conversation that goes on.
         earlier = await self._database.read(whole_conversation, end.run.summary.conversation_number)
-        return secrets, await off_loop(None, lambda: sensitive.as_row(secrets.search_whole([*earlier.readable(), new])))
+        return secrets, await off_loop(
+            None, lambda: redactions.as_row(secrets.search_whole([*earlier.readable(), new]))
+        )
 
     async def _overtaking_end(self, conversation: str) -> Commits | None:
         """Overtake the conversation's last run if it is waiting, because the new branch becomes the end."""
@@ -321,7 +323,7 @@ class Creator:
         append.start_run(execute, number, started, at, _heard(execute, creation, prompt, parent_number))
         same = left_out(started, parent.started if parent else None)
         append.put_at_end(execute, conversation, number, parent_number, started.footing, same)
-        sensitive.add(execute, conversation, creation.found)
+        redactions.add(execute, conversation, creation.found)
         began = queued.created if queued else at
         state = State(started, Position(creation.conversation, number, parent, began, creation.secrets))
         commit = commit_of(state, started)

@@ -14,7 +14,7 @@ from toolbound._core.ledger import Row
 from toolbound._core.state import Position, State
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
-from toolbound._journal import append, queue, sensitive, stats
+from toolbound._journal import append, queue, redactions, stats
 from toolbound._journal.database import Execute
 from toolbound._journal.reading import (
     IS_UNFINISHED,
@@ -159,7 +159,7 @@ def index_conversations(execute: Execute) -> None:
         for number in parents:
             execute("UPDATE runs SET is_aside = 1 WHERE number = ?", [number])
         found = Secrets(is_stored=True).search_whole(whole_conversation(execute, conversation).readable())
-        sensitive.add(execute, conversation, sensitive.as_row(found))
+        redactions.add(execute, conversation, redactions.as_row(found))
 
 
 def _locate_settings(execute: Execute, run: int, parent: int) -> None:

@@ -36,7 +36,7 @@ from toolbound.history._repairs.doubts import edits_in
 Declared = tuple[str, str]
 
 
-class Found(NamedTuple):
+class Revealed(NamedTuple):
     """What a search has found. `searched` are the fields for which it went through the whole conversation."""
 
     values: frozenset[str] = frozenset()
@@ -97,7 +97,7 @@ class Secrets:
             self._matched += len(news)
         return matcher
 
-    def add(self, found: Found) -> None:
+    def add(self, found: Revealed) -> None:
         self._values.extend(found.values)
         self._fields.update(found.fields)
 
@@ -111,13 +111,13 @@ class Secrets:
 
     # With a journal
 
-    def keep(self, found: Found) -> None:
+    def keep(self, found: Revealed) -> None:
         """Add what was read from the journal."""
         self.add(found)
         self._kept.update(found.values, found.fields)
         self._searched.update(found.searched)
 
-    def search(self, top: State, stored: Entry) -> Found:
+    def search(self, top: State, stored: Entry) -> Revealed:
         """Learn from an entry that is about to be applied to a run. Returns what the journal must store with it."""
         run, entry = top.opened(stored)
         fields = _declared_by(stored)
@@ -125,20 +125,20 @@ class Secrets:
         values = set(self._values_in(run, entry))
         if isinstance(entry, Resumed) and fields - _declared(run.settings.known_tools):
             values.update(self._values_of(_line_of(top)))
-        return self._unless_kept(Found(frozenset(values), fields))
+        return self._unless_kept(Revealed(frozenset(values), fields))
 
     def needs_whole_search(self, started: Started) -> bool:
         """Whether a field has been declared since the conversation's earlier entries were searched."""
         return not self._searched.issuperset(self._fields | _declared_by(started))
 
-    def search_whole(self, runs: list[State]) -> Found:
+    def search_whole(self, runs: list[State]) -> Revealed:
         """Like `search`, for all the entries of a conversation's runs."""
         self._fields.update(*(_declared_by(entry) for run in runs for entry in run.entries))
         fields = frozenset(self._fields)
-        return self._unless_kept(Found(frozenset(self._values_of(runs)), fields, fields))
+        return self._unless_kept(Revealed(frozenset(self._values_of(runs)), fields, fields))
 
-    def _unless_kept(self, found: Found) -> Found:
-        self.add(news := Found(found.values - self._kept, found.fields - self._kept, found.searched))
+    def _unless_kept(self, found: Revealed) -> Revealed:
+        self.add(news := Revealed(found.values - self._kept, found.fields - self._kept, found.searched))
         return news
 
     # Without a journal
@@ -148,7 +148,7 @@ class Secrets:
         if not self.is_stored:
             return self
         copy = Secrets()
-        copy.add(Found(frozenset(self._values), frozenset(self._fields)))
+        copy.add(Revealed(frozenset(self._values), frozenset(self._fields)))
         return copy
 
     def catch_up(self, top: State) -> None:

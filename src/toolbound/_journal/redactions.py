@@ -1,4 +1,4 @@
-"""The table `secrets`: what a search of a conversation's entries has found, so that a page can be masked alone.
+"""The table `redactions`: what a search of a conversation's entries has found, so that a page can be masked alone.
 
 A conversation's rows are numbered under its lock, so a process that has the first rows reads only those that follow.
 """
@@ -12,13 +12,13 @@ from toolbound._core.entries import Entry
 from toolbound._core.errors import JournalError
 from toolbound._core.state import State
 from toolbound._journal.database import Execute
-from toolbound._tools.sensitive import Found, Secrets
+from toolbound._tools.sensitive import Revealed, Secrets
 
 # The size of the cache, in characters of rows, and the least that one conversation counts for.
 _MOST_REMEMBERED, _LEAST_REMEMBERED = 10_000_000, 5000
 
 
-def as_row(found: Found) -> str | None:
+def as_row(found: Revealed) -> str | None:
     """None if there is nothing to store. It is ASCII, because a value may hold a character that no database takes."""
     fields = {name: sorted(items) for name, items in found._asdict().items() if items}
     return json.dumps(fields, separators=(",", ":")) if fields else None
@@ -29,11 +29,11 @@ def found_in(top: State, entry: Entry) -> str | None:
     return as_row(top.position.secrets.search(top, entry))
 
 
-def _from_row(body: str) -> Found:
+def _from_row(body: str) -> Revealed:
     try:
         given = json.loads(body)
         fields, searched = (frozenset((a, b) for a, b in given.get(name, ())) for name in ("fields", "searched"))
-        return Found(frozenset(map(str, given.get("values", ()))), fields, searched)
+        return Revealed(frozenset(map(str, given.get("values", ()))), fields, searched)
     except (ValueError, TypeError, AttributeError):
         raise JournalError("The journal is corrupt in the list of a conversation's sensitive values.") from None
 
@@ -41,9 +41,9 @@ def _from_row(body: str) -> Found:
 def add(execute: Execute, conversation: int, row: str | None) -> None:
     """The caller holds the lock on the conversation."""
     if row:
-        query = "SELECT coalesce(max(number), 0) FROM secrets WHERE conversation = ?"
+        query = "SELECT coalesce(max(number), 0) FROM redactions WHERE conversation = ?"
         (last,) = execute(query, [conversation]).fetchone()
-        execute("INSERT INTO secrets VALUES (?, ?, ?, ?)", [conversation, last + 1, time.time(), row])
+        execute("INSERT INTO redactions VALUES (?, ?, ?, ?)", [conversation, last + 1, time.time(), row])
 
 
 class _Read(NamedTuple):
@@ -77,10 +77,10 @@ class SecretsReader:
     def fetch(self, execute: Execute, conversation: int) -> News:
         """Call this in the transaction that reads the entries, so that no secret of theirs is missing."""
         before = self._remembered.get(conversation)
-        query = "SELECT number, at FROM secrets WHERE conversation = ? AND number = ?"
+        query = "SELECT number, at FROM redactions WHERE conversation = ? AND number = ?"
         if not before or (before.last[0] and execute(query, [conversation, before.last[0]]).fetchone() != before.last):
             before = _Read(Secrets(is_stored=True))
-        query = "SELECT number, at, body FROM secrets WHERE conversation = ? AND number > ? ORDER BY number"
+        query = "SELECT number, at, body FROM redactions WHERE conversation = ? AND number > ? ORDER BY number"
         return News(conversation, before, execute(query, [conversation, before.last[0]]).fetchall())
 
     def build(self, news: News) -> Secrets:
