@@ -10,7 +10,7 @@ from callers import CARD, Chats, ids, post
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 from samples import restore
 from support import cli, sql, store_of
 from upgrading import raw
@@ -29,6 +29,14 @@ class Payment(BaseModel):
     card: str
     password: str = ""
     amount: int = 1
+
+
+class Limited(Payment):
+    @model_validator(mode="after")
+    def within_limit(self):
+        if self.amount > 100:
+            raise ValueError(f"too much for {self.card}")
+        return self
 
 
 def checker(sensitive=("card",)):
@@ -57,11 +65,15 @@ class Desk(Chats):
             self.paid.append(payment)
 
         @tool(approval=True, sensitive=["card"])
+        def lend(payment: Limited) -> None:
+            """Lend."""
+
+        @tool(approval=True, sensitive=["card"])
         def mail(body: str) -> None:
             """Mail."""
 
         ask = tool(lambda: None, name="ask", description="Ask.", effect="read", external=True, sensitive=["card"])
-        return [*super().tools(), checker(), pay, mail, ask]
+        return [*super().tools(), checker(), pay, lend, mail, ask]
 
 
 @pytest.fixture
@@ -128,14 +140,32 @@ def test_the_terminal_masks_an_earlier_turn_for_a_later_sub_agents_call(one, jou
     assert json.loads(shown.stdout)["prompt"] == "My card is ***." and "My card is ***." in page.read_text()
 
 
-def test_a_pending_object_that_came_as_json_is_masked_and_keeps_its_values_through_an_edit(desk):
+@pytest.mark.parametrize("spelt", [dict, json.dumps])
+def test_a_pending_object_that_came_as_json_is_masked_and_keeps_its_values_through_an_edit(desk, spelt):
     run = desk.ask(call("pay", payment=json.dumps({"card": CARD, "password": "opensesame", "amount": 5})))
     (pending,) = desk.ops.get(f"/v1/runs/{run['id']}").json()["pending"]
     shown = {"card": "***", "password": "***", "amount": 5}
     assert json.loads(pending["input"]["payment"]) == pending["arguments"]["payment"] == shown
-    desk.ops.decide(run["id"], pending["id"], input={"payment": json.dumps(shown | {"amount": 2})}).raise_for_status()
+    desk.ops.decide(run["id"], pending["id"], input={"payment": spelt(shown | {"amount": 2})}).raise_for_status()
     desk.ops.rest(run["id"])
     assert desk.paid == [Payment(card=CARD, password="opensesame", amount=2)]
+
+
+def test_the_refusal_of_an_edit_does_not_quote_what_was_masked(desk):
+    run = desk.ask(call("lend", payment={"card": CARD}))
+    refusal = desk.ops.decide(run["id"], run["pending"][0]["id"], input={"payment": {"card": "***", "amount": 500}})
+    assert refusal.status_code == 422 and "too much for ***" in refusal.text
+
+
+def test_the_terminal_masks_the_error_that_stops_a_run(one, tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "from toolbound import tool\n"
+        "check = tool(lambda card: 'fine', name='check', description='Check.', effect='read', sensitive=['card'])"
+    )
+    one.fake.add(call("check", card=CARD), HttpError(400, f"No such thing as {CARD}"))
+    env = {"ANTHROPIC_BASE_URL": one.fake.url, "ANTHROPIC_API_KEY": "dummy-key"}
+    shown = cli("run", "Check.", "--model", "m", "--tools", "shop.py", env=env, cwd=tmp_path)
+    assert "No such thing as ***" in shown.stderr and CARD not in shown.stdout + shown.stderr
 
 
 def test_text_cannot_be_hidden_from_an_approver_by_dressing_it_as_json(desk):

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import cast
 
+from toolbound._audit.masking import Masker
 from toolbound._core.decisions import decision_on, require_external, response_to, settling
 from toolbound._core.entries import Entry
 from toolbound._core.errors import DefinitionError
@@ -66,9 +67,9 @@ class Decisions:
                 await off_loop(None, tool.validate, call.input if edit is None else edit)
             except InvalidInput as error:
                 advice = " Its tool has changed, so edit its input or deny it." * (edit is None)
-                raise DefinitionError(
-                    f"Call {call.id} still waits.{advice} {printable(str(error), keep=chr(10))}"
-                ) from None
+                # A validator may quote a value that whoever decides was shown only as a mask.
+                why = printable(Masker(state).text(str(error)), keep="\n")
+                raise DefinitionError(f"Call {call.id} still waits.{advice} {why}") from None
             except Exception as error:
                 raise DefinitionError(f"Call {call.id} still waits, since a validator of its tool failed.") from error
 

@@ -64,7 +64,6 @@ class Watcher(logging.Handler):
         self._mid_line = False
         self._started: set[str] = set()
         self._ended: set[str] = set()
-        self._masker: Masker | None = None
         self._reports: Counter[str] = Counter()
         self._reported_at: dict[str, float] = {}
         self._notes: list[Part] = []
@@ -140,7 +139,6 @@ class Watcher(logging.Handler):
                 self._mid_line = not text.endswith("\n")
             case ToolStarted(call):
                 self._started.add(call.id)
-                self._masker = None
                 self.say(("→ ", "cyan"), *self._named(call))
                 self._spin()
             case ToolProgress(call, text):
@@ -149,7 +147,7 @@ class Watcher(logging.Handler):
                 self._finished(call)
                 self._spin()
             case Retrying(cause):
-                self.say(("↻ starting this reply again: ", "yellow"), cause)
+                self.say(("↻ starting this reply again: ", "yellow"), Masker(self.state).text(cause))
                 self._spin()
             case Compacted(before, after, summary):
                 how = "summarized" if summary else "shortened"
@@ -174,13 +172,11 @@ class Watcher(logging.Handler):
             self.say(f"… {self._report(call, text)}")
 
     def _report(self, call: Call, text: str) -> str:
-        self._masker = self._masker or Masker(self.state)
-        return f"{call.name}: {shorten(' '.join(self._masker.text(text).split()), 200)}"
+        return f"{call.name}: {shorten(' '.join(Masker(self.state).text(text).split()), 200)}"
 
     def _finished(self, call: Call) -> None:
         self._started.discard(call.id)
         self._ended.add(call.id)
-        self._masker = None
         name = [(call.name, "bold")] if call.attempts else self._named(call)
         style = OUTCOME_STYLES.get(call.outcome, "yellow")
         tries = f", {call.attempts} attempts" if call.attempts > 1 else ""
@@ -200,7 +196,7 @@ class Watcher(logging.Handler):
             money.for_people(run.cost),
         ]
         if run.reason:
-            self.say(("stopped: ", "bold yellow"), explain(self.state))
+            self.say(("stopped: ", "bold yellow"), Masker(self.state).text(explain(self.state)))
         self.say((f"{run.status} · {' · '.join(totals)}", "dim"))
         for call in run.pending:
             self.say(("? ", "bold yellow"), *self._named(call), f" waits as {call.id}: {_WAITS[str(call.reason)]}")
