@@ -1,5 +1,6 @@
 """The SQLite file: who may read it, what is refused, what its locks withstand, and what erasing leaves."""
 
+import asyncio
 import os
 import random
 import re
@@ -8,10 +9,11 @@ import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
+from callers import Chats, counted
 from crashing import PROCESSES, start
 from serving import until
 from support import ROOT, outcomes, store_of
@@ -19,6 +21,7 @@ from upgrading import write_impatiently
 
 from toolbound import Caller, JournalError, tool
 from toolbound._journal import sqlite_locks
+from toolbound._journal.sqlite import Sqlite
 from toolbound.testing import call
 
 
@@ -332,18 +335,44 @@ def test_a_reader_that_lingers_holds_up_forgetting_and_no_run(one, file, monkeyp
         assert (forgetting.result(), b"secret" in all_bytes(file)) == (0, False)
 
 
+def during_the_rewrite(monkeypatch, act):
+    def rewrite(database, connection, real=Sqlite._rewrite):
+        connection.set_trace_callback(lambda statement: statement == "VACUUM" and not done and done.append(act()))
+        real(database, connection)
+
+    done = []
+    monkeypatch.setattr(Sqlite, "_rewrite", rewrite)
+    return done
+
+
 @on_linux
-def test_a_writer_waits_for_a_rewrite_however_long(one, file):
+def test_a_writer_waits_for_a_rewrite_however_long(one, file, monkeypatch):
+    def linger():
+        writers.append(start(write_impatiently, str(file), said, looks))
+        # Ten looks would use up its patience with any other lock.
+        return all(looks.acquire(timeout=30) for _ in range(15))
+
     fill(one, file)
-    agent, said, looks, writers = one.agent(journal=file), PROCESSES.Queue(), PROCESSES.Semaphore(0), []
+    said, looks, writers = PROCESSES.Queue(), PROCESSES.Semaphore(0), []
+    waited = during_the_rewrite(monkeypatch, linger)
+    one.agent(journal=file).forget(conversation="chat")
+    assert (waited, said.get()) == ([True], "written")
 
-    def linger(statement):
-        if statement == "VACUUM" and not writers:
-            writers.append(start(write_impatiently, str(file), said, looks))
-            # Ten looks would use up its patience with any other lock.
-            writers.append(all(looks.acquire(timeout=30) for _ in range(15)))
 
-    agent.get("r")
-    store_of(agent).database._connection.set_trace_callback(linger)
-    agent.forget(conversation="chat")
-    assert (writers[1], said.get()) == (True, "written")
+@on_linux
+@pytest.mark.parametrize("eraser", ["the service's agent", "another"])
+def test_reads_go_on_while_a_write_waits_for_a_rewrite(one, file, monkeypatch, eraser):
+    def read():
+        attempts = counted(monkeypatch, Sqlite, "_begin_writing")
+        writes.append(threads.submit(chats.ann.start))
+        until(lambda: attempts)
+        paths = "/health", "/v1/runs", f"/v1/runs/{run['id']}"
+        return [chats.ann.get(path, timeout=20).status_code for path in paths], writes[0].done()
+
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        chats, writes = Chats(stack, file), []
+        run, seen = chats.ask(), during_the_rewrite(monkeypatch, read)
+        agent = one.agent(journal=file) if eraser == "another" else chats.agent
+        asyncio.run(store_of(agent).forget(conversation="chat"))
+        assert seen == [([200] * 3, False)]
+        assert chats.ann.rest(writes[0].result())["text"] == "Fine."

@@ -67,6 +67,7 @@ class Database(ABC):
 
     Attributes:
         threads: How many transactions may be under way at once.
+        reading_threads: Further threads, for reads alone. Without them, reads share the others.
         lock_row: Ends a SELECT whose rows no other transaction may change.
         lock_free_rows: Does the same, but leaves out the rows that another transaction has locked.
         round_down: A template for the SQL that rounds a positive number down.
@@ -76,6 +77,7 @@ class Database(ABC):
     """
 
     threads: ClassVar[int]
+    reading_threads: ClassVar[int] = 0
     lock_row: ClassVar[str] = ""
     round_down: ClassVar[str] = "CAST({} AS INTEGER)"
     join_texts: ClassVar[str] = "group_concat"
@@ -88,7 +90,11 @@ class Database(ABC):
 
     def _reset(self) -> None:
         self.lock = threading.RLock()
+        self._new_pools()
+
+    def _new_pools(self) -> None:
         self._executor = Pool(self.threads, "toolbound-journal")
+        self._readers = Pool(self.reading_threads, "toolbound-journal") if self.reading_threads else self._executor
 
     @abstractmethod
     def transaction(self, *, write: bool, flush: bool = True) -> AbstractContextManager[Execute]:
@@ -146,7 +152,7 @@ class Database(ABC):
 
     async def read(self, function: Callable[..., T], *args: Any) -> T:
         """Call `function(execute, *args)` in a transaction that only reads."""
-        return await self.run(self._within, False, function, args)
+        return await off_loop(self._readers, self._within, False, function, args)
 
     async def write(self, function: Callable[..., T], *args: Any) -> T:
         return await self.run(self._within, True, function, args)
@@ -156,8 +162,10 @@ class Database(ABC):
             return function(execute, *args)
 
     def close(self) -> None:
-        executor, self._executor = self._executor, Pool(self.threads, "toolbound-journal")
-        executor.shutdown()
+        pools = self._executor, self._readers
+        self._new_pools()
+        for pool in pools:
+            pool.shutdown()
         self._disconnect()
 
     def before_fork(self) -> None:

@@ -39,6 +39,8 @@ def _is_busy(error: Exception) -> bool:
 class Sqlite(Database):
     # SQLite takes one writer at a time.
     threads = 1
+    # A write may wait for as long as another process takes to rewrite the file, and reads must not wait behind it.
+    reading_threads = 1
 
     def __init__(self, path: str, *, create: bool) -> None:
         self._path = Path(path).expanduser().resolve()
@@ -54,28 +56,38 @@ class Sqlite(Database):
 
     @contextmanager
     def transaction(self, *, write: bool, flush: bool = True) -> Iterator[Execute]:
+        with self._explaining(), ExitStack() as stack:
+            if write:
+                # Each attempt takes the connection anew, so that reads can use it in between.
+                connection = self._patiently(lambda: stack.enter_context(self._writing(flush)))
+            else:
+                connection = stack.enter_context(self._connected())
+                stack.enter_context(connection).execute("BEGIN")
+            yield connection.execute
+
+    @contextmanager
+    def _writing(self, flush: bool) -> Iterator[sqlite3.Connection]:
         with self._connected() as connection:
-            if write and flush != self._flushing:
+            if flush != self._flushing:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
                 self._flushing = flush
-            if write:
-                with self._patiently(lambda: self._begin_writing(connection)):
-                    yield connection.execute
-                self._require_log()
-            else:
-                with connection:
-                    connection.execute("BEGIN")
-                    yield connection.execute
+            with self._begin_writing(connection):
+                yield connection
+            self._require_log()
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
         with self.lock:
-            try:
-                self._connection = self._connection or self._connect()
-                self._require_log()
-                yield self._connection
-            except (sqlite3.Error, OSError) as error:
-                raise self._explain(error) from error
+            self._connection = self._connection or self._connect()
+            self._require_log()
+            yield self._connection
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise self._explain(error) from error
 
     def _begin_writing(self, connection: sqlite3.Connection) -> ExitStack:
         """Begin a write transaction. It ends when the returned stack is closed."""
@@ -206,7 +218,7 @@ class Sqlite(Database):
             # The rewrite only frees the space of the old format. It may fail on a full disk, which does no harm.
             with suppress(sqlite3.Error, OSError):
                 self._patiently(lambda: self._rewrite(connection))
-                self._empty_log(connection)
+                self._patiently(lambda: self._empty_log(connection))
 
     def _disconnect(self) -> None:
         with self.lock:
@@ -224,24 +236,33 @@ class Sqlite(Database):
 
     def erase_traces(self, *, thorough: bool) -> None:
         try:
-            # `secure_delete` misses the copies of rows that moved between pages while they were alive.
-            if thorough:
-                with self._connected() as connection:
-                    self._patiently(lambda: self._rewrite(connection))
-            give_up = time.monotonic() + BUSY_SECONDS * thorough
-            # The log still holds the deleted rows. The lock is free between tries, so that our own runs go on.
-            while True:
-                with self._connected() as connection:
-                    if self._empty_log(connection):
-                        return
-                if time.monotonic() >= give_up:
-                    raise JournalError("Another connection is still reading them.")
-                time.sleep(BUSY_SECONDS / 100)
+            with self._explaining():
+                if thorough:
+                    # Use another connection, which leaves this one free for reads.
+                    with closing(Sqlite(str(self._path), create=False)) as other:
+                        other.rewrite()
+                else:
+                    self._patiently(self._try_emptying_log)
         except JournalError as error:
             if thorough:
                 raise JournalError(
                     f"The runs are deleted, but {self._path} could not be rewritten without them. {error} Try again."
                 ) from error
+
+    def rewrite(self) -> None:
+        """Rewrite the file. `secure_delete` misses the copies of rows that moved between pages while they lived."""
+        with self._connected() as connection:
+            self._patiently(lambda: self._rewrite(connection))
+        give_up = time.monotonic() + BUSY_SECONDS
+        # The log still holds the deleted rows. The file is free between tries, so that runs go on.
+        while not self._patiently(self._try_emptying_log):
+            if time.monotonic() >= give_up:
+                raise JournalError("Another connection is still reading them.")
+            time.sleep(BUSY_SECONDS / 100)
+
+    def _try_emptying_log(self) -> bool:
+        with self._connected() as connection:
+            return self._empty_log(connection)
 
     def _rewrite(self, connection: sqlite3.Connection) -> None:
         with self._begin_writing(connection), self._announce_upkeep():
@@ -249,7 +270,7 @@ class Sqlite(Database):
             connection.execute("VACUUM")
 
     def _empty_log(self, connection: sqlite3.Connection) -> bool:
-        with self._patiently(lambda: self._begin_writing(connection)), self._announce_upkeep():
+        with self._begin_writing(connection), self._announce_upkeep():
             connection.commit()
             # A truncating checkpoint blocks writers while it waits for readers. So first check that no reader is
             # behind.
@@ -270,7 +291,7 @@ class Sqlite(Database):
 
     def _dump(self) -> Generator[tuple[str, tuple[Any, ...]], None, None]:
         """The statements that copy the journal row by row. A page copy would include the header and deleted data."""
-        with self._connected() as connection, connection:
+        with self._explaining(), self._connected() as connection, connection:
             connection.execute("BEGIN")
             query = "SELECT type, name, sql FROM sqlite_master WHERE name NOT LIKE 'sqlite%' ORDER BY type != 'table'"
             for kind, name, definition in connection.execute(query).fetchall():
