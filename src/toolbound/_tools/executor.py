@@ -21,6 +21,7 @@ from toolbound._core.errors import (
 from toolbound._core.values import Outcome
 from toolbound._threads import Threads
 from toolbound._tools.guard import Cleared
+from toolbound._tools.jsonable import is_large
 from toolbound._tools.results import Rendering, Whole
 
 _FIRST_BACKOFF_SECONDS = 0.2
@@ -98,27 +99,34 @@ async def execute(
 async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:
     """Call the tool once, and read its result. `ended` gets the outcome even if nobody is waiting any more.
 
-    A sync tool's result is read in the tool's thread, because it may be lazy, or a cursor tied to that thread.
+    A sync tool's result is read in the tool's thread, because it may be lazy, or a cursor tied to that thread. For
+    the same reason an async tool's is read on the event loop, unless it is large.
     """
     call = cleared.tool.bind(cleared.arguments, cleared.context)
     work = _awaited if inspect.iscoroutinefunction(call) else _called
-    outcome: Returned = await threads.call(work, call, cleared, ended, hung=cleared.tool.hung)
+    outcome: Returned = await threads.call(work, call, cleared, threads, ended, hung=cleared.tool.hung)
     return outcome
 
 
-async def _awaited(call: Callable[[], Any], cleared: Cleared, ended: _Promise) -> Returned:
+async def _awaited(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:
     with _failure_to(ended):
-        ending = _success(cleared, await call())
-        return _noted(ending, ended) if isinstance(ending, Returned) else await _noted_later(ending, ended)
+        value = await call()
+        read = partial(_read, value, cleared, threads, ended)
+        ending = await threads.run(read) if is_large(value) else read()
+        return ending if isinstance(ending, Returned) else await ending
 
 
-def _called(call: Callable[[], Any], cleared: Cleared, ended: _Promise) -> object:
+def _called(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> object:
     """Call a sync tool. Returns its ending, or an awaitable if the rest has to be done on the event loop."""
     with _failure_to(ended):
         if inspect.isawaitable(value := call()):
-            return _awaited(lambda: value, cleared, ended)
-        ending = _success(cleared, value)
-        return _noted(ending, ended) if isinstance(ending, Returned) else _noted_later(ending, ended)
+            return _awaited(lambda: value, cleared, threads, ended)
+        return _read(value, cleared, threads, ended)
+
+
+def _read(value: Any, cleared: Cleared, threads: Threads, ended: _Promise) -> Returned | Awaitable[Returned]:
+    ending = _success(cleared, threads, value)
+    return _noted(ending, ended) if isinstance(ending, Returned) else _noted_later(ending, ended)
 
 
 def _noted(ending: Returned, ended: _Promise) -> Returned:
@@ -168,7 +176,7 @@ def reference(run_id: str, call_id: str) -> str:
     return f"{run_id}/{call_id}"
 
 
-def _success(cleared: Cleared, value: Any) -> Returned | Awaitable[Returned]:
+def _success(cleared: Cleared, threads: Threads, value: Any) -> Returned | Awaitable[Returned]:
     """Read a tool's return value. Returns an awaitable if the value holds async iterators."""
     is_generator = inspect.isgenerator(value) or inspect.isasyncgen(value)
     # A generator's code runs only as it is read, and in a write that code may be the write itself.
@@ -182,7 +190,7 @@ def _success(cleared: Cleared, value: Any) -> Returned | Awaitable[Returned]:
     async def read_later(rendering: Rendering) -> Returned:
         try:
             await rendering.finish()
-            return read(rendering)
+            return await threads.run(read, rendering) if rendering.is_large else read(rendering)
         except Exception as error:
             return _not_read(cleared, error, must_end)
 

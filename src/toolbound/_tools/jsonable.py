@@ -1,13 +1,18 @@
 """Makes JSON data of any value, and reads no more of a lazy one than can be shown."""
 
+import asyncio
 import base64
 import json
 import math
 import re
 from collections import UserString, deque
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from enum import Enum
+from functools import partial
 from inspect import isasyncgen, isgenerator
+from itertools import accumulate
 from typing import Any
 
 from toolbound._core.text import to_json
@@ -20,11 +25,50 @@ _DEEPEST_OBJECT = 32
 _FEW = 5
 # The limit is on text, so an image counts only a little: just enough to end an endless series of images.
 _PICTURE_CHARS = 500
+# Converting more than this takes over a few milliseconds. The unit is one plain value.
+_MOST_WORK_IN_PLACE = 5000
+_WORK_OF_AN_OBJECT = 10
+_CHARS_FOR_ONE = 100
 
 
 def jsonable(value: Any) -> Any:
     """Convert a value to JSON data, with no limit. The value must hold no iterators."""
     return Walk(math.inf).convert(value)
+
+
+def is_large(value: Any) -> bool:
+    """Whether converting a value would hold up an event loop. This takes little time, and reads nothing lazy."""
+    # An object that raises when it is looked at will do so again when it is converted, and is reported then.
+    with suppress(Exception):
+        return any(work > _MOST_WORK_IN_PLACE for work in accumulate(_work_in(value)))
+    return False
+
+
+def _work_in(value: Any) -> Iterator[int]:
+    """The work for each part of a value. A container's comes before its items are looked at."""
+    unseen = [value]
+    seen: set[int] = set()
+    while unseen:
+        item = unseen.pop()
+        if isinstance(item, str | bytes | bytearray):
+            yield len(item) // _CHARS_FOR_ONE
+        elif isinstance(item, dict | list | tuple | set | frozenset):
+            yield len(item)
+            unseen += item.values() if isinstance(item, dict) else item
+        elif not (item is None or isinstance(item, int | float) or id(item) in seen):
+            yield _WORK_OF_AN_OBJECT
+            seen.add(id(item))
+            unseen.append(_held_by(item))
+
+
+def _held_by(value: Any) -> list[Any]:
+    """What an object holds in public fields. An iterator may be tied to its thread, and is read only in part anyway."""
+    if isinstance(value, type | Iterator | AsyncIterator):
+        return []
+    if is_dataclass(value):
+        return [getattr(value, field.name, None) for field in fields(value)]
+    held = vars(value) if type(value).__dictoffset__ else {}
+    return [item for name, item in list(held.items()) if not str(name).startswith("_")]
 
 
 def more_items(count: int) -> str:
@@ -51,8 +95,9 @@ class Walk:
             return value
         if isinstance(value, float):
             return value if math.isfinite(value) else json.dumps(value)
+        # Walk a copy. Off the event loop, the application may change a dict or a set while we read it.
         if type(value) is dict:
-            return self._fields(value.items())
+            return self._fields(value.copy().items())
         if type(value) is RowOfPairs:
             return self._fields(value)
         if type(value) in (list, tuple):
@@ -69,13 +114,13 @@ class Walk:
         if (record := declared_fields(value)) is not None:
             return self._object(value, record)
         if isinstance(value, Mapping):
-            return self._fields(value.items())
+            return self._fields(list(value.items()))
         if (inner := unwrapped(value)) is not value:
             return self._read(inner, value) if isinstance(inner, Iterator) else self.convert(inner)
         if isinstance(value, list | tuple):
             return [self.convert(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(map(self.convert, value), key=repr)
+            return sorted(map(self.convert, list(value)), key=repr)
         # Iterators and deques skip pydantic, which would read them to the end and ignore the limit.
         if not isinstance(value, Iterator | deque) and (known := _standard(value)) is not None:
             return known
@@ -138,7 +183,8 @@ class Walk:
             at_least = _FEW if self._left < 0 else 0
             try:
                 async for item in items:
-                    if not self._keep(item, kept, at_least):
+                    keep = partial(self._keep, item, kept, at_least)
+                    if not (await asyncio.to_thread(keep) if is_large(item) else keep()):
                         kept.append(UNREAD)
                         break
                     # An iterator within this item may be valid only until the next item is taken.

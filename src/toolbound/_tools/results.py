@@ -1,6 +1,8 @@
 """Turns whatever a tool returned into content that the API takes and the model can read."""
 
 import base64
+import json
+import math
 import re
 from bisect import bisect_left
 from collections.abc import AsyncIterator, Iterator
@@ -8,9 +10,9 @@ from itertools import islice
 from typing import Any, TypeAlias
 
 from toolbound._core.blocks import text_block
-from toolbound._core.text import parse_container, to_json, whole_characters
+from toolbound._core.text import to_json, whole_characters
 from toolbound._core.values import Content, Json
-from toolbound._tools.jsonable import UNREAD, Walk, more_items
+from toolbound._tools.jsonable import UNREAD, Walk, is_large, more_items
 from toolbound._tools.search_results import unmixed
 from toolbound.history._repairs.reply import mend_result
 from toolbound.history._rules.images import image_type
@@ -20,6 +22,8 @@ from toolbound.history._values import is_sendable, plain
 Whole: TypeAlias = str | list[Any]
 
 EMPTY = "(no output)"
+# Python's fast encoder keeps every other thread waiting until it is done. Going piece by piece does not.
+_in_pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode
 _BLOCK_FIELDS = {
     "text": {"text", "citations"},
     "image": {"source"},
@@ -41,10 +45,11 @@ class Rendering:
             value = {"type": "image", "source": source}
         self._limit, self._walk = limit, Walk(limit)
         self._may_be_blocks = isinstance(value, Iterator | AsyncIterator)
+        self.is_large = is_large(value)
         if are_blocks(value):
             self._may_be_blocks, self._data = True, self._walk.convert(plain(value))
         else:
-            self._data = value if is_sendable(value) else self._walk.convert(value)
+            self._data = value if not self.is_large and is_sendable(value) else self._walk.convert(value)
 
     @property
     def is_waiting(self) -> bool:
@@ -52,6 +57,7 @@ class Rendering:
 
     async def finish(self) -> None:
         await self._walk.finish()
+        self.is_large = is_large(self._data)
 
     @property
     def is_partly_read(self) -> bool:
@@ -60,7 +66,9 @@ class Rendering:
     def whole(self) -> Whole:
         if self._may_be_blocks and are_blocks(self._data):
             return _listed(self._data)
-        return str.__str__(self._data) if isinstance(self._data, str) else to_json(self._data)
+        if isinstance(self._data, str):
+            return str.__str__(self._data)
+        return "".join(_in_pieces(self._data)) if self.is_large else to_json(self._data)
 
 
 def fit(whole: Whole, limit: int, *, text_only: bool = False) -> Content:
@@ -69,10 +77,10 @@ def fit(whole: Whole, limit: int, *, text_only: bool = False) -> Content:
 
 
 def is_slow_to_fit(whole: Whole, limit: int) -> bool:
-    """Whether `fit` has JSON to parse or an image to scale, which would hold up an event loop."""
+    """Whether `fit` has JSON to parse, much to copy or an image to scale, which would hold up an event loop."""
     if isinstance(whole, str):
         return len(whole) > limit
-    return any(isinstance(block, dict) and block.get("type") == "image" for block in whole)
+    return is_large(whole) or any(isinstance(block, dict) and block.get("type") == "image" for block in whole)
 
 
 def _render_blocks(items: list[Any], limit: int, text_only: bool) -> Content:
@@ -87,9 +95,34 @@ def _render_blocks(items: list[Any], limit: int, text_only: bool) -> Content:
 
 def _render_text(text: str, limit: int) -> str:
     if len(text) > limit:
-        data = parse_container(text)
+        data = _parsed(text)
         text = cut_text(text, limit) if data is None else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))
     return whole_characters(text) if text.strip() else EMPTY
+
+
+def _parsed(text: str) -> Any:
+    """The list or object in a text, if it is JSON that can be written again. Otherwise None.
+
+    The parser calls our functions as it goes. Without those calls, every other thread would wait until it is done.
+    """
+
+    def finite(number: str) -> float:
+        if not math.isfinite(value := float(number)):
+            raise ValueError(f"{number} is not JSON")
+        return value
+
+    if not text.lstrip().startswith(("[", "{")):
+        return None
+    try:
+        return json.loads(
+            text,
+            object_hook=lambda fields: fields,
+            parse_int=lambda number: int(number),
+            parse_float=finite,
+            parse_constant=finite,
+        )
+    except (ValueError, RecursionError):
+        return None
 
 
 def _is_block(value: Any) -> bool:
