@@ -1,5 +1,6 @@
 """The inside of a tool that a server lists."""
 
+import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from toolbound._core.errors import TransientError
 from toolbound._core.values import Effect, Json, names
 from toolbound._tools.context import Context
+from toolbound._tools.jsonable import is_large
 from toolbound._tools.spec import Arguments, Spec
 from toolbound._tools.validation import Validator
 from toolbound.mcp._content import convert
@@ -33,7 +35,8 @@ class ServerSpec(Spec):
 
         async def call(input: Json, context: Context = _OUTSIDE_A_RUN) -> str | list[Json]:
             try:
-                return convert(await send(listed.name, self._restore(input), context.progress))
+                result = await send(listed.name, self._restore(input), context.progress)
+                return await asyncio.to_thread(convert, result) if is_large(result) else convert(result)
             except (NotSent, SessionDoubted) as error:
                 # These errors are worth a retry, but only for a read: `TransientError` would make a write's outcome
                 # unknown.
