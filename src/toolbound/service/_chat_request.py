@@ -8,9 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic.alias_generators import to_camel
 
 from toolbound._core.values import Json
-from toolbound.service._models import ConversationName, ImageData, NewRun
+from toolbound.service._models import MOST_BLOCKS, Closed, ConversationName, ImageData, NewRun
 
 _IMAGES = get_args(ImageData.model_fields["media_type"].annotation)
+# A reply has a part for each of its steps, texts and calls.
+_MOST_REPLY_PARTS = 10_000
 MessageId = Annotated[str, Field(min_length=1, max_length=255)]
 
 
@@ -64,7 +66,10 @@ def _decoded(url: str) -> tuple[str, bytes]:
 class UserMessage(_FromSdk):
     id: MessageId
     role: Literal["user"]
-    parts: Annotated[list[Annotated[TextPart | FilePart, Field(discriminator="type")]], Field(min_length=1)]
+    parts: Annotated[
+        list[Annotated[TextPart | FilePart, Field(discriminator="type")]],
+        Field(min_length=1, max_length=MOST_BLOCKS, fail_fast=True),
+    ]
 
     def as_run(self, chat: str) -> NewRun:
         # A form that sends only a file adds the text of its empty input.
@@ -96,13 +101,11 @@ class AssistantMessage(_FromSdk):
 
     id: MessageId
     role: Literal["assistant"]
-    parts: list[ReplyPart]
+    parts: Annotated[list[ReplyPart], Field(max_length=_MOST_REPLY_PARTS, fail_fast=True)]
 
 
-class ChatRequest(_FromSdk):
-    # Reject unknown fields, so that a client that sends a system prompt, tools or a model learns that they are not
-    # used.
-    model_config = ConfigDict(extra="forbid")
+class ChatRequest(Closed):
+    model_config = ConfigDict(alias_generator=to_camel)
 
     id: ConversationName
     messages: Annotated[

@@ -10,11 +10,12 @@ from toolbound.service._access import Action
 from toolbound.service._names import LONGEST_NAME
 
 # These bound the number of validation errors in one body. Each error takes time to describe, on the event loop.
-_MOST_FIELDS, _MOST_BLOCKS = 50, 1000
+_MOST_FIELDS = 50
+MOST_BLOCKS = 1000
 
 
-class _Strict(BaseModel):
-    # Reject unknown fields, so that a client that sends history, tools or scopes learns that they are not used.
+class Closed(BaseModel):
+    # Reject unknown fields, so that a client that sends history, tools, scopes or a model learns that they are unused.
     model_config = ConfigDict(extra="forbid", strict=True)
 
     @model_validator(mode="before")
@@ -34,35 +35,35 @@ def _printable(text: str) -> str:
 ConversationName = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME), AfterValidator(_printable)]
 
 
-class TextBlock(_Strict):
+class TextBlock(Closed):
     type: Literal["text"]
     text: str
 
 
-class ImageData(_Strict):
+class ImageData(Closed):
     type: Literal["base64"]
     media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
     data: str
 
 
-class ImageBlock(_Strict):
+class ImageBlock(Closed):
     type: Literal["image"]
     source: ImageData
 
 
-class PdfData(_Strict):
+class PdfData(Closed):
     type: Literal["base64"]
     media_type: Literal["application/pdf"]
     data: str
 
 
-class TextData(_Strict):
+class TextData(Closed):
     type: Literal["text"]
     media_type: Literal["text/plain"]
     data: str
 
 
-class DocumentBlock(_Strict):
+class DocumentBlock(Closed):
     type: Literal["document"]
     source: Annotated[PdfData | TextData, Field(discriminator="type")]
     title: str | None = None
@@ -71,14 +72,14 @@ class DocumentBlock(_Strict):
 
 # Only inline data is allowed. A URL or a file id would let a caller read data with the application's access rights.
 Block = Annotated[TextBlock | ImageBlock | DocumentBlock, Field(discriminator="type")]
-Blocks = Annotated[list[Block], Field(min_length=1, max_length=_MOST_BLOCKS, fail_fast=True)]
+Blocks = Annotated[list[Block], Field(min_length=1, max_length=MOST_BLOCKS, fail_fast=True)]
 Prompt = Annotated[
     Annotated[str, Field(min_length=1), Tag("text")] | Annotated[Blocks, Tag("blocks")],
     Discriminator(lambda given: "blocks" if isinstance(given, list) else "text"),
 ]
 
 
-class NewRun(_Strict):
+class NewRun(Closed):
     prompt: Prompt
     after: Annotated[str | None, Field(description="A run of yours, whose conversation this one continues.")] = None
     conversation: Annotated[ConversationName | None, Field(description="A name of your choice.")] = None
@@ -97,7 +98,7 @@ class NewRun(_Strict):
         return self.prompt if isinstance(self.prompt, str) else [b.model_dump(exclude_none=True) for b in self.prompt]
 
 
-class Decision(_Strict):
+class Decision(Closed):
     call_id: str
     approve: bool
     reason: Annotated[str | None, Field(max_length=2000, description="For a denial: what to tell the model.")] = None
@@ -111,13 +112,13 @@ class Decision(_Strict):
         return self
 
 
-class Result(_Strict):
+class Result(Closed):
     call_id: str
     result: Annotated[Any, Field(description="Text, any JSON, or content blocks as in a prompt.")]
     is_error: bool = False
 
 
-class Settlement(_Strict):
+class Settlement(Closed):
     call_id: str
     happened: bool
     result: Annotated[Any, Field(description="What to tell the model.")] = None
