@@ -135,7 +135,10 @@ def worker(
         working = asyncio.create_task(
             work(agent, client, deps=factory, queue=queue, max_runs=max_runs, drain_seconds=drain_seconds)
         )
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, working.cancel)
+        # Not every event loop has `add_signal_handler`. Those of Windows do not.
+        signal.signal(
+            signal.SIGTERM, lambda *_: working.done() or working.get_loop().call_soon_threadsafe(working.cancel)
+        )
         say(f"Working on queue {queue} at {temporal}")
         with suppress(asyncio.CancelledError):
             await working
