@@ -1,12 +1,13 @@
 """Runs on several machines. Temporal dispatches, notices dead workers and retries; the journal is the record.
 
 A workflow holds nothing but a run's id, and ends when the run ends or begins to wait. If a call that waits will
-expire, the workflow stays, as its timer.
+expire, or the run waits for a place in a worker, the workflow stays, as its timer.
 """
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +18,20 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Wo
 from temporalio.worker import Worker as TemporalWorker
 
 from toolbound import RunNotFound
-from toolbound._runtime import BaseAgent, DepsFactory, NotOurs, RunHeld, Runner, Worker, log_dispatch, runner_of, sweep
+from toolbound._core.values import Identity
+from toolbound._runtime import (
+    BaseAgent,
+    DepsFactory,
+    NotOurs,
+    Places,
+    RunHeld,
+    Runner,
+    Worker,
+    Workload,
+    log_dispatch,
+    runner_of,
+    sweep,
+)
 
 __all__ = ["work"]
 
@@ -29,6 +43,9 @@ _MOST_REMEMBERED = 10_000
 # How often a run is offered to the workers of a task queue, if each turns out to be another agent's.
 _MOST_OFFERS = 20
 _OFFER_DELAY = timedelta(milliseconds=100)
+# A run that waits in one worker is offered again, in case another has room. The more wait, the less often.
+_OFFERS_A_SECOND = 10
+_LONGEST_WAIT_SECONDS = 60
 
 
 @workflow.defn(name="toolbound.run", sandboxed=False)
@@ -63,8 +80,9 @@ class _RunWorkflow:
 class TemporalDispatcher:
     """`temporal` is an address, or a client that the application has connected in its own way."""
 
-    def __init__(self, runner: Runner, temporal: str | Client, queue: str) -> None:
+    def __init__(self, runner: Runner, temporal: str | Client, queue: str, most: int) -> None:
         self._runner, self._temporal, self._queue = runner, temporal, queue
+        self._most = most
         self._swept: dict[str, tuple[float, float]] = {}
 
     async def client(self) -> Client:
@@ -72,10 +90,10 @@ class TemporalDispatcher:
             self._temporal = await Client.connect(self._temporal)
         return self._temporal
 
-    async def load(self) -> int:
-        return await self._runner.store.count_due(self._runner.settings.name)
+    async def places(self) -> Places:
+        return Places.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
 
-    async def wake(self, run_id: str) -> None:
+    async def wake(self, run_id: str, caller: Identity) -> None:
         """Start or signal the run's workflow.
 
         A failure is only logged, because the sweep finds the run in the journal.
@@ -96,7 +114,7 @@ class TemporalDispatcher:
     async def keep_sweeping(self) -> None:
         await sweep(self._runner, self._start_or_wake)
 
-    async def _start_or_wake(self, run_id: str) -> None:
+    async def _start_or_wake(self, run_id: str, caller: Identity) -> None:
         """Start the run's workflow, and signal it if the run has changed, in case it is asleep and missed a decision.
 
         Most runs that the sweep finds are only waiting for a busy worker. Calling Temporal for each of them at every
@@ -138,47 +156,85 @@ async def work(
     """
     runner = runner_of(agent)
     await runner.ready()
-    worker, dispatcher = Worker(runner, deps), TemporalDispatcher(runner, temporal, queue)
+    worker = Worker(runner, deps)
+    dispatcher = TemporalDispatcher(runner, temporal, queue, max_runs)
+    activities = _Activities(worker, dispatcher, max_runs)
+    polling = TemporalWorker(
+        await dispatcher.client(),
+        task_queue=queue,
+        workflows=[_RunWorkflow],
+        activities=[activities.advance],
+        max_concurrent_activities=max_runs,
+        graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
+        # A cached workflow sticks to this worker, and would be delayed if the worker died.
+        max_cached_workflows=0,
+    )
+    async with AsyncExitStack() as shutdown:
+        shutdown.push_async_callback(worker.finish_reporting)
+        async with polling:
+            try:
+                await dispatcher.keep_sweeping()
+            finally:
+                # Drain while the polling shuts down, so that the activities end with their runs.
+                draining = asyncio.create_task(activities.workload.drain(drain_seconds))
+                shutdown.push_async_callback(lambda: draining)
+
+
+class _Activities:
+    """An activity only watches the task that works on its run.
+
+    Temporal cancels an activity whose heartbeats it has missed, even through a pause of its own. The journal's lease
+    says who may work on a run, so the task goes on, and the next attempt finds it at work or done.
+    """
+
+    def __init__(self, worker: Worker, dispatcher: TemporalDispatcher, most: int) -> None:
+        self._worker = worker
+        self._dispatcher = dispatcher
+        self.workload = Workload(most, self._work)
 
     @activity.defn(name="toolbound.advance")
-    async def advance(run_id: str) -> float | None:
+    async def advance(self, run_id: str) -> float | None:
+        """Returns the seconds after which the run needs another look, if it does."""
         beating = asyncio.create_task(_keep_beating())
         try:
-            return await worker.advance(run_id, dispatcher.wake)
+            with _logging_failure(run_id):
+                run = await self._worker.runner.store.summary(run_id)
+            if task := self.workload.start(run_id, run.identity):
+                return await asyncio.shield(task)
+            # Waiting here would let one caller's runs take all the activities.
+            return min(1 + self.workload.waiting / _OFFERS_A_SECOND, _LONGEST_WAIT_SECONDS)
         except NotOurs:
             # Its own agent may share this task queue. If none of its workers takes the run, its sweep starts it anew.
             if activity.info().attempt >= _MOST_OFFERS:
                 return None
             benign = ApplicationErrorCategory.BENIGN
             raise ApplicationError("NotOurs", next_retry_delay=_OFFER_DELAY, category=benign) from None
-        except RunNotFound as error:
-            log_dispatch(
-                "a run is not in this worker's journal: it was erased, or --journal or --queue is wrong", run_id, error
-            )
+        except RunNotFound:
             return None
         except Exception as error:
-            if not isinstance(error, RunHeld):
-                log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
             # Temporal stores the error, and an exception's text may hold a secret, so send only its type.
             raise ApplicationError(type(error).__name__) from None
         finally:
             beating.cancel()
 
-    polling = TemporalWorker(
-        await dispatcher.client(),
-        task_queue=queue,
-        workflows=[_RunWorkflow],
-        activities=[advance],
-        max_concurrent_activities=max_runs,
-        graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
-        # A cached workflow sticks to this worker, and would be delayed if the worker died.
-        max_cached_workflows=0,
-    )
+    async def _work(self, run_id: str, caller: Identity) -> float | None:
+        with _logging_failure(run_id):
+            return await self._worker.advance(run_id, self._dispatcher.wake)
+
+
+@contextmanager
+def _logging_failure(run_id: str) -> Iterator[None]:
     try:
-        async with polling:
-            await dispatcher.keep_sweeping()
-    finally:
-        await worker.finish_reporting()
+        yield
+    except RunNotFound as error:
+        log_dispatch(
+            "a run is not in this worker's journal: it was erased, or --journal or --queue is wrong", run_id, error
+        )
+        raise
+    except Exception as error:
+        if not isinstance(error, RunHeld):
+            log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
+        raise
 
 
 async def _keep_beating() -> None:

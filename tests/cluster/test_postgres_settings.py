@@ -78,7 +78,7 @@ def test_set_up_sees_what_another_made_just_before_it_got_the_lock(postgres, mon
         return execute(connection, query, values)
 
     monkeypatch.setattr(module, "_execute", overtaken)
-    assert (blocking(late.count_due(None)), early.database._is_set_up) == (0, True)
+    assert (blocking(late.count_due(None)), early.database._is_set_up) == ({}, True)
 
 
 def test_a_crash_loses_no_commit_where_commits_are_not_flushed_by_default(one):

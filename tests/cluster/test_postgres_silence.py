@@ -121,7 +121,7 @@ def test_a_long_migration_is_not_cut_off_nor_are_those_who_wait_behind_it(postgr
     # More of them wait than the pooler has connections.
     with PgBouncer(postgres) as pooler, ThreadPoolExecutor(5) as threads:
         counts = threads.map(lambda _: blocking(open_store(pooler.to(url)).count_due(None)), range(5))
-        assert (list(counts), len(migrations)) == ([0] * 5, 1)
+        assert (list(counts), len(migrations)) == ([{}] * 5, 1)
 
 
 @pytest.mark.parametrize(("first", "then"), [("queue", "runs"), ("inbox", "runs"), ("runs", "queue"), ("runs", "news")])
@@ -154,4 +154,4 @@ def test_a_migration_lets_an_old_process_finish_its_transaction(journal, monkeyp
         old.execute("INSERT INTO toolbound_entries VALUES (1, 0, '{}')")
         old.execute("UPDATE toolbound_runs SET owner = NULL WHERE n = 1")
         old.commit()
-        assert count.result() == 0
+        assert count.result() == {}

@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import threading
+import time
 
 import pytest
 from servers import Temporal
@@ -143,6 +145,41 @@ def test_temporal_is_down_when_an_approval_and_a_run_arrive(cluster, temporal):
         temporal.start()
     assert [cluster.api.rest(run_id)["text"] for run_id in ids] == ["paid", "paid"]
     assert sorted(run_id for run_id, _ in cluster.writes()) == sorted(ids)
+
+
+def test_a_pause_of_temporal_does_not_abort_a_request(cluster, temporal):
+    def attempt():
+        described = temporal.ask(
+            "workflow", "describe", "--workflow-id", f"{cluster.folder.name}/{run_id}", "-o", "json"
+        )
+        return max((each["attempt"] for each in json.loads(described.stdout).get("pendingActivities", [])), default=0)
+
+    go_on = threading.Event()
+    cluster.fake.add(lambda request: go_on.wait() and "Seven.")
+    run_id = cluster.api.start("5")
+    until(lambda: cluster.fake.requests)
+    try:
+        with temporal.paused():
+            # This is longer than the timeout for heartbeats.
+            time.sleep(14)
+        until(lambda: attempt() > 1)
+        # Give the worker time to hear that its activity is over.
+        time.sleep(10)
+    finally:
+        go_on.set()
+    assert (cluster.api.rest(run_id)["text"], len(cluster.fake.requests)) == ("Seven.", 1)
+
+
+def test_a_worker_and_a_service_start_and_stop_without_add_signal_handler(tmp_path, journal, temporal):
+    app = f"{APP}import asyncio\ndel asyncio.SelectorEventLoop.add_signal_handler\n"
+    with FakeClaude(then=payer) as fake, Deployment(tmp_path, fake.url, journal, app) as deployment:
+        flags = ["--temporal", temporal.address, "--queue", "signals"]
+        worker, (service, api) = deployment.launch("worker", *flags), deployment.serve(*flags)
+        deployment.ready(worker)
+        assert api.rest(api.start("5"))["text"] == "paid"
+        for process in (worker, service):
+            process.terminate()
+            assert process.wait() == 0
 
 
 def test_a_worker_that_is_told_to_stop_finishes_its_write_and_hands_the_run_on(cluster):

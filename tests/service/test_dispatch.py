@@ -11,7 +11,8 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from toolbound import AsyncAgent, Limits
-from toolbound._runtime import LocalDispatcher, Worker, runner_of
+from toolbound._core.values import Identity
+from toolbound._runtime import LocalDispatcher, Places, Worker, runner_of
 from toolbound.service._slots import RunSlots
 from toolbound.temporal import _RunWorkflow
 from toolbound.testing import FakeClaude, call
@@ -31,12 +32,12 @@ def test_no_timer_starts_a_run_after_the_drain(journal):
         async with AsyncAgent(MODEL, Desk().tools, client=fake.async_client(), journal=journal) as agent:
             run = await agent.run("Refund.", limits=Limits(wait=1))
             dispatcher = LocalDispatcher(Worker(runner_of(agent), None), 1)
-            await dispatcher.wake(run.id)
+            await dispatcher.wake(run.id, Identity())
             await dispatcher.drain(60)
             before = len(fake.requests)
             # The event loop goes on, as that of an application in which the service is mounted may.
             await asyncio.sleep(1.5)
-            assert (await dispatcher.load(), len(fake.requests)) == (0, before)
+            assert ((await dispatcher.places()).taken, len(fake.requests)) == (0, before)
 
     with FakeClaude(call("refund", order=7), then="Done.") as fake:
         asyncio.run(main(fake))
@@ -67,13 +68,13 @@ def test_a_burst_fills_the_places_exactly_however_its_steps_interleave(reading_t
             await asyncio.sleep(0)
 
     async def load():
-        seen = len(running)
+        seen = Places.dealt(3, {Identity(): len(running)})
         await turns(reading_takes)
         return seen
 
     async def request(places, number):
         await turns(number * apart)
-        async with places.reserve() as has_place:
+        async with places.reserve(Identity()) as has_place:
             await turns(3)
             if has_place and number >= failing:
                 running.append(number)
@@ -81,7 +82,7 @@ def test_a_burst_fills_the_places_exactly_however_its_steps_interleave(reading_t
         return has_place
 
     async def main():
-        places = RunSlots(load, 3)
+        places = RunSlots(load)
         return await asyncio.gather(*(request(places, number) for number in range(12)))
 
     admitted = asyncio.run(main())

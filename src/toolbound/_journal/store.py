@@ -188,27 +188,37 @@ class Store:
         rows = await stats.fetch(self.database, by, scope)
         return await off_loop(None, stats.figures, by, rows)
 
-    async def due(self, before: float, agent: str | EllipsisType | None = ...) -> list[str]:
-        """The runs that have work to do and no live owner. With `agent`, those of other names are left out.
+    async def due(self, before: float, agent: str | EllipsisType | None = ...) -> dict[str, Identity]:
+        """The runs that have work to do and no live owner, each with its caller.
 
-        Running ones count only if last updated `before` this time.
+        With `agent`, those of other names are left out. Running ones count only if last updated `before` this time.
         """
 
-        def find(execute: Execute) -> list[str]:
+        def find(execute: Execute) -> dict[str, Identity]:
             # Read only a few columns, since every run that is at work comes up in every sweep.
-            query = "SELECT number, id, owner, agent FROM runs WHERE"
+            query = "SELECT number, id, owner, agent, caller, tenant FROM runs WHERE"
             runs = execute(f"{query} status IN ('running', 'decided') AND updated < ? ORDER BY 1", [before]).fetchall()
             runs += execute(f"{query} expires <= ? AND status = 'waiting'", [time.time()]).fetchall()
-            runs += [(run.number, run.id, run.owner, run.agent) for run in queue.whose_turn(execute, self._leases)]
-            runs = [run[:3] for run in runs if agent is ... or run[3] in (None, agent)]
+            queued = queue.whose_turn(execute, self._leases)
+            runs += [(run.number, run.id, run.owner, run.agent, *run.identity) for run in queued]
+            runs = [run for run in runs if agent is ... or run[3] in (None, agent)]
             alive = {owner for owner in {run[2] for run in runs} if owner and self.database.is_alive(execute, owner)}
-            return [run_id for number, run_id, owner in runs if owner not in alive and not self._leases.holds(number)]
+            return {
+                run_id: Identity(caller, tenant)
+                for number, run_id, owner, _, caller, tenant in runs
+                if owner not in alive and not self._leases.holds(number)
+            }
 
         return await self.database.read(find)
 
-    async def count_due(self, agent: str | None) -> int:
-        query = "SELECT count(*) FROM runs WHERE status IN ('running', 'decided') AND coalesce(agent, '') = ?"
-        return int(await self.database.read(lambda execute: execute(query, [agent or ""]).fetchone()[0]))
+    async def count_due(self, agent: str | None) -> dict[Identity, int]:
+        """How many of each caller's runs have work to do."""
+        query = (
+            "SELECT caller, tenant, count(*) FROM runs "
+            "WHERE status IN ('running', 'decided') AND coalesce(agent, '') = ? GROUP BY caller, tenant"
+        )
+        rows = await self.database.read(lambda execute: execute(query, [agent or ""]).fetchall())
+        return {Identity(caller, tenant): count for caller, tenant, count in rows}
 
     async def check(self) -> None:
         """Raise `JournalError` if the journal cannot be read."""

@@ -15,6 +15,7 @@ from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
 from toolbound._runtime.decisions import Decisions, as_input
 from toolbound._runtime.live import LiveState
 from toolbound._runtime.log import log_dispatch
+from toolbound._runtime.places import Places, Workload
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.start import RunOptions
@@ -31,6 +32,7 @@ __all__ = [
     "LocalDispatcher",
     "NotOurs",
     "OpenWrite",
+    "Places",
     "QueueFull",
     "RunHeld",
     "RunOptions",
@@ -43,6 +45,7 @@ __all__ = [
     "Stored",
     "Summary",
     "Worker",
+    "Workload",
     "as_input",
     "blocking",
     "log_dispatch",

@@ -3,19 +3,21 @@
 import asyncio
 import math
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 from decimal import Decimal
+from itertools import count
 from typing import Any
 
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.state import State
-from toolbound._core.values import Caller
+from toolbound._core.values import Caller, Identity
 from toolbound._journal.leases import RunHeld
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
+from toolbound._runtime.places import Places, Workload, group_of
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.streams import EventQueue
@@ -27,7 +29,7 @@ _LONGEST_TIMER_SECONDS = 600
 _LAST_EVENTS_SECONDS = 5
 _MOST_FAILURES = 4
 DepsFactory = Callable[[Caller | None], Any]
-Wake = Callable[[str], Awaitable[None]]
+Wake = Callable[[str, Identity], Awaitable[None]]
 OnRest = Callable[[Run, Decimal | None], None]
 
 
@@ -50,7 +52,7 @@ class Worker:
     async def advance(self, run_id: str, wake: Wake) -> float | None:
         """Work on a run until it ends or waits. Cancelling this leaves the run for another worker to resume.
 
-        If the run waits with a call that will expire, returns the seconds until then. `wake` is called with the id of
+        If the run waits with a call that will expire, returns the seconds until then. `wake` is called for
         the next queued run in the conversation.
         """
         expires = None
@@ -102,7 +104,7 @@ class Worker:
             await job.stop(suspend=True)
             raise
         for queued in await self.runner.store.next_in(state.position.conversation):
-            await wake(queued)
+            await wake(queued, stored.summary.identity)
         return _expiry(job.state)
 
     async def _follow(self, job: Job, events: EventQueue) -> None:
@@ -130,71 +132,64 @@ async def sweep(runner: Runner, wake: Wake) -> None:
         try:
             due = await runner.store.due(time.time() - 1, runner.settings.name)
             is_ours = {run_id: is_ours[run_id] for run_id in due if run_id in is_ours}
-            for run_id in due:
+            for run_id in _in_turns(due):
                 # Only its entries say whose an unnamed run is. If they cannot be read, the worker reports that.
                 with suppress(JournalError, RunNotFound):
                     if run_id not in is_ours:
                         is_ours[run_id] = runner.settings.owns(await runner.store.get(run_id))
                 if is_ours.get(run_id, True):
-                    await wake(run_id)
+                    await wake(run_id, due[run_id])
         except Exception as error:
             log.log_dispatch("the search for unfinished runs failed", None, error)
         await asyncio.sleep(SWEEP_SECONDS)
 
 
+def _in_turns(due: dict[str, Identity]) -> list[str]:
+    """The runs, ordered so that tenants take turns, and so do each tenant's callers. A backlog then delays no other."""
+
+    def by_turn(runs: list[str], owner: Callable[[Identity], Identity]) -> list[str]:
+        turns: dict[Identity, Iterator[int]] = defaultdict(count)
+        return sorted(runs, key=lambda run_id: next(turns[owner(due[run_id])]))
+
+    return by_turn(by_turn(list(due), lambda caller: caller), group_of)
+
+
 class LocalDispatcher:
-    """Works on woken runs in this process, at most `most` at a time. The sweep finds the rest again later."""
+    """Works on woken runs in this process, at most `most` at a time."""
 
     def __init__(self, worker: Worker, most: int) -> None:
-        self._worker, self._most = worker, most
-        self._tasks: dict[str, asyncio.Task[None]] = {}
-        self._woken_again: set[str] = set()
+        self._worker = worker
+        self._workload = Workload(most, self._work)
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._draining = False
 
-    async def load(self) -> int:
-        return len(self._tasks)
+    async def places(self) -> Places:
+        return self._workload.places
 
-    async def wake(self, run_id: str) -> None:
-        self._start(run_id)
-
-    def _start(self, run_id: str) -> None:
-        if timer := self._timers.pop(run_id, None):
-            timer.cancel()
-        if run_id in self._tasks:
-            self._woken_again.add(run_id)
-        elif len(self._tasks) < self._most and not self._draining:
-            self._tasks[run_id] = asyncio.create_task(self._work(run_id))
+    async def wake(self, run_id: str, caller: Identity) -> None:
+        self._workload.start(run_id, caller)
 
     async def keep_sweeping(self) -> None:
         await sweep(self._worker.runner, self.wake)
 
-    async def _work(self, run_id: str) -> None:
+    async def _work(self, run_id: str, caller: Identity) -> None:
+        if timer := self._timers.pop(run_id, None):
+            timer.cancel()
         try:
             seconds = await self._worker.advance(run_id, self.wake)
-            while run_id in self._woken_again and not self._draining:
-                self._woken_again.discard(run_id)
-                seconds = await self._worker.advance(run_id, self.wake)
-            # The sweep would also find the expired call, but up to `SWEEP_SECONDS` late.
-            if seconds and seconds < _LONGEST_TIMER_SECONDS:
-                self._timers[run_id] = asyncio.get_running_loop().call_later(seconds, self._start, run_id)
         except (RunHeld, RunNotFound):
-            pass
+            return
         except Exception as error:
             log.log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
-        finally:
-            del self._tasks[run_id]
-            self._woken_again.discard(run_id)
+            return
+        # The sweep would also find the expired call, but up to `SWEEP_SECONDS` late.
+        if seconds and seconds < _LONGEST_TIMER_SECONDS:
+            self._timers[run_id] = asyncio.get_running_loop().call_later(seconds, self._workload.start, run_id, caller)
 
     async def drain(self, seconds: float) -> None:
         """Give the runs some time to end, and hand back those that have not."""
-        self._draining = True
-        if self._tasks:
-            await asyncio.wait(self._tasks.values(), timeout=seconds)
-        for task in (unfinished := list(self._tasks.values())):
-            task.cancel()
-        await asyncio.gather(*unfinished, return_exceptions=True)
+        await self._workload.drain(seconds)
         while self._timers:
             self._timers.popitem()[1].cancel()
         await self._worker.finish_reporting()
-        self._draining = False
+        # The application may be started again.
+        self._workload.is_open = True

@@ -49,7 +49,7 @@ def create_app(
         temporal: Temporal's `HOST:PORT`, or a `temporalio` client. With it, workers do the runs instead of this
             process.
         queue: The Temporal task queue of those workers.
-        max_runs: How many runs may be in progress before a new one gets a 429.
+        max_runs: How many runs may be in progress. One caller or tenant gets a 429 a little sooner, to leave room.
         rate: How often one caller may start a run, counted over all instances that share the journal.
         max_body_bytes: The largest request body. A larger one gets a 413.
         drain_seconds: How long runs get to finish at shutdown. The rest are left for the next process.
@@ -65,8 +65,8 @@ def create_app(
     if temporal is not None:
         from toolbound.temporal import TemporalDispatcher
 
-        dispatcher = TemporalDispatcher(runner, temporal, queue)
-    runs = Runs(worker, dispatcher, metrics, max_runs, parse_rate(rate))
+        dispatcher = TemporalDispatcher(runner, temporal, queue, max_runs)
+    runs = Runs(worker, dispatcher, metrics, parse_rate(rate))
     sweeping: list[asyncio.Task[None]] = []
 
     def keep_sweeping() -> None:
@@ -138,5 +138,5 @@ def _add_operations(app: FastAPI, runs: Runs) -> None:
     async def metrics(who: Who) -> Response:
         if who.caller.tenant is not None:
             return problem(403, "Metrics cover every tenant, so they need a token without a tenant. See /v1/stats.")
-        runs.metrics.running.set(await runs.dispatcher.load())
+        runs.metrics.running.set((await runs.dispatcher.places()).taken)
         return Response(runs.metrics.text(), media_type="text/plain; version=0.0.4")

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
 from typing import Protocol
 
@@ -18,10 +18,11 @@ from toolbound._core.recorder import Charge
 from toolbound._core.state import State
 from toolbound._core.steps import WORKER_ERROR
 from toolbound._core.text import digest, printable, random_id
-from toolbound._core.values import Call, Json, within_tenant
+from toolbound._core.values import Call, Identity, Json, within_tenant
 from toolbound._runtime import (
     Decisions,
     OpenWrite,
+    Places,
     QueueFull,
     RunHeld,
     RunOptions,
@@ -43,8 +44,8 @@ _BLOCKS = TypeAdapter(Blocks)
 
 
 class Dispatcher(Protocol):
-    async def load(self) -> int: ...
-    async def wake(self, run_id: str) -> None: ...
+    async def places(self) -> Places: ...
+    async def wake(self, run_id: str, caller: Identity) -> None: ...
     async def keep_sweeping(self) -> None: ...
     async def drain(self, seconds: float) -> None: ...
 
@@ -52,13 +53,11 @@ class Dispatcher(Protocol):
 class Runs:
     """Each operation returns the run as its caller may see it."""
 
-    def __init__(
-        self, worker: Worker, dispatcher: Dispatcher, metrics: Metrics, max_runs: int, rate: RateLimitItem
-    ) -> None:
+    def __init__(self, worker: Worker, dispatcher: Dispatcher, metrics: Metrics, rate: RateLimitItem) -> None:
         self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
         self.store = worker.runner.store
         self.reading = Reading(self.store, worker.runner.settings)
-        self._slots, self._rate = RunSlots(dispatcher.load, max_runs), rate
+        self._slots, self._rate = RunSlots(dispatcher.places), rate
 
     async def start(self, new: NewRun, access: Access, key: str | None) -> tuple[Json, bool]:
         """Start a run. Returns its view, and whether the request is new."""
@@ -77,7 +76,7 @@ class Runs:
         return await self.reading.view(state, access), is_new
 
     async def _submit(self, new: NewRun, options: RunOptions, charged: Access | None) -> tuple[State, bool]:
-        async with self._admitted(charged):
+        async with self._admitted(charged, charged.identity) if charged else nullcontext():
             try:
                 state, is_new = await self.worker.runner.submit(new.content, options, has_deps=self.worker.has_deps)
             except QueueFull as full:
@@ -89,26 +88,24 @@ class Runs:
 
     async def _wake_after_submitting(self, state: State, options: RunOptions) -> None:
         """Wake the run if it is due. A queued run is woken only in its turn, or it would take a place just to wait."""
+        caller = Identity.of(state.started.caller)
         if state.phase.is_due:
-            await self.dispatcher.wake(state.id)
+            await self.dispatcher.wake(state.id, caller)
         if "conversation" in options:
-            await self._wake_next_in(state.position.conversation)
+            await self._wake_next_in(state.position.conversation, caller)
 
-    async def _wake_next_in(self, conversation: str) -> None:
+    async def _wake_next_in(self, conversation: str, caller: Identity) -> None:
         # The change is stored, so the request has succeeded. The sweep finds the run too.
         with suppress(JournalError):
             for queued in await self.store.next_in(conversation):
-                await self.dispatcher.wake(queued)
+                await self.dispatcher.wake(queued, caller)
 
     @asynccontextmanager
-    async def _admitted(self, access: Access | None) -> AsyncIterator[None]:
-        """Reserve a place for a run, and charge the caller's rate limit. With None, do neither."""
-        if access is None:
-            yield
-            return
-        async with self._slots.reserve() as has_place:
+    async def _admitted(self, access: Access, owner: Identity) -> AsyncIterator[None]:
+        """Reserve a place for a run of `owner`, and charge the rate limit of the caller who asks for it."""
+        async with self._slots.reserve(owner) as has_place:
             if not has_place:
-                raise self._refusal("runs", f"{self._slots.most} runs are in progress, which is the limit.", 0)
+                raise self._refusal("runs", "Too many runs are in progress. Try again when some have ended.", 0)
             charge = Charge(access.identity, "runs", self._rate.amount, self._rate.get_expiry(), random_id("start"))
             if wait := await self.store.charge(charge):
                 raise self._refusal("rate", f"Your limit on starting runs is {self._rate}.", wait)
@@ -144,7 +141,7 @@ class Runs:
 
     async def respond(self, run_id: str, given: Result, access: Access) -> Json:
         run, by = await self._allowed(run_id, "respond", access), str(access.identity.label)
-        _require_inline(given.result)
+        await self.reading.throttle.compute_for(access, partial(_require_inline, given.result))
         return await self._change(
             run,
             access,
@@ -153,19 +150,19 @@ class Runs:
 
     async def settle(self, run_id: str, given: Settlement, access: Access) -> Json:
         run, by = await self._allowed(run_id, "settle", access), str(access.identity.label)
-        _require_inline(given.result)
+        await self.reading.throttle.compute_for(access, partial(_require_inline, given.result))
         settle = partial(Decisions.settle, run_id=run_id, call_id=given.call_id, happened=given.happened, by=by)
         return await self._change(run, access, partial(settle, result=given.result))
 
     async def resume(self, run_id: str, access: Access) -> Json:
         run = await self._allowed(run_id, "resume", access)
-        async with self._admitted(access):
+        async with self._admitted(access, run.identity):
             return await self._change(run, access, lambda _: self.store.revive(run_id, number=run.number))
 
     async def cancel(self, run_id: str, access: Access) -> Json:
         run = await self._allowed(run_id, "cancel", access)
         state = await self.store.cancel(run_id, number=run.number)
-        await self._wake_next_in(run.conversation)
+        await self._wake_next_in(run.conversation, run.identity)
         return await self.reading.view(state, access)
 
     async def forget(self, name: str, access: Access) -> int:
@@ -204,7 +201,7 @@ class Runs:
                 await asyncio.sleep(0.05)
         # Another agent's run is left for that agent's sweep to find.
         if agent.owns(state):
-            await self.dispatcher.wake(run.id)
+            await self.dispatcher.wake(run.id, run.identity)
         return await self.reading.view(state, access)
 
 
