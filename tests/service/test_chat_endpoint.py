@@ -419,7 +419,7 @@ def test_the_limits_hold(journal, monkeypatch):
     with Shop(journal, rate="1/hour", max_body_bytes=1000) as shop:
         assert post(shop.ann, said("x" * 1000)).status_code == 413
         assert [post(shop.ann, said(id=id)).status_code for id in "aab"] == [200, 200, 429]
-        monkeypatch.setattr("toolbound.service._events.MOST_STREAMS", 0)
+        monkeypatch.setattr("toolbound.service._events.MOST_STREAMS_EACH", 0)
         assert (post(shop.bob, said()).status_code, len(shop.runs())) == (429, 1)
 
 

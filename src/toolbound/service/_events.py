@@ -5,7 +5,6 @@ An event from the journal has its entry's number as its id, so any instance can 
 """
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import suppress
 from typing import NamedTuple
@@ -15,13 +14,13 @@ from fastapi import HTTPException
 from toolbound import JournalError, RunNotFound
 from toolbound._audit import Masker
 from toolbound._core.text import printable_json
-from toolbound._core.values import Identity, Json
-from toolbound._runtime import LiveState, Stored, Summary
+from toolbound._core.values import Json
+from toolbound._runtime import LiveState, Places, Stored, Summary
 from toolbound.service._access import Access
 from toolbound.service._runs import Runs
 from toolbound.service._views import View
 
-MOST_STREAMS, MOST_STREAMS_EACH = 2000, 1000
+MOST_STREAMS, MOST_STREAMS_EACH = 2048, 1000
 # Proxies commonly drop a connection that is silent for 30 or 60 s.
 _KEEP_ALIVE_SECONDS = 25
 # Changes come in bursts, such as a reply, its call's start and its result. A short wait lets us read them all at once.
@@ -48,25 +47,30 @@ class Streams:
     """Keeps the open streams within their limits."""
 
     def __init__(self, runs: Runs) -> None:
-        self._runs, self._open = runs, Counter[Identity]()
-        runs.metrics.streams.set_function(self._open.total)
+        self._runs, self._open = runs, Places(MOST_STREAMS)
+        runs.metrics.streams.set_function(lambda: self._open.taken)
 
     def require_room(self, access: Access) -> None:
-        if self._open.total() >= MOST_STREAMS or self._open[access.identity] >= MOST_STREAMS_EACH:
+        if not self._has_room(access):
             raise HTTPException(429, "Too many event streams are open.", {"Retry-After": "1"})
+
+    def _has_room(self, access: Access) -> bool:
+        _, own = self._open.held_by(access.identity)
+        return own < MOST_STREAMS_EACH and self._open.has_room(access.identity)
 
     async def follow(self, run: Summary, access: Access, last_seen: int = 0) -> AsyncGenerator[list[Event]]:
         """Yield the run's events in batches. An empty batch means that it is time to send a keep-alive."""
-        self._open[who := access.identity] += 1
+        # A burst of requests can all pass `require_room`. The streams that are too many end, and are resumed.
+        if not self._has_room(access):
+            return
+        self._open.take(access.identity)
         try:
             # If the journal is unreachable, the stream just ends and the client resumes it.
             with suppress(JournalError, RunNotFound), self._runs.worker.hub.following(run.number) as live:
                 async for events in EventStream(self._runs, run, live, access, last_seen):
                     yield events
         finally:
-            self._open[who] -= 1
-            if not self._open[who]:
-                del self._open[who]
+            self._open.give_back(access.identity)
 
 
 class EventStream:
