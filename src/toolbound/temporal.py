@@ -1,7 +1,10 @@
 """Runs on several machines. Temporal dispatches, notices dead workers and retries; the journal is the record.
 
 A workflow holds nothing but a run's id, and ends when the run ends or begins to wait. If a call that waits will
-expire, or the run waits for a place in a worker, the workflow stays, as its timer.
+expire, the workflow stays, as its timer.
+
+Temporal hands out work in order of arrival, so one caller's backlog in it would delay everybody. A run whose caller has
+no room therefore has no workflow. It waits in the journal, and a worker takes it from there.
 """
 
 import asyncio
@@ -9,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity, workflow
@@ -26,6 +30,7 @@ from toolbound._runtime import (
     Places,
     RunHeld,
     Runner,
+    Wake,
     Worker,
     Workload,
     log_dispatch,
@@ -43,9 +48,6 @@ _MOST_REMEMBERED = 10_000
 # How often a run is offered to the workers of a task queue, if each turns out to be another agent's.
 _MOST_OFFERS = 20
 _OFFER_DELAY = timedelta(milliseconds=100)
-# A run that waits in one worker is offered again, in case another has room. The more wait, the less often.
-_OFFERS_A_SECOND = 10
-_LONGEST_WAIT_SECONDS = 60
 
 
 @workflow.defn(name="toolbound.run", sandboxed=False)
@@ -111,25 +113,44 @@ class TemporalDispatcher:
                     _RunWorkflow.run, run_id, id=name, task_queue=self._queue, start_signal=signal
                 )
 
-    async def keep_sweeping(self) -> None:
-        await sweep(self._runner, self._start_or_wake)
+    async def keep_sweeping(self, own: Workload | None = None) -> None:
+        """Offer Temporal the runs that there is room for. A worker gives its `own` workload, which gets the others."""
 
-    async def _start_or_wake(self, run_id: str, caller: Identity) -> None:
+        async def begin_round() -> Wake:
+            if own:
+                return partial(pass_on, own.places.copy())
+            owned = await self._runner.store.count_due(self._runner.settings.name, only_owned=True)
+            return partial(pass_on, Places.dealt(self._most, owned))
+
+        async def pass_on(places: Places, run_id: str, caller: Identity) -> None:
+            if places.has_room(caller):
+                places.take(caller)
+                if await self._offer(run_id):
+                    return
+            # This includes a run that was offered in vain: it went to a worker without room, or Temporal is behind.
+            if own:
+                own.start(run_id, caller)
+
+        await sweep(self._runner, begin_round)
+
+    async def _offer(self, run_id: str) -> bool:
         """Start the run's workflow, and signal it if the run has changed, in case it is asleep and missed a decision.
 
         Most runs that the sweep finds are only waiting for a busy worker. Calling Temporal for each of them at every
-        sweep would slow the workers down further, and bloat the workflows' histories.
+        sweep would slow the workers down further, and bloat the workflows' histories. So this returns False, and does
+        nothing, if the run was offered a short while ago.
         """
         with suppress(RunNotFound):
             run = await self._runner.store.summary(run_id)
             updated, reminded = self._swept.get(run_id, (None, 0.0))
             if updated == run.updated and time.monotonic() - reminded < _REMIND_SECONDS:
-                return
+                return False
             # A run with no recorded rounds has never waited, so its workflow is not asleep and needs no signal.
             await self._start(run_id, "wake" if updated != run.updated and run.rounds else None)
             self._swept[run_id] = run.updated, time.monotonic()
             if len(self._swept) > _MOST_REMEMBERED:
                 del self._swept[next(iter(self._swept))]
+        return True
 
     async def drain(self, seconds: float) -> None:
         """Nothing to do: the runs are in the workers' processes."""
@@ -173,7 +194,7 @@ async def work(
         shutdown.push_async_callback(worker.finish_reporting)
         async with polling:
             try:
-                await dispatcher.keep_sweeping()
+                await dispatcher.keep_sweeping(activities.workload)
             finally:
                 # Drain while the polling shuts down, so that the activities end with their runs.
                 draining = asyncio.create_task(activities.workload.drain(drain_seconds))
@@ -194,21 +215,23 @@ class _Activities:
 
     @activity.defn(name="toolbound.advance")
     async def advance(self, run_id: str) -> float | None:
-        """Returns the seconds after which the run needs another look, if it does."""
+        """If the run then waits with a call that will expire, returns the seconds until that."""
         beating = asyncio.create_task(_keep_beating())
         try:
             with _logging_failure(run_id):
                 run = await self._worker.runner.store.summary(run_id)
             if task := self.workload.start(run_id, run.identity):
-                return await asyncio.shield(task)
-            # Waiting here would let one caller's runs take all the activities.
-            return min(1 + self.workload.waiting / _OFFERS_A_SECOND, _LONGEST_WAIT_SECONDS)
+                await asyncio.wait([task])
+                if not task.cancelled():
+                    return task.result()
+            elif self.workload.is_open:
+                # The run starts here in its turn. Waiting for that would let one caller take all the activities.
+                return None
         except NotOurs:
             # Its own agent may share this task queue. If none of its workers takes the run, its sweep starts it anew.
             if activity.info().attempt >= _MOST_OFFERS:
                 return None
-            benign = ApplicationErrorCategory.BENIGN
-            raise ApplicationError("NotOurs", next_retry_delay=_OFFER_DELAY, category=benign) from None
+            raise _for_another_worker("NotOurs") from None
         except RunNotFound:
             return None
         except Exception as error:
@@ -216,10 +239,15 @@ class _Activities:
             raise ApplicationError(type(error).__name__) from None
         finally:
             beating.cancel()
+        raise _for_another_worker("ShuttingDown")
 
     async def _work(self, run_id: str, caller: Identity) -> float | None:
         with _logging_failure(run_id):
             return await self._worker.advance(run_id, self._dispatcher.wake)
+
+
+def _for_another_worker(why: str) -> ApplicationError:
+    return ApplicationError(why, next_retry_delay=_OFFER_DELAY, category=ApplicationErrorCategory.BENIGN)
 
 
 @contextmanager

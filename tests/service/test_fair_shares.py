@@ -2,20 +2,23 @@
 
 import asyncio
 import threading
+import time
 import uuid
 from collections import Counter
 from contextlib import ExitStack
 
 import pytest
+from callers import counted
 from hosting import working
 from serving import Api, in_thread, until
-from support import MODEL, make_client, sql
+from support import MODEL, make_client, sql, store_of
 
 from toolbound import Agent, AsyncAgent, Caller, Context, Limits, tool
 from toolbound._core.values import Identity
-from toolbound._runtime import Places, Workload
+from toolbound._runtime import Places, Store, Workload, blocking, runner_of
 from toolbound._runtime.workers import _in_turns
 from toolbound.service import _events, create_app
+from toolbound.temporal import TemporalDispatcher
 from toolbound.testing import FakeClaude, HttpError, call
 
 BATCH, COLLEAGUE, RIVAL = Identity("batch", "a"), Identity("ann", "a"), Identity("bob", "b")
@@ -183,6 +186,30 @@ def test_runs_that_come_due_together_leave_room_and_are_all_done(desk, token, he
     for run in runs * (how == "decided"):
         assert desk.post("ops", f"/v1/runs/{run.id}/approvals", call_id=run.pending[0].id, approve=True) == 200
     desk.assert_fair(held, len(runs))
+
+
+def test_a_backlog_is_kept_out_of_temporal(journal, monkeypatch):
+    async def start(dispatcher, run_id, signal=None):
+        offered.append(run_id)
+
+    async def main():
+        sweeping = asyncio.create_task(TemporalDispatcher(runner_of(desk.library), "", "", 10).keep_sweeping())
+        await asyncio.to_thread(until, lambda: len(searches) > 2)
+        sweeping.cancel()
+
+    monkeypatch.setattr(TemporalDispatcher, "_start", start)
+    monkeypatch.setattr("toolbound._runtime.workers.SWEEP_SECONDS", 0.01)
+    with ExitStack() as stack:
+        desk, offered = Desk(stack, journal, None), []
+        callers = [caller_for(token) for token in ["batch/a"] * 14 + ["bob/b"]]
+        runs = [desk.library.run("Refund.", caller=caller) for caller in callers]
+        for run in runs:
+            desk.library.deny(run.id, run.pending[0].id, by="ops")
+        # A sweep leaves a run alone in its first second.
+        until(lambda: len(blocking(store_of(desk.library).due(time.time() - 1))) == len(runs))
+        searches = counted(monkeypatch, Store, "due")
+        asyncio.run(main())
+    assert offered == [run.id for run in (runs[0], runs[-1], *runs[1:7])]
 
 
 def test_runs_that_an_operator_resumes_count_against_their_owner(desk):

@@ -211,11 +211,11 @@ class Store:
 
         return await self.database.read(find)
 
-    async def count_due(self, agent: str | None) -> dict[Identity, int]:
-        """How many of each caller's runs have work to do."""
+    async def count_due(self, agent: str | None, *, only_owned: bool = False) -> dict[Identity, int]:
+        """How many of each caller's runs have work to do. With `only_owned`, only those that a process has taken."""
         query = (
-            "SELECT caller, tenant, count(*) FROM runs "
-            "WHERE status IN ('running', 'decided') AND coalesce(agent, '') = ? GROUP BY caller, tenant"
+            "SELECT caller, tenant, count(*) FROM runs WHERE status IN ('running', 'decided') "
+            f"AND coalesce(agent, '') = ? {'AND owner IS NOT NULL' * only_owned} GROUP BY caller, tenant"
         )
         rows = await self.database.read(lambda execute: execute(query, [agent or ""]).fetchall())
         return {Identity(caller, tenant): count for caller, tenant, count in rows}

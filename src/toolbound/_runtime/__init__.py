@@ -20,7 +20,7 @@ from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.start import RunOptions
 from toolbound._runtime.streams import EventReader, Start
-from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Worker, sweep
+from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Wake, Worker, sweep
 
 __all__ = [
     "BaseAgent",
@@ -44,6 +44,7 @@ __all__ = [
     "Store",
     "Stored",
     "Summary",
+    "Wake",
     "Worker",
     "Workload",
     "as_input",

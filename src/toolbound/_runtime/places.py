@@ -47,6 +47,9 @@ class Places:
                 turns.append(caller)
         return places
 
+    def copy(self) -> "Places":
+        return Places.dealt(self.most, self._by_caller)
+
     def held_by(self, caller: Identity) -> tuple[int, int]:
         """How many places the caller's group holds, and how many of those are its own."""
         return self._by_group[group_of(caller)], self._by_caller[caller]
@@ -86,10 +89,6 @@ class Workload:
         # Each caller's runs, oldest first. The caller who has gone longest without a place comes first. A run keeps the
         # context in which it was woken, or it would get the context variables of the run whose place it takes.
         self._waiting: dict[Identity, dict[str, Context]] = {}
-
-    @property
-    def waiting(self) -> int:
-        return sum(map(len, self._waiting.values()))
 
     def start(self, run_id: str, caller: Identity) -> "asyncio.Task[float | None] | None":
         """The task that works on the run. None if its caller has no room, in which case it starts in its turn."""

@@ -125,11 +125,15 @@ def _expiry(state: State) -> float | None:
     return state.expires if state.ended.status == "waiting" else None
 
 
-async def sweep(runner: Runner, wake: Wake) -> None:
-    """Keep looking for runs that nobody was woken for, as when a process dies between storing a run and waking it."""
+async def sweep(runner: Runner, begin_round: Callable[[], Awaitable[Wake]]) -> None:
+    """Keep looking for runs that nobody was woken for, as when a process dies between storing a run and waking it.
+
+    `begin_round` is called before each search, and returns the function that is given what it finds.
+    """
     is_ours: dict[str, bool] = {}
     while True:
         try:
+            wake = await begin_round()
             due = await runner.store.due(time.time() - 1, runner.settings.name)
             is_ours = {run_id: is_ours[run_id] for run_id in due if run_id in is_ours}
             for run_id in _in_turns(due):
@@ -169,7 +173,10 @@ class LocalDispatcher:
         self._workload.start(run_id, caller)
 
     async def keep_sweeping(self) -> None:
-        await sweep(self._worker.runner, self.wake)
+        async def begin_round() -> Wake:
+            return self.wake
+
+        await sweep(self._worker.runner, begin_round)
 
     async def _work(self, run_id: str, caller: Identity) -> None:
         if timer := self._timers.pop(run_id, None):
