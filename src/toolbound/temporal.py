@@ -2,12 +2,17 @@
 
 A workflow holds nothing but a run's id, and ends when the run ends or begins to wait. If a call that waits will
 expire, the workflow stays, as its timer.
+
+Temporal hands out work in order of arrival, so one caller's backlog in it would delay everybody. A run whose caller has
+no room therefore has no workflow. It waits in the journal, and a worker takes it from there.
 """
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from temporalio import activity, workflow
@@ -17,7 +22,21 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Wo
 from temporalio.worker import Worker as TemporalWorker
 
 from toolbound import RunNotFound
-from toolbound._runtime import BaseAgent, DepsFactory, NotOurs, RunHeld, Runner, Worker, log_dispatch, runner_of, sweep
+from toolbound._core.values import Identity
+from toolbound._runtime import (
+    BaseAgent,
+    DepsFactory,
+    NotOurs,
+    Places,
+    RunHeld,
+    Runner,
+    Wake,
+    Worker,
+    Workload,
+    log_dispatch,
+    runner_of,
+    sweep,
+)
 
 __all__ = ["work"]
 
@@ -63,8 +82,9 @@ class _RunWorkflow:
 class TemporalDispatcher:
     """`temporal` is an address, or a client that the application has connected in its own way."""
 
-    def __init__(self, runner: Runner, temporal: str | Client, queue: str) -> None:
+    def __init__(self, runner: Runner, temporal: str | Client, queue: str, most: int) -> None:
         self._runner, self._temporal, self._queue = runner, temporal, queue
+        self._most = most
         self._swept: dict[str, tuple[float, float]] = {}
 
     async def client(self) -> Client:
@@ -72,10 +92,10 @@ class TemporalDispatcher:
             self._temporal = await Client.connect(self._temporal)
         return self._temporal
 
-    async def load(self) -> int:
-        return await self._runner.store.count_due(self._runner.settings.name)
+    async def places(self) -> Places:
+        return Places.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
 
-    async def wake(self, run_id: str) -> None:
+    async def wake(self, run_id: str, caller: Identity) -> None:
         """Start or signal the run's workflow.
 
         A failure is only logged, because the sweep finds the run in the journal.
@@ -93,25 +113,44 @@ class TemporalDispatcher:
                     _RunWorkflow.run, run_id, id=name, task_queue=self._queue, start_signal=signal
                 )
 
-    async def keep_sweeping(self) -> None:
-        await sweep(self._runner, self._start_or_wake)
+    async def keep_sweeping(self, own: Workload | None = None) -> None:
+        """Offer Temporal the runs that there is room for. A worker gives its `own` workload, which gets the others."""
 
-    async def _start_or_wake(self, run_id: str) -> None:
+        async def begin_round() -> Wake:
+            if own:
+                return partial(pass_on, own.places.copy())
+            owned = await self._runner.store.count_due(self._runner.settings.name, only_owned=True)
+            return partial(pass_on, Places.dealt(self._most, owned))
+
+        async def pass_on(places: Places, run_id: str, caller: Identity) -> None:
+            if places.has_room(caller):
+                places.take(caller)
+                if await self._offer(run_id):
+                    return
+            # This includes a run that was offered in vain: it went to a worker without room, or Temporal is behind.
+            if own:
+                own.start(run_id, caller)
+
+        await sweep(self._runner, begin_round)
+
+    async def _offer(self, run_id: str) -> bool:
         """Start the run's workflow, and signal it if the run has changed, in case it is asleep and missed a decision.
 
         Most runs that the sweep finds are only waiting for a busy worker. Calling Temporal for each of them at every
-        sweep would slow the workers down further, and bloat the workflows' histories.
+        sweep would slow the workers down further, and bloat the workflows' histories. So this returns False, and does
+        nothing, if the run was offered a short while ago.
         """
         with suppress(RunNotFound):
             run = await self._runner.store.summary(run_id)
             updated, reminded = self._swept.get(run_id, (None, 0.0))
             if updated == run.updated and time.monotonic() - reminded < _REMIND_SECONDS:
-                return
+                return False
             # A run with no recorded rounds has never waited, so its workflow is not asleep and needs no signal.
             await self._start(run_id, "wake" if updated != run.updated and run.rounds else None)
             self._swept[run_id] = run.updated, time.monotonic()
             if len(self._swept) > _MOST_REMEMBERED:
                 del self._swept[next(iter(self._swept))]
+        return True
 
     async def drain(self, seconds: float) -> None:
         """Nothing to do: the runs are in the workers' processes."""
@@ -138,47 +177,92 @@ async def work(
     """
     runner = runner_of(agent)
     await runner.ready()
-    worker, dispatcher = Worker(runner, deps), TemporalDispatcher(runner, temporal, queue)
-
-    @activity.defn(name="toolbound.advance")
-    async def advance(run_id: str) -> float | None:
-        beating = asyncio.create_task(_keep_beating())
-        try:
-            return await worker.advance(run_id, dispatcher.wake)
-        except NotOurs:
-            # Its own agent may share this task queue. If none of its workers takes the run, its sweep starts it anew.
-            if activity.info().attempt >= _MOST_OFFERS:
-                return None
-            benign = ApplicationErrorCategory.BENIGN
-            raise ApplicationError("NotOurs", next_retry_delay=_OFFER_DELAY, category=benign) from None
-        except RunNotFound as error:
-            log_dispatch(
-                "a run is not in this worker's journal: it was erased, or --journal or --queue is wrong", run_id, error
-            )
-            return None
-        except Exception as error:
-            if not isinstance(error, RunHeld):
-                log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
-            # Temporal stores the error, and an exception's text may hold a secret, so send only its type.
-            raise ApplicationError(type(error).__name__) from None
-        finally:
-            beating.cancel()
-
+    worker = Worker(runner, deps)
+    dispatcher = TemporalDispatcher(runner, temporal, queue, max_runs)
+    activities = _Activities(worker, dispatcher, max_runs)
     polling = TemporalWorker(
         await dispatcher.client(),
         task_queue=queue,
         workflows=[_RunWorkflow],
-        activities=[advance],
+        activities=[activities.advance],
         max_concurrent_activities=max_runs,
         graceful_shutdown_timeout=timedelta(seconds=drain_seconds),
         # A cached workflow sticks to this worker, and would be delayed if the worker died.
         max_cached_workflows=0,
     )
-    try:
+    async with AsyncExitStack() as shutdown:
+        shutdown.push_async_callback(worker.finish_reporting)
         async with polling:
-            await dispatcher.keep_sweeping()
-    finally:
-        await worker.finish_reporting()
+            try:
+                await dispatcher.keep_sweeping(activities.workload)
+            finally:
+                # Drain while the polling shuts down, so that the activities end with their runs.
+                draining = asyncio.create_task(activities.workload.drain(drain_seconds))
+                shutdown.push_async_callback(lambda: draining)
+
+
+class _Activities:
+    """An activity only watches the task that works on its run.
+
+    Temporal cancels an activity whose heartbeats it has missed, even through a pause of its own. The journal's lease
+    says who may work on a run, so the task goes on, and the next attempt finds it at work or done.
+    """
+
+    def __init__(self, worker: Worker, dispatcher: TemporalDispatcher, most: int) -> None:
+        self._worker = worker
+        self._dispatcher = dispatcher
+        self.workload = Workload(most, self._work)
+
+    @activity.defn(name="toolbound.advance")
+    async def advance(self, run_id: str) -> float | None:
+        """If the run then waits with a call that will expire, returns the seconds until that."""
+        beating = asyncio.create_task(_keep_beating())
+        try:
+            with _logging_failure(run_id):
+                run = await self._worker.runner.store.summary(run_id)
+            if task := self.workload.start(run_id, run.identity):
+                await asyncio.wait([task])
+                if not task.cancelled():
+                    return task.result()
+            elif self.workload.is_open:
+                # The run starts here in its turn. Waiting for that would let one caller take all the activities.
+                return None
+        except NotOurs:
+            # Its own agent may share this task queue. If none of its workers takes the run, its sweep starts it anew.
+            if activity.info().attempt >= _MOST_OFFERS:
+                return None
+            raise _for_another_worker("NotOurs") from None
+        except RunNotFound:
+            return None
+        except Exception as error:
+            # Temporal stores the error, and an exception's text may hold a secret, so send only its type.
+            raise ApplicationError(type(error).__name__) from None
+        finally:
+            beating.cancel()
+        raise _for_another_worker("ShuttingDown")
+
+    async def _work(self, run_id: str, caller: Identity) -> float | None:
+        with _logging_failure(run_id):
+            return await self._worker.advance(run_id, self._dispatcher.wake)
+
+
+def _for_another_worker(why: str) -> ApplicationError:
+    return ApplicationError(why, next_retry_delay=_OFFER_DELAY, category=ApplicationErrorCategory.BENIGN)
+
+
+@contextmanager
+def _logging_failure(run_id: str) -> Iterator[None]:
+    try:
+        yield
+    except RunNotFound as error:
+        log_dispatch(
+            "a run is not in this worker's journal: it was erased, or --journal or --queue is wrong", run_id, error
+        )
+        raise
+    except Exception as error:
+        if not isinstance(error, RunHeld):
+            log_dispatch("a run could not be advanced, and will be tried again", run_id, error)
+        raise
 
 
 async def _keep_beating() -> None:

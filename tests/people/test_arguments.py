@@ -209,3 +209,10 @@ def test_an_approver_function_is_asked_again_after_a_refused_edit(one, journal, 
     )
     assert asked == [({"order": 50}, False), ({"order": 50}, True)]
     assert (outcomes(run), paid) == ([outcome], [50] if outcome == OK else [])
+
+
+def test_an_edit_may_give_an_object_as_a_json_string(one, journal, paid):
+    agent = one.agent([paying(dict[str, Rounded], paid)], journal=journal)
+    one.fake.add(call("pay", order={"amount": 500}), "Paid.")
+    approved(agent, agent.run("Pay."), input={"order": '{"amount": 1000}'})
+    assert paid == [{"amount": 1000}]

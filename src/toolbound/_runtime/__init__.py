@@ -15,11 +15,12 @@ from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
 from toolbound._runtime.decisions import Decisions, as_input
 from toolbound._runtime.live import LiveState
 from toolbound._runtime.log import log_dispatch
+from toolbound._runtime.places import Places, Workload
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.start import RunOptions
 from toolbound._runtime.streams import EventReader, Start
-from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Worker, sweep
+from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Wake, Worker, sweep
 
 __all__ = [
     "BaseAgent",
@@ -31,6 +32,7 @@ __all__ = [
     "LocalDispatcher",
     "NotOurs",
     "OpenWrite",
+    "Places",
     "QueueFull",
     "RunHeld",
     "RunOptions",
@@ -42,7 +44,9 @@ __all__ = [
     "Store",
     "Stored",
     "Summary",
+    "Wake",
     "Worker",
+    "Workload",
     "as_input",
     "blocking",
     "log_dispatch",
