@@ -10,7 +10,7 @@ from toolbound._core.fingerprints import Spelling
 from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
 from toolbound._core.steps import earlier_trouble
-from toolbound._core.text import canonical, digest, text_of
+from toolbound._core.text import canonical, digest, parse_container, text_of
 from toolbound._core.values import Json
 
 # The reasons why a call needs approval. The most serious comes first, because the approver is shown only one.
@@ -135,6 +135,8 @@ def _has_changed(state: State, candidate: Candidate) -> bool:
 def _is_known(value: Any, shown: Any, typed: Any, *, may_differ: bool) -> bool:
     if canonical(value) == canonical(shown):
         return True
+    if isinstance(value, dict | list) and isinstance(typed, str):
+        typed = parse_container(typed) or typed
     if isinstance(value, dict | list) and type(typed) is type(value):
         keys = value if isinstance(value, dict) else range(len(value))
         parts = ((value[key], _part(shown, key), _part(typed, key)) for key in keys)

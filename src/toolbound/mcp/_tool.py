@@ -1,12 +1,13 @@
 """The inside of a tool that a server lists."""
 
-import copy
+import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolbound._core.errors import TransientError
 from toolbound._core.values import Effect, Json, names
 from toolbound._tools.context import Context
+from toolbound._tools.jsonable import is_large
 from toolbound._tools.spec import Arguments, Spec
 from toolbound._tools.validation import Validator
 from toolbound.mcp._content import convert
@@ -33,7 +34,8 @@ class ServerSpec(Spec):
 
         async def call(input: Json, context: Context = _OUTSIDE_A_RUN) -> str | list[Json]:
             try:
-                return convert(await send(listed.name, self._restore(input), context.progress))
+                result = await send(listed.name, self._restore(input), context.progress)
+                return await asyncio.to_thread(convert, result) if is_large(result) else convert(result)
             except (NotSent, SessionDoubted) as error:
                 # These errors are worth a retry, but only for a read: `TransientError` would make a write's outcome
                 # unknown.
@@ -58,8 +60,10 @@ class ServerSpec(Spec):
         if self._original is None:
             return arguments
         restored = self._original.validate(self._restore(arguments.sent))
-        for_guards = self._restore(arguments.for_guards) | copy.deepcopy(restored)
-        return Arguments(arguments.sent, for_guards, {"input": restored})
+        # The server's schema may have mended more, so go by what it made of the input.
+        legal = {original: key for key, original in self._originals.items()}
+        sent = {legal.get(key, key): value for key, value in restored.items()}
+        return Arguments(sent, self._restore(self._with_defaults(sent)), {"input": restored})
 
 
 def hinted_effect(listed: "Listed") -> Effect:
