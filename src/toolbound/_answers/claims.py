@@ -160,7 +160,7 @@ def _bears_out(step: Step, claim: Claim, record: Record) -> bool:
 
 def _was_given(claim: Claim, record: Record) -> bool:
     """Whether the user or the application has said so, or has asked for a text in which anything may be said."""
-    if has(_WANTS_TEXT, record.prompt):
+    if has(_WANTS_TEXT, record.prompt) or (len(claim.clause) > 12 and claim.clause.rstrip(".。") in record.prompt):
         return True
     said = chain(claims_in(record.prompt[:4000]), claims_in(record.given[-4000:]))
     return claim.force != "ours" and any(other.action == claim.action for other in said)

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from toolbound._answers.wording import has
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
-from toolbound._core.entries import ToolFacts
+from toolbound._core.entries import ContextGiven, ToolFacts
 from toolbound._core.state import State
 from toolbound._core.text import text_of, to_json
 from toolbound._core.values import Json
@@ -38,8 +38,9 @@ _SOME_WRITE = Step("", {}, "ok", "", is_write=True)
 class Record:
     """The history is read only if it is asked for, so most answers cost the same in a conversation of any length."""
 
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self, state: State, draft: list[Json]) -> None:
+        """`draft` is the content of a reply that the state does not have yet."""
+        self._state, self._draft = state, {"role": "assistant", "content": draft}
 
     @cached_property
     def own(self) -> list[Step]:
@@ -51,7 +52,7 @@ class Record:
                 fate: Fate = "ok" if call.outcome == "ok" else "waiting" if is_waiting else "failed"
                 is_write = call.reason == "unknown_tool" or run.settings.known_facts(call).effect != "read"
                 steps.append(_step(call.name, call.input, fate, call.result, is_write))
-        return steps + [step for run in self._state.family for step in _served(run.transcript.own)]
+        return steps + _served([*(each for run in self._state.family for each in run.transcript.own), self._draft])
 
     @cached_property
     def earlier(self) -> list[Step]:
@@ -75,7 +76,8 @@ class Record:
     @cached_property
     def given(self) -> str:
         """What the application has told the model."""
-        return text_of(self._state.settings.system)
+        contexts = (entry.text for entry in self._state.entries if isinstance(entry, ContextGiven))
+        return "\n".join([text_of(self._state.settings.system), *contexts])
 
     @cached_property
     def write_tools(self) -> list[str]:

@@ -19,6 +19,7 @@ _ENDINGS: dict[str, tuple[str, str]] = {
     "refused": ("The model declined.", "Reword the request, or try another model."),
     "empty": ("The model kept replying with nothing.", "Reword the request."),
     "tool_required": ("The model would not call the required tool.", "Say in the prompt why it is needed."),
+    "unverified": ("Its answer did not pass the checks.", "Look at run.error and run.calls."),
     "tool_failed": ("A tool failed.", "Look at run.calls."),
     "api_error": ("The request failed.", "Once the cause is gone, resume it, or go on with after=run."),
     WORKER_ERROR: ("No process could continue it.", "Once the cause is gone, resume it, or go on with after=run."),
@@ -46,7 +47,8 @@ def explain_ending(state: State, ended: Ended) -> str:
     """How the run stood when it reached this ending."""
     if ended.status == "waiting" and any(run.calls.handed_out for run in state.family):
         return "waiting. A call needs approval, or its result from outside."
-    cause = f" {printable(str(ended.error)).rstrip('.')}." if ended.error else ""
+    # An objection may quote the answer that it held back.
+    cause = f" {printable(str(ended.error)).rstrip('.')}." if ended.error and ended.reason != "unverified" else ""
     return f"{ended.reason or ended.status}. {_words(ended)[0]}{cause}"
 
 

@@ -71,7 +71,10 @@ def line(step: Json) -> Line:
             return Line("run", "fell back", "wary", f"to {step['model']}", _given(("after", step["text"])))
         case "round":
             details = _given(("says", step["text"]), ("server", ", ".join(map(str, step["server_calls"]))))
+            details += _given(("held back", step.get("draft")), ("because", step.get("objection")))
             facts = _spent(step, *attempts, step["model"])
+            if checks := step.get("sent_back"):
+                return Line(f"round {step['round']}", "sent back", "bad", f"by {', '.join(checks)} · {facts}", details)
             return Line(f"round {step['round']}", str(step["stop_reason"]), "model", facts, details)
         case "call":
             facts = " · ".join(
@@ -96,6 +99,8 @@ def line(step: Json) -> Line:
                 f"settled by {step['by']} at {step['at']}",
             )
             return Line(step["name"], verdict, "good", facts, _given(("result", step["result"])))
+        case "context":
+            return Line("app", "context", "plain", details=_given(("says", step.get("context"))))
         case "joined":
             return Line("user", "joined", "plain", details=_given(("says", step["text"])))
         case "decision":

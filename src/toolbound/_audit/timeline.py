@@ -14,6 +14,7 @@ from toolbound._core.entries import (
     Adjusted,
     BackedUp,
     CallFinished,
+    ContextGiven,
     Decided,
     Ended,
     Entry,
@@ -166,6 +167,19 @@ def _as_held(state: State, entry: Held, masker: Masker, edits: list[Json]) -> Js
     return {"id": call.id, "name": call.name, "input": shown.input, "text": why} | besides_input(shown)
 
 
+def _held_back(reply: Replied, masker: Masker) -> Json:
+    shown: Json = {"draft": masker.text(text_of(reply.content))} if reply.withheld else {}
+    if objection := reply.objection:
+        shown |= {"sent_back": list(objection.checks), "objection": masker.text(objection.reason)}
+    return shown
+
+
+def for_user(step: Json) -> Json:
+    """A step without what only operators may see: text that was held back, and the application's context."""
+    shown = {field: value for field, value in step.items() if field not in ("draft", "objection", "context")}
+    return shown | {"step": for_user(step["step"])} if step["kind"] == "inside" else shown
+
+
 def _spent(entry: Rewritten) -> Json:
     return {"seconds": entry.seconds, "usage": asdict(entry.usage), "cost": money.for_json(entry.cost)}
 
@@ -187,9 +201,11 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
                 "usage": asdict(entry.usage),
                 "cost": money.for_json(entry.cost),
                 "request_id": entry.request_id,
-                "text": masker.text(text_of(entry.content)),
+                "text": masker.text(entry.text_for_user),
                 "server_calls": [block.get("name") for block in entry.content if block["type"] in SERVER_CALLS],
-            }
+            } | _held_back(entry, masker)
+        case ContextGiven(text) if text:
+            return {"kind": "context", "text": "", "context": masker.text(text.partition("\n")[2])}
         case CallFinished():
             return {"kind": "call"} | _as_it_was(state, entry, masker)
         case HandedOut():

@@ -74,7 +74,7 @@ def verify(state: State, transcript: list[Json], history: list[Json], unknown_ea
     """Verify a run. Evidence comes from the transcript, because a summary may have replaced results in the history."""
     answer = state.replies.last_text if state.ended.status == "answered" else None
     counted, unsupported = _figures(state, transcript, answer)
-    ran, masker, record = _ran_under(state), Masker(state), Record(state)
+    ran, masker, record = _ran_under(state), Masker(state), Record(state, [])
     checks = [
         _calls(state, ran),
         _pairing(state, transcript, history),
@@ -247,8 +247,12 @@ def _sources(messages: list[Json], delegated: set[str]) -> Iterator[Any]:
         if "tool_use_id" in block:
             failed = block.get("is_error") or block.get("status") == "failed" or block["tool_use_id"] in delegated
             yield None if failed else _readable(block.get("content"))
-        elif role != "assistant" and not str(block.get("text")).startswith(wording.NOTE):
+        elif role != "assistant" and not _is_note(str(block.get("text"))):
             yield _readable(block)
+
+
+def _is_note(text: str) -> bool:
+    return text.startswith(wording.NOTE) and not text.startswith(wording.CONTEXT)
 
 
 def _readable(value: Any) -> Any:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
+from toolbound._core.text import text_of
 from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limits, Outcome, Reason, Status, Usage
 
 # Each names a feature to leave out of requests. The exception is "unsigned", which means that unsigned thinking is sent
@@ -121,13 +122,17 @@ class Size:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Policy:
-    """The agent's settings that the core needs for its decisions. `inner_writes` are its sub-agents' write tools."""
+    """The agent's settings that the core needs for its decisions.
+
+    `inner_writes` are its sub-agents' write tools. `has_screen` means that no result may be stored unscreened.
+    """
 
     model: str
     tools: dict[str, ToolFacts]
     read_only: bool
     stop_on_failure: bool
     inner_writes: tuple[str, ...] = ()
+    has_screen: bool = False
 
     @property
     def writes(self) -> set[str]:
@@ -283,6 +288,16 @@ class BackedUp:
     """This journal is a backup. In the original, the run may have gone on and made writes."""
 
 
+@dataclass(frozen=True, slots=True)
+class Objection:
+    """Why an answer did not pass. `note` is what the model is told, and `is_final` means that a check itself failed."""
+
+    checks: tuple[str, ...]
+    reason: str
+    note: str
+    is_final: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Replied:
     """A whole reply arrived.
@@ -292,7 +307,9 @@ class Replied:
         flaws: The calls that name a hidden tool, or had to be mended in a way that makes them unsafe to run, by id.
         detail: Why the model refused, if it did.
         mistyped: What is wrong with its text as a typed answer, if one is wanted.
-        unchecked: The deadline or cancellation that interrupted the check of its type, if any.
+        unchecked: The deadline or cancellation that interrupted its checks, if any.
+        objection: What its checks found, if it was meant as the answer.
+        withheld: Its text is not for the user, since it has not passed the checks.
         call_as_text: Its text is a tool call in markup, which the endpoint failed to read as one.
         unsigned: Thinking without a signature, which is left out of the history unless the endpoint asks for it.
         size: The tokens of the request and the reply, where `usage` counts some of them more than once.
@@ -307,6 +324,8 @@ class Replied:
     detail: str | None = None
     mistyped: str | None = None
     unchecked: Interruption | None = None
+    objection: Objection | None = None
+    withheld: bool = False
     call_as_text: bool = False
     unsigned: list[Json] = field(default_factory=list)
     size: int | None = None
@@ -315,6 +334,17 @@ class Replied:
     request_id: str | None = None
     attempts: int = 1
     seconds: float = 0.0
+
+    @property
+    def text_for_user(self) -> str:
+        return "" if self.withheld else text_of(self.content)
+
+
+@dataclass(frozen=True, slots=True)
+class ContextGiven:
+    """The application's context goes with the user's latest message. `text` is empty if there was none."""
+
+    text: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -523,6 +553,6 @@ class Inside:
 
 Entry: TypeAlias = (
     (Started | Instructed | Resumed | Overtaken | MovedToEnd | BackedUp | Inside | Ended)
-    | (Replied | Noted | Adjusted | FellBack | Rewritten | Undone | Joined | LateResultsRead)
+    | (Replied | Noted | ContextGiven | Adjusted | FellBack | Rewritten | Undone | Joined | LateResultsRead)
     | (Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished | Settled)
 )

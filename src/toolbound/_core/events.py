@@ -77,7 +77,7 @@ class RoundFinished:
 
 @dataclass(frozen=True, slots=True)
 class Retrying:
-    """The request is being sent again. Discard the text and thinking that you have received for this round.
+    """The reply is withdrawn, and usually asked for again. Discard this round's text and thinking.
 
     Attributes:
         cause: Why the last attempt failed.

@@ -8,6 +8,7 @@ from toolbound._core.entries import (
     Adjusted,
     BackedUp,
     CallFinished,
+    ContextGiven,
     Decided,
     Deferred,
     Ended,
@@ -37,6 +38,7 @@ from toolbound._core.values import Call
 _WORK = (
     Replied,
     Noted,
+    ContextGiven,
     Adjusted,
     Rewritten,
     Joined,
@@ -95,7 +97,7 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             )
         case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
-        case Replied() | Noted() | Adjusted() | Rewritten() | LateResultsRead():
+        case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | LateResultsRead():
             return "a call has no result" if calls.asked else None
         case Ended():
             return _about_ending(run, entry)

@@ -15,13 +15,15 @@ from toolbound._core.values import Json, Usage, credible, is_count
 Verdict: TypeAlias = (
     Literal["answer", "calls", "paused"]
     | Literal["cut", "empty", "missed", "markup", "mistyped", "malformed", "truncated", "refused", "protocol"]
+    | Literal["objected", "uncheckable"]
 )
 
 
 class Replies:
     """The replies of one run.
 
-    `strikes` counts each verdict since the last good reply. `choice` is the tool choice that still applies.
+    `strikes` counts each verdict since the last good reply, and objections in all.
+    `choice` is the tool choice that still applies.
     """
 
     def __init__(self, choice: Json | None, container: str | None) -> None:
@@ -53,7 +55,7 @@ class Replies:
         self.spend(reply)
         self.last = reply
         if not reply.call_as_text:
-            self.last_text = text_of(reply.content) or self.last_text
+            self.last_text = reply.text_for_user or self.last_text
         self.container = reply.container or self.container
         for block in reply.content:
             if block["type"] in SERVER_CALLS:
@@ -64,10 +66,17 @@ class Replies:
         verdict = self._held_to_choice(_judge(reply), reply)
         if verdict == "answer" and reply.mistyped:
             verdict = "mistyped"
+        if reply.objection:
+            verdict = "uncheckable" if reply.objection.is_final else "objected"
         if verdict == "calls":
-            self.strikes.clear()
+            self.strikes = Counter({"objected": self.strikes["objected"]})
         self.strikes[verdict] += 1
         self.verdict = verdict
+
+    def would_answer(self, reply: Replied) -> bool:
+        """Whether a reply that is not yet recorded is an answer, unless a check objects."""
+        is_served = any(block["type"] in SERVER_CALLS for block in reply.content)
+        return _judge(reply) == "answer" and not (reply.mistyped or reply.unchecked or (self.forcing and not is_served))
 
     def keep_open_only(self, messages: list[Json]) -> None:
         """Forget the open server calls that are no longer in `messages`."""

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any, NamedTuple, assert_never
 
 from toolbound._core import money
+from toolbound._core.blocks import text_block
 from toolbound._core.calls import Repeats
 from toolbound._core.entries import (
     IMPORTED,
@@ -15,6 +16,7 @@ from toolbound._core.entries import (
     Adjustment,
     BackedUp,
     CallFinished,
+    ContextGiven,
     Decided,
     Deferred,
     Ended,
@@ -73,6 +75,7 @@ class State(Tree):
 
     Attributes:
         noted: The model has been told what it needs to hear before its next reply.
+        lacks_context: The user has written, and neither the application's context nor a reply has followed.
         crashes: How often a process died at the present step, by the id of the call that it was working on.
         rewrites: The rewrites of the history for the request that is still to be answered.
         was_compacted: The history was compacted in this run.
@@ -106,6 +109,7 @@ class State(Tree):
         self.was_compacted = False
         self.postponed_at = 0
         self.noted = False
+        self.lacks_context = True
         self.crashes: Counter[str] = Counter()
         self.restored = started.footing.restored or started.doubts.restored
 
@@ -257,6 +261,10 @@ class State(Tree):
             case Noted():
                 self.noted = True
                 self.transcript.add_note(entry.text)
+            case ContextGiven():
+                self.lacks_context = False
+                if entry.text:
+                    self.transcript.add_note(entry.text)
             case Adjusted():
                 self._adjusted(entry)
             case Rewritten():
@@ -275,6 +283,7 @@ class State(Tree):
             case Joined():
                 self.unread.append({"role": "user", "content": entry.content})
                 self._unread_joined += 1
+                self.lacks_context = True
             case LateResultsRead():
                 self.transcript.own += entry.messages
                 self.shown += entry.shown
@@ -362,6 +371,9 @@ class State(Tree):
         self.size, self.rewrites = size_after_reply(self.size, reply), []
         self.replies.add(reply)
         self.calls.ask(reply.content)
+        if reply.objection:
+            self.unread.insert(0, {"role": "user", "content": [text_block(reply.objection.note)]})
+        self.lacks_context &= self.has_unread_message
         self.settings.note_hidden(reply)
         self.noted, self.has_moved, self.repeats.times = False, False, {}
         self.crashes.clear()

@@ -24,6 +24,8 @@ _PATIENCE: dict[Verdict | None, tuple[int, Reason]] = {
     "markup": (2, "protocol"),
     "missed": (1, "tool_required"),
     "mistyped": (1, "protocol"),
+    "objected": (1, "unverified"),
+    "uncheckable": (0, "unverified"),
     "truncated": (0, "truncated"),
     "refused": (0, "refused"),
     "protocol": (0, "protocol"),
@@ -226,7 +228,9 @@ def _ending_by_reply(state: State) -> Ended | None:
         return Ended("answered")
     if reason in ("empty", "tool_required"):
         return Ended("stopped", reason)
-    if replies.verdict == "mistyped":
+    if objection := reply.objection:
+        failure = Failure("check_error" if objection.is_final else ", ".join(objection.checks), objection.reason)
+    elif replies.verdict == "mistyped":
         failure = Failure("invalid_output", f"The answer does not fit its type:\n{reply.mistyped}")
     elif replies.verdict == "markup":
         failure = Failure("call_as_text", "The model kept writing its tool call as text, so nothing was run.")

@@ -15,6 +15,7 @@ Outcome: TypeAlias = Literal["ok", "invalid", "denied", "failed", "unknown", "no
 Status: TypeAlias = Literal["answered", "stopped", "waiting", "running"]
 Reason: TypeAlias = Literal[
     "max_rounds",
+    "unverified",
     "deadline",
     "budget",
     "repeating",

@@ -29,6 +29,7 @@ _KINDS: dict[str, type] = {
     "backed_up": entries.BackedUp,
     "replied": entries.Replied,
     "noted": entries.Noted,
+    "context": entries.ContextGiven,
     "adjusted": entries.Adjusted,
     "rewritten": entries.Rewritten,
     "joined": entries.Joined,

@@ -111,6 +111,7 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         # In both tables, the last run whose ending the user could know of when they sent the message.
         "ALTER TABLE runs ADD COLUMN heard {big}",
         "ALTER TABLE inbox ADD COLUMN heard {big}",
+        "ALTER TABLE tallies ADD COLUMN sent_back INTEGER NOT NULL DEFAULT 0",
         # A queued run, for a request that no process waits for.
         "ALTER TABLE queue ADD COLUMN run {big}",
         # For each setting that the run's first entry leaves out, the run whose first entry has it. It is JSON.

@@ -51,6 +51,9 @@ class Submission(Protocol):
     @property
     def digest(self) -> str: ...
 
+    async def admit(self) -> None:
+        """Make the prompt fit to be stored, or raise. It may take time, so the request's arrival is noted first."""
+
     def require_same(self, stored: State) -> None:
         """Raise unless the stored run came from this very request."""
 
@@ -109,6 +112,7 @@ class Creator:
     async def create(self, new: Submission, lease: Lease, wait_behind: WaitBehind) -> Created | ReadElsewhere | None:
         """Store a run for this process to work on. None if the request was made before."""
         while await self.arrive(new, lease):
+            await new.admit()
             own = None
             if new.queues_in:
                 own = await self._wait_for_turn(new, new.queues_in, lease, wait_behind)
@@ -128,6 +132,7 @@ class Creator:
         while True:
             if earlier := await self._submitted_before(new):
                 return earlier, False
+            await new.admit()
             with suppress(Stale):
                 ahead = (
                     await self._database.read(queue.count_ahead, self._leases, new.queues_in, arrival) if arrival else 0

@@ -1,4 +1,4 @@
-"""Figures over many runs. Each run keeps tallies: as a whole, for each model and for each tool. So no entry is read."""
+"""Figures over many runs. Each run keeps tallies: as a whole, and for each model, tool and failed check."""
 
 import math
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ from toolbound._core.values import COUNTS, Call, Json, Usage, credible
 from toolbound._journal.database import Database, Execute
 from toolbound._journal.reading import can_be_stored
 
-Kind: TypeAlias = Literal["run", "model", "tool"]
+Kind: TypeAlias = Literal["run", "model", "tool", "check"]
 # Calls of tools that do not exist share this name, because the model could make up any number of names.
 NO_SUCH_TOOL = "(no such tool)"
 _LONGEST_NAME = 200
@@ -26,7 +26,7 @@ _LONGEST_NAME = 200
 
 @dataclass
 class Tally:
-    """Figures for a run, a model or a tool.
+    """Figures for a run, a model, a tool or a check.
 
     `seconds` holds the run's working time, the time of each of the model's replies, or the time of each call.
     """
@@ -37,6 +37,7 @@ class Tally:
     calls: int = 0
     failures: int = 0
     unsettled: int = 0
+    sent_back: int = 0
     seconds: list[float] = field(default_factory=list)
 
     def spend(self, entry: Replied | Rewritten) -> None:
@@ -79,6 +80,9 @@ def _add_run(tallies: Tallies, run: State) -> None:
         if isinstance(entry, Rewritten):
             continue
         model.seconds.append(entry.seconds)
+        if entry.objection:
+            for each in (whole, model, *(tallies["check", _name(name)] for name in set(entry.objection.checks))):
+                each.sent_back += 1
         for call in (calls[block["id"]] for block in entry.content if block["type"] == "tool_use"):
             exists = call.name in run.settings.known_tools and call.id not in run.settings.hidden_calls
             tool = tallies["tool", call.name if exists else NO_SUCH_TOOL]
@@ -94,9 +98,9 @@ def _name(model: str) -> str:
     return shorten(printable(model), _LONGEST_NAME)
 
 
-By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", "tool"]
+By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", "tool", "check"]
 
-_SUMS = ["rounds", "calls", "failures", "unsettled", *COUNTS, "nanodollars"]
+_SUMS = ["rounds", "calls", "failures", "unsettled", "sent_back", *COUNTS, "nanodollars"]
 _COLUMNS = ["run", "kind", "name", *_SUMS, "microseconds"]
 # The same id in two tenants is two callers, and likewise for a version of two agents.
 _WITHIN = {"caller": "tenant", "version": "agent"}
@@ -129,7 +133,7 @@ def _as_row(tally: Tally) -> list[object]:
     tokens = [getattr(tally.usage, name) for name in COUNTS]
     cost = None if tally.cost is None or tally.cost > _DEAREST else round(tally.cost.scaleb(9, money.ARITHMETIC))
     times = " ".join(str(round(seconds * 1e6)) for seconds in tally.seconds)
-    return [tally.rounds, tally.calls, tally.failures, tally.unsettled, *tokens, cost, times]
+    return [tally.rounds, tally.calls, tally.failures, tally.unsettled, tally.sent_back, *tokens, cost, times]
 
 
 async def fetch(database: Database, by: By, scope: Scope) -> list[Any]:
@@ -152,7 +156,7 @@ def _fetch_window(execute: Execute, database: Database, by: By, scope: Scope, st
     keys = {"day": day, "caller": "r.caller", "tenant": "r.tenant", "agent": "r.agent", "version": "r.version"}
     key, within = keys.get(by, "t.name"), _WITHIN.get(by)
     # A run has no tallies until it first ends or waits. The LEFT JOIN still counts it.
-    join, kind = ("JOIN", by) if by in ("model", "tool") else ("LEFT JOIN", "run")
+    join, kind = ("JOIN", by) if by in ("model", "tool", "check") else ("LEFT JOIN", "run")
     sums = ", ".join(f"sum(t.{name})" for name in _SUMS)
     query = (
         f"SELECT {key}, {f'r.{within}' if within else key}, r.status, r.reason, count(*), "
@@ -185,7 +189,7 @@ def figures(by: By, rows: Sequence[Any]) -> list[Json]:
         if by in ("model", "tool") or status in ("answered", "stopped"):
             group.times += map(int, (times or "").split())
     in_order = sorted(groups, key=lambda names: [(name is not None, name) for name in names])
-    return [_named(by, *names) | _figures(groups[names], has_tokens=by != "tool") for names in in_order]
+    return [_named(by, *names) | _figures(groups[names], has_tokens=by not in ("tool", "check")) for names in in_order]
 
 
 def _named(by: By, within: Any, key: Any) -> Json:
@@ -217,6 +221,7 @@ def _figures(group: _Group, *, has_tokens: bool) -> Json:
         "p50_seconds": _percentile(times, 50),
         "p95_seconds": _percentile(times, 95),
         "unsettled": counts["unsettled"],
+        "sent_back": counts["sent_back"],
     }
 
 

@@ -2,11 +2,12 @@
 
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, Generic, Literal, Self, Unpack
 
 from toolbound._core.errors import DefinitionError
+from toolbound._core.state import State
 from toolbound._core.values import Caller, Limits, Status
 from toolbound._journal import open_store
 from toolbound._journal.database import blocking
@@ -17,7 +18,16 @@ from toolbound._runtime.on_event import OnEvent
 from toolbound._runtime.portal import Portal
 from toolbound._runtime.run import OutputT, Run
 from toolbound._runtime.runner import Runner
-from toolbound._runtime.settings import Approver, Settings, System, ToolChoice, system_prompt
+from toolbound._runtime.settings import (
+    Approver,
+    CheckFunction,
+    ContextFunction,
+    ScreenFunction,
+    Settings,
+    System,
+    ToolChoice,
+    system_prompt,
+)
 from toolbound._runtime.start import Prompt, RunOptions
 from toolbound._runtime.stored import Conversation, StoredRuns
 from toolbound._runtime.streams import AsyncStream, Stream
@@ -57,6 +67,9 @@ class BaseAgent(Generic[OutputT]):
         thread_cleanup: Callable[[], object] | None = None,
         name: str | None = None,
         version: str | None = None,
+        check: Iterable[str | CheckFunction] | str | CheckFunction = ("claims", "freshness"),
+        screen: ScreenFunction | None = None,
+        context: ContextFunction | None = None,
     ) -> None:
         """Set up an agent. A setting that cannot work raises `DefinitionError` here, before any request.
 
@@ -101,6 +114,13 @@ class BaseAgent(Generic[OutputT]):
                 worker takes up only its own agent's runs. Without a name, those are the runs with which it shares a
                 tool.
             version: The release of your agent, such as a commit. It is stored with each run, for lists and statistics.
+            check: What an answer must pass: names of the checks of `Run.verify`, and sync or async functions
+                `(ctx, run)` that return `None` or an objection, with the draft in `run.last_text`. An answer that fails
+                goes back to the model once, and a second stops the run as `unverified`. `()` checks nothing.
+            screen: A sync or async function `(ctx, text)` that returns the text to use. It gets each prompt and result
+                before that is stored or sent. `PermissionDenied` refuses a prompt, and withholds a result.
+            context: A sync or async function `(ctx)` that returns text for the model, such as today's date. It goes
+                with each prompt, and keeps the prompt cache.
         """
         if client is not None and (
             isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
@@ -132,6 +152,9 @@ class BaseAgent(Generic[OutputT]):
             thread_cleanup=thread_cleanup,
             name=name,
             version=version,
+            checks=tuple(check) if isinstance(check, Iterable) and not isinstance(check, str) else (check,),
+            screens=() if screen is None else (screen,),
+            context=context,
         )
         log_long_timeouts(settings.toolbox, limits.seconds)
         self._use(settings)
@@ -389,7 +412,7 @@ class Agent(BaseAgent[OutputT]):
             by: Who decided. It is recorded, and not checked.
             reason: An explanation for the model.
         """
-        return blocking(self._stored.changed(self._stored.decisions.deny(run_id, call_id, by=by, reason=reason)))
+        return self._with_text(self._stored.decisions.deny(run_id, call_id, by=by, reason=reason))
 
     def respond(self, run_id: str, call_id: str, result: Any, *, by: str, is_error: bool = False) -> Run[OutputT]:
         """Give the call of an external tool its result, and return the run. Then `resume` the run.
@@ -402,7 +425,7 @@ class Agent(BaseAgent[OutputT]):
             is_error: Whether the result describes a failure.
         """
         responding = self._stored.decisions.respond(run_id, call_id, result, by=by, is_error=is_error)
-        return blocking(self._stored.changed(responding))
+        return self._with_text(responding)
 
     def settle(self, run_id: str, call_id: str, *, happened: bool, by: str, result: Any = None) -> Run[OutputT]:
         """Record whether a write with the outcome `unknown` really happened, and return the run.
@@ -418,7 +441,13 @@ class Agent(BaseAgent[OutputT]):
             result: What to tell the model, such as the number of the order that was placed.
         """
         settling = self._stored.decisions.settle(run_id, call_id, happened=happened, by=by, result=result)
-        return blocking(self._stored.changed(settling))
+        return self._with_text(settling)
+
+    def _with_text(self, change: Awaitable[State]) -> Run[OutputT]:
+        """Make a change that brings text for the model. A screen needs an event loop."""
+        if self._runner.settings.has_screen:
+            return self._portal.thread.call(self._stored.changed, change)
+        return blocking(self._stored.changed(change))
 
     def cancel(self, run_id: str) -> Run[OutputT]:
         """End a stored run for good, and return it.

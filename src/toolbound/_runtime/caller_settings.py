@@ -1,4 +1,4 @@
-"""Asks the application's functions which tools and which system prompt this caller gets."""
+"""Asks the application's functions which tools, system prompt and context this caller gets."""
 
 import asyncio
 import inspect
@@ -7,17 +7,20 @@ from dataclasses import replace
 from typing import Any
 
 from toolbound._clock import Expired
-from toolbound._core.entries import Instructed
+from toolbound._core import wording
+from toolbound._core.entries import ContextGiven, Instructed
 from toolbound._core.errors import DefinitionError
 from toolbound._core.steps import SETUP_ERROR, Obstacle
+from toolbound._core.text import whole_characters
 from toolbound._core.values import Content, Failure
 from toolbound._runtime import log
 from toolbound._runtime.execution import Execution
-from toolbound._runtime.settings import require_valid, system_prompt
+from toolbound._runtime.settings import HOOK_SECONDS, require_valid, system_prompt
 from toolbound._tools.context import context_of
 
 # The caller can read these messages, so they include no exception text and no tool name.
 _NO_PROMPT = Failure(SETUP_ERROR, "The system prompt could not be made. The log says why.")
+_NO_CONTEXT = Failure(SETUP_ERROR, "The context could not be made. The log says why.")
 _FORCES_HIDDEN = Failure(SETUP_ERROR, "tool_choice asks for a tool that this caller does not have.")
 
 
@@ -97,4 +100,24 @@ async def _instruct(execution: Execution) -> Failure | None:
         log.log_setup_failure(state, "the system prompt could not be made", error)
         return _NO_PROMPT
     await execution.record(Instructed(None if system == state.settings.system else system or ""))
+    return None
+
+
+async def give_context(execution: Execution) -> Failure | None:
+    """Add the application's context to the user's latest message, if it has none yet."""
+    state, function = execution.state, execution.agent.context
+    # While a server call is open the API takes nothing but results.
+    if not (function and state.lacks_context) or state.replies.open_server_calls:
+        return None
+    try:
+        asking = execution.threads.call(function, context_of(state, execution.deps, None))
+        if not isinstance(given := await execution.clock.within(asking, HOOK_SECONDS), str | None):
+            raise TypeError(f"context must return text, and returned a {type(given).__name__}.")
+    except Exception as error:
+        if isinstance(error, Expired) and error.reason != "timeout":
+            raise
+        log.log_setup_failure(state, "the context could not be made", error)
+        return _NO_CONTEXT
+    text = whole_characters(given or "").strip()
+    await execution.record(ContextGiven(text and f"{wording.CONTEXT}\n{text}"))
     return None

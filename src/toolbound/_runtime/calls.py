@@ -245,12 +245,13 @@ def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:
 async def run_function(execution: Execution, cleared: Cleared) -> CallResult:
     """Run a call's function. If it is a write, its start is on record."""
     state, call_id = execution.state, cleared.context.call_id
+    screen = execution.screen_for(cleared.context)
     returned = await execute(
         cleared,
         execution.clock,
         execution.threads,
         earlier=max(state.calls.starts[call_id] - 1, 0),
         start_again=lambda: execution.record(WriteStarted(call_id, cleared.candidate.fingerprints)),
-        settle=lambda late: execution.late_writes.arrive(from_late_write(state, cleared, late)),
+        settle=partial(from_late_write, state, cleared, screen, execution.late_writes.arrive),
     )
-    return await from_tool(state, cleared, returned)
+    return await from_tool(state, cleared, returned, screen)

@@ -1,5 +1,6 @@
 """Validates and stores approvals, denials, external results and settlements for a stored run."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -13,10 +14,13 @@ from toolbound._core.values import Call, Json
 from toolbound._journal.database import off_loop
 from toolbound._journal.store import Store
 from toolbound._runtime.results import from_person
+from toolbound._runtime.screening import Screen
 from toolbound._tools.spec import Rules
 from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
 from toolbound.history._values import is_sendable, plain
+
+ScreenFor = Callable[[State, str], Screen | None]
 
 
 def as_input(given: object) -> Json:
@@ -36,14 +40,30 @@ class Decisions:
     """
 
     def __init__(
-        self, store: Store, toolbox: Toolbox | None = None, number: int | None = None, agent: str | None = None
+        self,
+        store: Store,
+        toolbox: Toolbox | None = None,
+        number: int | None = None,
+        agent: str | None = None,
+        screen_for: ScreenFor | None = None,
     ) -> None:
+        self._screen_for = screen_for
         self._store, self._toolbox, self._number, self._agent = store, toolbox or Toolbox([]), number, agent
 
     def _lacks_tool(self, state: State, call_id: str) -> bool:
         """Whether the call's tool is gone. Without tools, or with those of another agent, we cannot tell."""
         is_another = self._agent and state.started.agent not in (None, self._agent)
         return bool(self._toolbox.tools) and not is_another and not self._toolbox.tool_for(state, call_id)
+
+    def _screen(self, state: State, call_id: str) -> Screen | None:
+        """Raises if the run's results are screened, and this is not its agent, which alone could say otherwise."""
+        screen = self._screen_for(state, call_id) if self._screen_for else None
+        has_agent = self._screen_for and self._toolbox.tool_for(state, call_id)
+        if state.owner_of(call_id).settings.policy.has_screen and not (screen or has_agent):
+            raise DefinitionError(
+                f"The results of run {state.id} are screened. Give this one through its agent, as with --agent."
+            )
+        return screen
 
     async def approve(
         self, run_id: str, call_id: str, *, by: str, input: object = None, hold: int | None = None
@@ -79,6 +99,8 @@ class Decisions:
             return [decision_on(state, call_id, approved=False, by=by, reason=reason, is_stranded=is_stranded)]
 
         _require_id(call_id)
+        if reason and self._screen_for and (screen := self._screen_for(await self._store.get(run_id), call_id)):
+            reason = await screen.result(str(reason))
         return await self._store.amend(run_id, denial, self._number)
 
     async def respond(self, run_id: str, call_id: str, result: object, *, by: str, is_error: bool = False) -> State:
@@ -86,7 +108,9 @@ class Decisions:
         state = await self._store.get(run_id)
         name = require_external(state, call_id).name
         limit = state.owner_of(call_id).settings.known_tools[name].external or Rules.max_result_chars
-        content = await from_person(state, call_id, result, limit, is_error=bool(is_error))
+        content = await from_person(
+            state, call_id, result, limit, self._screen(state, call_id), is_error=bool(is_error)
+        )
         response = partial(response_to, call_id=call_id, result=content, by=by, is_error=bool(is_error))
         return await self._store.amend(run_id, lambda state: [response(state)], self._number)
 
@@ -97,7 +121,9 @@ class Decisions:
             state = await self._store.get(run_id)
             tool = self._toolbox.tool_for(state, call_id)
             limit = (tool.rules if tool else Rules()).max_result_chars
-            content = await from_person(state, call_id, result, limit, is_error=not happened)
+            content = await from_person(
+                state, call_id, result, limit, self._screen(state, call_id), is_error=not happened
+            )
         entries = partial(settling, call_id=call_id, happened=happened, by=by, result=content)
         return await self._store.amend(run_id, entries, self._number)
 

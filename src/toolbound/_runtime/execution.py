@@ -19,9 +19,11 @@ from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.results import CallResult
+from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.streams import EventQueue
 from toolbound._threads import Threads
+from toolbound._tools.context import Context
 from toolbound._tools.guard import Cleared
 from toolbound._tools.redaction import scrub
 
@@ -63,6 +65,9 @@ class Execution:
     one_question: asyncio.Lock = field(default_factory=asyncio.Lock)
     _recording: asyncio.Lock = field(default_factory=asyncio.Lock)
     _failures: list[Exception] = field(default_factory=list)
+
+    def screen_for(self, context: Context) -> Screen | None:
+        return Screen(self.agent.screens, self.threads, context) if self.agent.screens else None
 
     async def record(
         self, entry: Entry, error: BaseException | None = None, candidate: Candidate | None = None

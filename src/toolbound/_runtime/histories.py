@@ -4,12 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from toolbound._core import wording
-from toolbound._core.blocks import SERVER_CALLS, blocks_in
+from toolbound._core.blocks import SERVER_CALLS, as_blocks, blocks_in
 from toolbound._core.commit import changed_tools
 from toolbound._core.entries import Checkpoint, Inherited, Policy
 from toolbound._core.inbox import InboxItem, as_messages, lacking_from, shown_by
 from toolbound._core.reports import while_unfinished
 from toolbound._core.state import State
+from toolbound._core.text import text_of
 from toolbound._core.values import Call, Json
 from toolbound._tools.redaction import texts_in
 from toolbound._tools.sensitive import secrets_of
@@ -28,6 +29,21 @@ def whole_transcript(state: State) -> list[Json]:
     messages = state.whole_transcript()
     called = {block.get("id") for block in blocks_in(messages) if block["type"] in SERVER_CALLS}
     return _closed_off(state, messages, bool(called - {block.get("tool_use_id") for block in blocks_in(messages)}))
+
+
+def as_user_saw(transcript: list[Json]) -> list[Json]:
+    """A transcript without the answers that were sent back, the notes that did so, and the application's context."""
+    seen: list[Json] = []
+    for message in transcript:
+        blocks = as_blocks(message["content"]) if message["role"] == "user" else []
+        if text_of(blocks[:1]).startswith(wording.SENT_BACK) and seen and seen[-1]["role"] == "assistant":
+            seen.pop()
+        kept = [block for block in blocks if not text_of([block]).startswith((wording.SENT_BACK, wording.CONTEXT))]
+        if len(kept) == len(blocks):
+            seen.append(message)
+        elif kept:
+            seen.append(message | {"content": kept})
+    return seen
 
 
 def _closed_off(state: State, messages: list[Json], has_open_server_calls: bool) -> list[Json]:

@@ -34,6 +34,7 @@ class Log(Observer):
         match entry:
             case Replied():
                 _log_round(state, entry)
+                _log_objection(state, entry)
             case CallFinished():
                 _log_call(state, state.calls[entry.call_id], error)
                 _log_repeats(state)
@@ -107,6 +108,12 @@ def _log_round(state: State, reply: Replied) -> None:
         cost=money.for_metrics(reply.cost),
         request_id=reply.request_id,
     )
+
+
+def _log_objection(state: State, reply: Replied) -> None:
+    if objection := reply.objection:
+        facts = {"checks": ",".join(objection.checks), "cause": _masked(state, objection.reason)}
+        _log(logging.WARNING, "sent_back", "an answer did not pass", None, run_id=state.id, **_whose(state), **facts)
 
 
 def _log_call(state: State, call: Call, error: BaseException | None) -> None:
@@ -228,6 +235,17 @@ def log_observer_failure(state: State, event: object, error: BaseException) -> N
 
 def log_setup_failure(state: State, summary: str, error: BaseException) -> None:
     _log(logging.ERROR, "setup", summary, _trace(error, Masker(state).text), run_id=state.id)
+
+
+def log_hook_failure(state: State, hook: str, error: BaseException) -> None:
+    _log(logging.ERROR, "hook", f"{hook} failed", _trace(error, Masker(state).text), run_id=state.id)
+
+
+def log_screen_failure(run_id: str, error: BaseException) -> None:
+    """The error's message is left out, since it may quote the very text that was to be screened."""
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    trace = "\n".join(f"  | {printable(line)}" for line in scrub(frames).rstrip().split("\n"))
+    _log(logging.ERROR, "hook", "screen failed", trace, run_id=run_id, error=type(error).__name__)
 
 
 def log_cleanup_failure(error: BaseException) -> None:

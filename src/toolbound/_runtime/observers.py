@@ -74,7 +74,10 @@ def events_of(state: State, entry: Entry) -> list[Progress]:
     if not isinstance(entry, Replied):
         return []
     events: list[Progress] = [RoundFinished(entry.stop_reason, entry.usage)]
-    if state.replies.verdict == "malformed":
+    if entry.objection:
+        # It comes first, so that a reader who keeps a round's text at its end has dropped this.
+        events.insert(0, Retrying(f"The answer did not pass: {', '.join(entry.objection.checks)}."))
+    elif state.replies.verdict == "malformed":
         events.append(Retrying("The reply broke a strict schema, and was thrown away."))
     elif state.replies.verdict == "markup":
         events.append(Retrying("The reply wrote a tool call as text."))

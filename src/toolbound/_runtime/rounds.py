@@ -6,7 +6,7 @@ from functools import partial
 from toolbound._clock import Expired
 from toolbound._compaction.fitter import FitSettings, Fitter, Outcome
 from toolbound._core.entries import FellBack, Flaw, Replied
-from toolbound._core.events import Retrying
+from toolbound._core.events import Progress, Retrying, TextDelta, ThinkingDelta
 from toolbound._core.steps import Ask, Obstacle
 from toolbound._core.values import Failure
 from toolbound._model.fallback import is_outage
@@ -14,8 +14,11 @@ from toolbound._model.keep_alive import KeepAliveTransport
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
+from toolbound._runtime.caller_settings import give_context
+from toolbound._runtime.checking import checked, holds_text_back
 from toolbound._runtime.execution import Execution
 from toolbound._runtime.settings import Settings
+from toolbound._runtime.streams import EventQueue
 from toolbound._tools.output import WrongOutput
 
 
@@ -59,12 +62,15 @@ class Rounds:
         return await self._fall_back(obstacle)
 
     async def _ask(self, step: Ask) -> Obstacle | None:
+        if failure := await give_context(self._execution):
+            return failure
         messages, events = self._state.messages(), self._execution.events
+        hear = None if not events else partial(_without_text, events) if holds_text_back(self._agent) else events.put
         if outcome := await self._fitter.ahead_of(messages):
             return await self._record_or_return(outcome)
         self._request.prepare(self._state, step.tool_choice, messages)
         with self._execution.observers.during(step):
-            reply = await self._model.ask(self._request, events.put if events else None)
+            reply = await self._model.ask(self._request, hear)
             obstacle = await self._record_or_return(reply)
         if not isinstance(obstacle, Failure):
             return obstacle
@@ -91,6 +97,9 @@ class Rounds:
             return outcome
         if isinstance(outcome, Replied):
             outcome = await self._with_typing(self._with_hidden_calls(outcome))
+            outcome = await checked(self._execution, self._agent, outcome, self.outputs)
+            if (events := self._execution.events) and holds_text_back(self._agent) and outcome.text_for_user:
+                events.put(TextDelta(outcome.text_for_user))
         await self._execution.record(outcome)
         return None
 
@@ -115,6 +124,11 @@ class Rounds:
             log.log_validator_failure(self._state, error)
             return replace(reply, mistyped="- answer: it could not be checked")
         return reply
+
+
+def _without_text(events: EventQueue, event: Progress) -> None:
+    if not isinstance(event, TextDelta | ThinkingDelta):
+        events.put(event)
 
 
 def _retrying(execution: Execution, cause: str) -> None:

@@ -45,9 +45,11 @@ class Run(Generic[OutputT]):
         status: `"answered"` or `"stopped"`. With a journal it can also be `"waiting"` for someone, or `"running"`:
             at work, queued, or ready to be resumed.
         reason: Why a stopped run stopped: `max_rounds`, `deadline`, `budget`, `repeating`, `truncated`, `refused`,
-            `empty`, `tool_required`, `tool_failed`, `api_error`, `protocol` or `cancelled`. Otherwise `None`.
+            `empty`, `tool_required`, `tool_failed`, `unverified`, `api_error`, `protocol` or `cancelled`. Otherwise
+            `None`.
         error: The `Failure` that stopped the run, or `None`.
-        last_text: The last text that the model wrote, even if it is not an answer.
+        last_text: The last text that the model wrote, even if it is not an answer. Text that `check` held back is
+            left out.
         rounds: The number of replies from the model.
         usage: The `Usage` of all rounds, summaries and sub-agents, with cache reads and cache writes. The tokens of an
             advisor model are left out.

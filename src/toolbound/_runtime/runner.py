@@ -31,11 +31,13 @@ from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.results import CallResult
 from toolbound._runtime.run import Finished, Run
+from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.start import Prompt, RunOptions, RunRequest, moving, resumption, settings_of
 from toolbound._runtime.streams import EventQueue
 from toolbound._runtime.sub_agent import SubAgent, run_sub_agent
 from toolbound._threads import Threads
+from toolbound._tools.context import Context, context_of
 from toolbound._tools.guard import Cleared
 from toolbound._tools.tool import Tool
 
@@ -72,7 +74,7 @@ class Runner:
     def start(self, prompt: Prompt, options: RunOptions, events: EventQueue | None = None) -> Job:
         """Start a new run. A request that was made before gets its stored run."""
         deps, system = options.get("deps"), options.get("system")
-        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=deps is not None)
+        new = self._request(prompt, options, has_deps=deps is not None)
 
         def hold(job: Job) -> Holding:
             if self.settings.journal is None:
@@ -84,7 +86,22 @@ class Runner:
 
     async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new."""
-        return await self.store.submit(RunRequest(self.settings, prompt, options, self._quirks, has_deps=has_deps))
+        return await self.store.submit(self._request(prompt, options, has_deps=has_deps))
+
+    def _request(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> RunRequest:
+        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=has_deps)
+        if not self.settings.screens:
+            return new
+        after = options.get("after")
+        caller = new.caller or (after.caller if isinstance(after, Run) else None)
+        return new.screened_by(
+            Screen(self.settings.screens, self.threads, Context(caller=caller, deps=options.get("deps")))
+        )
+
+    def screen_for(self, state: State, call_id: str, deps: object = None) -> Screen | None:
+        """The screen for text that someone gives about a call of a stored run."""
+        screens = self.settings.screens_for(state, call_id)
+        return Screen(screens, self.threads, context_of(state, deps, state.find(call_id))) if screens else None
 
     async def start_queued(self, queued: Stored) -> bool:
         """Start a run that `submit` queued, with the agent's current settings, if its turn has come."""
@@ -254,6 +271,7 @@ async def _run_tool(execution: Execution, cleared: Cleared) -> CallResult | None
 
 @asynccontextmanager
 async def _in_memory(new: RunRequest, rates: MemoryRates) -> AsyncIterator[MemoryRecorder]:
+    await new.admit()
     memory, parent = new.place_in_memory()
     yield MemoryRecorder(memory, new.opening, parent, rates)
 

@@ -25,7 +25,14 @@ from toolbound.history._values import plain
 Approver = Callable[[Context, Call], bool | Json | Awaitable[bool | Json]]
 ToolChoice = str | Mapping[str, Any] | None
 SystemFunction = Callable[[Context], Any]
+CheckFunction = Callable[[Context, Any], Any]
+ScreenFunction = Callable[[Context, str], str | Awaitable[str]]
+ContextFunction = Callable[[Context], str | Awaitable[str | None] | None]
 System = str | Iterable[Any] | SystemFunction | None
+
+# How long `check`, `screen` and `context` may take, and the names that `check` knows.
+HOOK_SECONDS = 30
+_CHECKS = ("calls", "pairing", "writes", "figures", "grounding", "claims", "freshness")
 
 _NOT_PARAMS = {
     **dict.fromkeys(("model", "max_tokens", "system", "tools", "tool_choice", "thinking"), "pass it to the agent"),
@@ -65,6 +72,9 @@ class Settings:
     thread_cleanup: Callable[[], object] | None = None
     name: str | None = None
     version: str | None = None
+    checks: tuple[str | CheckFunction, ...] = ()
+    screens: tuple[ScreenFunction, ...] = ()
+    context: ContextFunction | None = None
 
     def __post_init__(self) -> None:
         for model in (self.model, *self.fallback):
@@ -83,6 +93,12 @@ class Settings:
             raise DefinitionError("approver must be a function of (ctx, call).")
         if not (self.on_event is None or callable(self.on_event)):
             raise DefinitionError("on_event must be a function of (ctx, event).")
+        for check in (each for each in self.checks if not callable(each) and each not in _CHECKS):
+            raise DefinitionError(f"check takes functions of (ctx, run) and {', '.join(_CHECKS)}, not {check!r}.")
+        if not all(map(callable, self.screens)):
+            raise DefinitionError("screen must be a function of (ctx, text).")
+        if not (self.context is None or callable(self.context)):
+            raise DefinitionError("context must be a function of (ctx).")
         cleanup = self.thread_cleanup
         if not (cleanup is None or callable(cleanup)) or inspect.iscoroutinefunction(cleanup):
             raise DefinitionError("thread_cleanup must be a sync function that takes no arguments.")
@@ -113,6 +129,18 @@ class Settings:
         theirs, ours = run.settings.policy.tools.keys(), self.facts.keys()
         # An agent that has just been given a name still has the runs that it started with the very same tools.
         return theirs == ours or (not self.name and not theirs.isdisjoint(ours))
+
+    @property
+    def has_screen(self) -> bool:
+        return bool(self.screens) or any(inner.has_screen for inner in self.sub_agents)
+
+    def screens_for(self, run: State, call_id: str) -> tuple[ScreenFunction, ...]:
+        """The screens for the result of a call, which may be a sub-agent's."""
+        agent, screens = self, self.screens
+        for _, outer in reversed(run.owner_of(call_id).callers):
+            agent = getattr(agent.toolbox.tools.get(outer.name), "agent", agent.with_changes(screens=()))
+            screens = agent.screens + screens
+        return screens
 
     @property
     def sub_agents(self) -> list["Settings"]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
 from toolbound._core.blocks import as_blocks
@@ -20,6 +20,7 @@ from toolbound._runtime.log import log_repair
 from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.run import Run, continue_in_memory, handover_of, state_of
+from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings, System, ToolChoice, require_name, require_type, system_prompt
 from toolbound._tools.spec import Spec
 from toolbound.history import Finding, check, repair
@@ -89,12 +90,27 @@ class RunRequest:
             require_type("caller", self.caller, Caller)
         self._history, self._after = _history(options.get("history")), options.get("after")
         self._check_place()
-        self._prompt = _prompt(prompt)
+        self._screen: Screen | None = None
+        self._given = _prompt(prompt)
+        self._use(self._given)
+
+    def screened_by(self, screen: Screen) -> Self:
+        """Have `admit` screen the prompt."""
+        self._screen = replace(screen, context=replace(screen.context, run_id=self._id))
+        return self
+
+    async def admit(self) -> None:
+        if screen := self._screen:
+            self._use(_prompt(await screen.prompt(self._given["content"])))
+            self._screen = None
+
+    def _use(self, prompt: Json) -> None:
+        self._prompt = prompt
         self.joins_with: Content | None = None
         if self.if_busy == "join" and not self._history:
             # Repair the prompt now, so that it cannot break the run that reads it. Drop its cache markers too, because
             # that run may already be at the limit.
-            mended = _mended(settings.fixed | {"messages": [self._prompt]}, self._id)["messages"][-1]
+            mended = _mended(self._settings.fixed | {"messages": [self._prompt]}, self._id)["messages"][-1]
             self.joins_with = unmarked(mended["content"])
 
     def _check_place(self) -> None:
@@ -127,7 +143,7 @@ class RunRequest:
         if self._settings.journal is None:
             return ""
         place = [self.after_id or self._history, *filter(None, [self.queues_in])]
-        return digest(as_blocks(self._prompt["content"]), *place)
+        return digest(as_blocks(self._given["content"]), *place)
 
     def require_same(self, stored: State) -> None:
         owner = Identity.of(stored.settings.caller)
@@ -307,6 +323,7 @@ def _policy(settings: Settings) -> Policy:
         read_only=settings.read_only,
         stop_on_failure=settings.on_tool_error == "stop",
         inner_writes=settings.toolbox.inner_writes,
+        has_screen=bool(settings.screens),
     )
 
 

@@ -13,7 +13,7 @@ from toolbound._core.text import copied
 from toolbound._core.values import Caller, Identity, Json, Status, Usage
 from toolbound._journal.reading import Selection
 from toolbound._runtime.decisions import Decisions
-from toolbound._runtime.histories import whole_transcript
+from toolbound._runtime.histories import as_user_saw, whole_transcript
 from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.run import OutputT, Run, state_of
 from toolbound._runtime.runner import Runner
@@ -40,8 +40,11 @@ class Conversation(Generic[OutputT]):
 
     @cached_property
     def messages(self) -> list[Json]:
-        """The full transcript up to the latest run, never compacted. For another branch, use that run's `messages`."""
-        return [copied(message) for message in whole_transcript(state_of(self._end))]
+        """The full transcript up to the latest run, never compacted. For another branch, use that run's `messages`.
+
+        It is without the answers that were sent back, and without the application's context.
+        """
+        return [copied(message) for message in as_user_saw(whole_transcript(state_of(self._end)))]
 
     def __repr__(self) -> str:
         return f"<Conversation {self.id}, {len(self.runs)} runs>"
@@ -87,7 +90,10 @@ class StoredRuns:
 
     @property
     def decisions(self) -> Decisions:
-        return Decisions(self._runner.store, self._runner.settings.toolbox, agent=self._runner.settings.name)
+        runner = self._runner
+        return Decisions(
+            runner.store, runner.settings.toolbox, agent=runner.settings.name, screen_for=runner.screen_for
+        )
 
     async def changed(self, change: Awaitable[State]) -> Run:
         return (await self._runs([await change]))[0]

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 from toolbound._clock import Clock
+from toolbound._core import wording
 from toolbound._core.entries import CallFinished
-from toolbound._core.errors import DefinitionError
+from toolbound._core.errors import DefinitionError, PermissionDenied
 from toolbound._core.events import Progress, ToolProgress, ToolStarted
 from toolbound._core.reports import outcome_of, report_of
 from toolbound._core.state import State
@@ -22,6 +23,7 @@ from toolbound._runtime.loop import drive
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.results import CallResult, finish_call
+from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.start import RunOptions, RunRequest, resuming
 from toolbound._tools.executor import Returned
@@ -31,6 +33,7 @@ from toolbound._tools.spec import Spec
 from toolbound.history._findings import InvalidHistory
 
 _PROMPT = "The whole task. The agent sees nothing of this conversation, so give it all that it needs to know."
+_REFUSED = "the sub-agent did not accept this prompt"
 _SCHEMA = {
     "type": "object",
     "properties": {"prompt": {"type": "string", "description": _PROMPT}},
@@ -67,6 +70,7 @@ class SubAgent(Spec):
             prices=own.prices.ahead_of(above.prices),
             approver=above.approver,
             journal=above.journal,
+            screens=own.screens + above.screens,
         )
 
 
@@ -79,7 +83,12 @@ async def run_sub_agent(above: Execution, cleared: Cleared) -> CallResult | None
         options: RunOptions = {"caller": state.settings.caller, "run_id": state.id}
         try:
             new = RunRequest(agent, cleared.arguments.sent["prompt"], options, tool.quirks, has_deps=False)
+            # The agents above have screened all that their models wrote this prompt from.
+            if tool.agent.screens:
+                await new.screened_by(Screen(tool.agent.screens, above.threads, cleared.context)).admit()
             await above.record(starting(call_id, new.opening(None, [])[1]))
+        except (PermissionDenied, DefinitionError) as error:
+            return CallResult(CallFinished(call_id, "denied", "permission_denied", wording.denied(_REFUSED)), error)
         except InvalidHistory as error:
             return CallResult(CallFinished(call_id, "invalid", "invalid_input", str(error)))
         child = state.children[call_id]
@@ -90,7 +99,7 @@ async def run_sub_agent(above: Execution, cleared: Cleared) -> CallResult | None
     if child.ended.status in ("running", "waiting"):
         return None
     words = Returned("ok", None, _last_words(child, agent.output), is_output=True)
-    answer = await finish_call(state, call_id, words, tool.rules.max_result_chars)
+    answer = await finish_call(state, call_id, words, tool.rules.max_result_chars, above.screen_for(cleared.context))
     return CallResult(replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began))
 
 

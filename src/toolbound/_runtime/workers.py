@@ -78,12 +78,18 @@ class Worker:
         await self.hub.close()
 
     async def _deps_for(self, state: State) -> object:
-        started = state.started
-        if self._deps:
-            return await asyncio.wait_for(self.runner.threads.call(self._deps, started.caller), _DEPS_SECONDS)
-        if started.has_deps:
+        if state.started.has_deps and not self._deps:
             raise DefinitionError("The run was started with deps, and this process was given none.")
-        return None
+        return await self._make_deps(state.started.caller)
+
+    async def deps_to_screen(self, caller: Caller | None) -> object:
+        """The `deps` for text that comes while no run is at work. Only a screen needs them."""
+        return await self._make_deps(caller) if self.runner.settings.has_screen else None
+
+    async def _make_deps(self, caller: Caller | None) -> object:
+        return (
+            await asyncio.wait_for(self.runner.threads.call(self._deps, caller), _DEPS_SECONDS) if self._deps else None
+        )
 
     async def _advance(self, run_id: str, wake: Wake) -> float | None:
         # Reading the run expires its overdue calls. A timer often finds that there is nothing left to do.

@@ -25,6 +25,7 @@ _SCENES = {
     "A write is held back: more than 10 units need approval, and the demo's approver says no": (
         "Order 500 of DEMO-001."
     ),
+    "A false claim is sent back: the model says 已下单 and has ordered nothing": "查一下 DEMO-001，有货就买一件。",
     "A model that repeats itself is told so, and then stopped": "Keep checking parcel PK-42 until it arrives.",
 }
 

@@ -57,6 +57,9 @@ def stand_in(request: Request) -> Any:
     question = text_of(request["messages"][0]["content"])
     if parcel := re.search(r"PK-\d+", question):
         return call("track_parcel", number=parcel[0])
+    if "买" in question and len(request["messages"]) > 1:
+        stock = json.loads(request["messages"][2]["content"][0]["content"])["stock"]
+        return f"库存为 {stock}，已下单。" if request.results else f"库存为 {stock}。我还没有下单，需要现在下单吗？"
     if not request.results:
         if order := re.search(r"Order (\d+) of ([A-Z]+-\d+)", question):
             return call("place_order", sku=order[2], quantity=int(order[1]))

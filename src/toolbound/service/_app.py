@@ -8,7 +8,15 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 
-from toolbound import DefinitionError, InvalidHistory, JournalError, RunConflict, RunNotFound, ToolboundError
+from toolbound import (
+    DefinitionError,
+    InvalidHistory,
+    JournalError,
+    PermissionDenied,
+    RunConflict,
+    RunNotFound,
+    ToolboundError,
+)
 from toolbound._core.text import printable
 from toolbound._core.values import Caller, require_number
 from toolbound._runtime import BaseAgent, DepsFactory, LocalDispatcher, Worker, log_dispatch, runner_of
@@ -117,6 +125,8 @@ async def _explain(request: Request, error: Exception) -> Response:
             return problem(422, printable(listed(((e["loc"], e["msg"]) for e in error.errors()), "request"), keep="\n"))
         case RunNotFound():
             return problem(404, "There is no such run.")
+        case PermissionDenied():
+            return problem(403, printable(str(error)) or "This message is not accepted.")
         case RunConflict():
             return problem(409, printable(str(error)))
         case InvalidHistory():

@@ -7,7 +7,7 @@ from typing import TypeVar
 from fastapi import HTTPException
 
 from toolbound import RunNotFound
-from toolbound._audit import Masker, fragment, timeline
+from toolbound._audit import Masker, for_user, fragment, timeline
 from toolbound._core.state import State
 from toolbound._core.values import Call, Identity, Json
 from toolbound._runtime import By, Scope, Selection, Settings, Store, Stored, Summary
@@ -58,7 +58,7 @@ class Reading:
         return gone if gone and self._agent.owns(state) else []
 
     async def steps(self, run_id: str, access: Access) -> Json:
-        return {"steps": await self._show(run_id, access, lambda run: View(run.state, access).steps(run))}
+        return {"steps": await self._show(run_id, access, lambda run: View(run.state, access).whole_steps(run))}
 
     async def timeline(self, run_id: str, access: Access) -> str:
         """As HTML."""
@@ -66,7 +66,8 @@ class Reading:
         def page(run: Stored) -> str:
             if not access.sees_calls:
                 raise HTTPException(403, "This page shows the inputs and results of tools, which are for approvers.")
-            return fragment(timeline(run.state, run.records, Masker(run.state)))
+            whole = timeline(run.state, run.records, Masker(run.state))
+            return fragment(whole if access.is_approver else whole | {"steps": list(map(for_user, whole["steps"]))})
 
         return await self._show(run_id, access, page)
 

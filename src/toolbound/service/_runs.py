@@ -77,6 +77,7 @@ class Runs:
 
     async def _submit(self, new: NewRun, options: RunOptions, charged: Access | None) -> tuple[State, bool]:
         async with self._admitted(charged, charged.identity) if charged else nullcontext():
+            options["deps"] = await self.worker.deps_to_screen(options["caller"])
             try:
                 state, is_new = await self.worker.runner.submit(new.content, options, has_deps=self.worker.has_deps)
             except QueueFull as full:
@@ -184,7 +185,11 @@ class Runs:
     async def _change(self, run: Summary, access: Access, change: Callable[[Decisions], Awaitable[State]]) -> Json:
         agent = self.worker.runner.settings
         # Our tools say nothing about the calls of an agent with another name.
-        decisions = Decisions(self.store, agent.toolbox if run.agent in (None, agent.name) else None, run.number)
+        decisions = Decisions(self.store, number=run.number)
+        if run.agent in (None, agent.name):
+            owner = (await self.reading.read(run)).state.settings.caller if agent.has_screen else None
+            screen_for = partial(self.worker.runner.screen_for, deps=await self.worker.deps_to_screen(owner))
+            decisions = Decisions(self.store, agent.toolbox, run.number, screen_for=screen_for)
         give_up = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:

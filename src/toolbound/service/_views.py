@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from toolbound._audit import Masker, besides_input, call_view, for_approver, moment, overview, steps
+from toolbound._audit import Masker, besides_input, call_view, for_approver, for_user, moment, overview, steps
 from toolbound._core.blocks import as_blocks
 from toolbound._core.entries import Ended, Joined, Replied
 from toolbound._core.state import State
@@ -59,6 +59,8 @@ class View:
         failures = [entry for entry in state.entries if isinstance(entry, Ended) and entry.reason == "api_error"]
         if self.is_owner:
             shown |= {"last_text": state.replies.last_text, "text": shown["text"] and state.replies.last_text}
+        if state.ended.reason == "unverified":
+            shown["error"] = shown["error"] | {"message": "The answer did not pass its checks."}
         if state.ended.reason == "tool_failed" and not access.sees_calls:
             shown["error"] = shown["error"] | {"message": "A tool failed."}
         return shown | {
@@ -107,12 +109,17 @@ class View:
         return shown | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
 
     def steps(self, stored: Stored, since: int = 0) -> list[Json]:
-        return [self._step(step, stored) for step in steps(self._state, stored.records, self._masker, since)]
+        """The steps as they are streamed, which is without drafts even for an operator."""
+        return list(map(for_user, self.whole_steps(stored, since)))
+
+    def whole_steps(self, stored: Stored, since: int = 0) -> list[Json]:
+        found = [self._step(step, stored) for step in steps(self._state, stored.records, self._masker, since)]
+        return found if self._access.is_approver else list(map(for_user, found))
 
     def _step(self, step: Json, stored: Stored) -> Json:
         entry = None if step["seq"] is None else stored.records[step["seq"]].entry
         if self.is_owner and isinstance(entry, Replied | Joined):
-            return step | {"text": text_of(entry.content)}
+            return step | {"text": entry.text_for_user if isinstance(entry, Replied) else text_of(entry.content)}
         return self._without_details(step)
 
     def _without_details(self, shown: Json) -> Json:
@@ -134,8 +141,10 @@ class View:
         for entry in state.entries:
             if isinstance(entry, Joined):
                 yield self._message("user", entry.content)
-            elif isinstance(entry, Replied) and (reply := self._message("assistant", entry.content))["content"]:
-                yield reply
+            elif isinstance(entry, Replied):
+                blocks = [block for block in entry.content if block["type"] != "text" or not entry.withheld]
+                if (reply := self._message("assistant", blocks))["content"]:
+                    yield reply
 
     def _message(self, role: str, content: Content) -> Json:
         return {"role": role, "content": [shown for block in as_blocks(content) if (shown := self._block(role, block))]}

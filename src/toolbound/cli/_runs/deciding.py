@@ -1,7 +1,9 @@
 """What a person says about a stored run: `toolbound runs approve`, `deny`, `respond`, `settle` and `cancel`."""
 
+import asyncio
 import getpass
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 import typer
@@ -11,7 +13,7 @@ from toolbound._audit.timeline import overview
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.state import State
 from toolbound._core.values import Call
-from toolbound._runtime import Decisions, Store, blocking
+from toolbound._runtime import Decisions, Runner, Store, blocking
 from toolbound.cli._given import edited_input, given_text
 from toolbound.cli._next_steps import next_steps, open_ends
 from toolbound.cli._options import (
@@ -108,13 +110,15 @@ def respond(
     call_id: Annotated[str, typer.Argument(metavar="CALL")],
     result: Annotated[str, typer.Argument(metavar="RESULT", help="Text or JSON. `-` is standard input.")],
     error: Annotated[bool, typer.Option("--error", help="The call failed, and RESULT says why.")] = False,
-    journal: JournalOption = DEFAULT_JOURNAL,
+    agent: AgentOption = None,
+    journal: AgentsJournalOption = None,
     by: ByOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Give a call of an external tool its result. The model gets it when the run is resumed."""
-    decisions = Decisions(existing_journal(journal))
-    run = blocking(decisions.respond(run_id, call_id, given_text("RESULT", result), by=_who(by), is_error=error))
+    said = given_text("RESULT", result)
+    with _screening(agent, journal) as (_, decisions):
+        run = asyncio.run(decisions.respond(run_id, call_id, said, by=_who(by), is_error=error))
     _report(run, f"Recorded the {'failure' if error else 'result'} of {_named(run, call_id)}.", as_json)
 
 
@@ -124,16 +128,18 @@ def settle(
     happened: Annotated[bool, typer.Option("--happened", help="The write took effect.")] = False,
     not_happened: Annotated[bool, typer.Option("--not-happened", help="The write had no effect.")] = False,
     result: Annotated[str | None, typer.Option(help="What to tell the model. `-` is standard input.")] = None,
-    journal: JournalOption = DEFAULT_JOURNAL,
+    agent: AgentOption = None,
+    journal: AgentsJournalOption = None,
     by: ByOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Record whether a write with an unknown outcome took effect, after you have checked."""
     if happened == not_happened:
         raise DefinitionError("Give either --happened or --not-happened.")
-    store, said = existing_journal(journal), None if result is None else given_text("--result", result)
-    call_id = call_id or _only_write(store, run_id)
-    run = blocking(Decisions(store).settle(run_id, call_id, happened=happened, by=_who(by), result=said))
+    said = None if result is None else given_text("--result", result)
+    with _screening(agent, journal) as (store, decisions):
+        call_id = call_id or _only_write(store, run_id)
+        run = asyncio.run(decisions.settle(run_id, call_id, happened=happened, by=_who(by), result=said))
     verdict = "it took effect" if happened else "it took no effect"
     _report(run, f"Settled {_named(run, call_id)}: {verdict}. The model is told with its next request.", as_json)
 
@@ -148,6 +154,14 @@ def cancel(run_id: RunId, journal: JournalOption = DEFAULT_JOURNAL, as_json: Jso
     else:
         message = f"It had ended already: {run.ended.reason or run.ended.status}."
     _report(run, message, as_json)
+
+
+@contextmanager
+def _screening(agent: str | None, journal: str | None) -> Iterator[tuple[Store, Decisions]]:
+    """Decisions whose text goes through the agent's screen, if an agent is given."""
+    with reserved_stdout() if agent else nullcontext(), loaded_tools(None, agent, None) as (toolbox, own):
+        store = journal_of(own, journal)
+        yield store, Decisions(store, toolbox, screen_for=Runner(own).screen_for if own else None)
 
 
 def _only_approval(run: State) -> str:

@@ -14,7 +14,7 @@ from toolbound._runtime import Scope, blocking
 from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal, seconds_in
 from toolbound.cli._terminal import aligned, print_json, say
 
-By = StrEnum("By", ["day", "caller", "tenant", "agent", "version", "model", "tool"])
+By = StrEnum("By", ["day", "caller", "tenant", "agent", "version", "model", "tool", "check"])
 
 
 def stats(
@@ -64,6 +64,7 @@ _NUMBERS: dict[str, Callable[[Json], str]] = {
     "P50": lambda group: _time(group["p50_seconds"]),
     "P95": lambda group: _time(group["p95_seconds"]),
     "UNSETTLED": lambda group: f"{group['unsettled']:,}",
+    "SENT BACK": lambda group: f"{group['sent_back']:,}",
 }
 
 
@@ -76,6 +77,10 @@ def _name(by: str, group: Json) -> str | None:
 
 def _print_table(by: str, groups: list[Json]) -> None:
     numbers = [heading for heading in _NUMBERS if by != "tool" or heading not in ("TOKENS", "CACHED", "COST")]
+    if by == "check":
+        numbers = ["RUNS", "SENT BACK"]
+    elif not any(group["sent_back"] for group in groups):
+        numbers.remove("SENT BACK")
 
     def cells(group: Json) -> list[str]:
         endings = ", ".join(f"{count:,} {ending}" for ending, count in group["endings"].items())

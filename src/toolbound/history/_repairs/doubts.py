@@ -96,9 +96,13 @@ def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
     answered = {str(block.get("tool_use_id")) for message in messages for block in _blocks(message)}
     calls: dict[str, Json] = {}
     results = _Results()
-    for message in messages:
+    for place, message in enumerate(messages, 1):
         blocks = list(_blocks(message))
-        if reads_as_answer(message) and not results.is_only_noted(blocks):
+        if (
+            reads_as_answer(message)
+            and not results.is_only_noted(blocks)
+            and not _sends_back(messages[place : place + 1])
+        ):
             seen.untold, results.ran = {}, {}
             if seen.plain.writes or seen.plain.restored:
                 seen.plain = replace(seen.plain, writes=(), restored=False)
@@ -133,6 +137,10 @@ def _blocks(message: Json) -> Iterator[Json]:
     content = message.get("content")
     blocks = as_blocks(content) if isinstance(content, str | list) else []
     return (block for block in blocks if isinstance(block, dict) and isinstance(block.get("type"), str))
+
+
+def _sends_back(following: list[Json]) -> bool:
+    return any(text_of([block]).startswith(wording.SENT_BACK) for message in following for block in _blocks(message))
 
 
 def reads_as_answer(message: Json) -> bool:

@@ -21,9 +21,12 @@ const values = (step) => [
 const KINDS = {
   round: (step) => [
     t("Round {round}", step),
-    [t("Model"), "busy"],
+    step.sent_back ? [t("Sent back"), "bad"] : [t("Model"), "busy"],
     [
       [t("Says"), text(step.text)],
+      [t("Not shown to the user"), text(step.draft)],
+      [t("Failed checks"), step.sent_back?.join(", ")],
+      [t("Reason"), text(step.objection)],
       [t("Model"), step.model],
       [t("Stop reason"), step.stop_reason],
       [t("Server tools"), step.server_calls.join(", ")],
@@ -75,6 +78,7 @@ const KINDS = {
     [[t("Details"), text(step.text)]],
   ],
   joined: (step) => [t("User"), [t("Added a message"), "plain"], [[t("Says"), text(step.text)]]],
+  context: (step) => [t("Run"), [t("Context"), "plain"], [[t("Details"), text(step.context)]]],
   prompt: (step) => [
     t("Run"),
     [t("Started"), "plain"],

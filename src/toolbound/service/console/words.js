@@ -49,6 +49,7 @@ export const STOPS = {
     t("Resume it once the API is back. It goes on where it stopped, and repeats no write."),
   ],
   cancelled: [t("Cancelled"), t("Nothing more will run. The user can send a new message.")],
+  unverified: [t("Answer held back"), t("The user got no answer. The timeline shows what was sent back, and why.")],
   max_rounds: [t("Out of rounds"), RAISE_LIMIT],
   deadline: [t("Out of time"), RAISE_LIMIT],
   budget: [t("Over budget"), RAISE_LIMIT],
