@@ -27,9 +27,9 @@ from toolbound._runtime import (
     BaseAgent,
     DepsFactory,
     NotOurs,
-    Places,
     RunHeld,
     Runner,
+    SharedPlaces,
     Wake,
     Worker,
     Workload,
@@ -92,8 +92,8 @@ class TemporalDispatcher:
             self._temporal = await Client.connect(self._temporal)
         return self._temporal
 
-    async def places(self) -> Places:
-        return Places.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
+    async def places(self) -> SharedPlaces:
+        return SharedPlaces.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
 
     async def wake(self, run_id: str, caller: Identity) -> None:
         """Start or signal the run's workflow.
@@ -120,9 +120,9 @@ class TemporalDispatcher:
             if own:
                 return partial(pass_on, own.places.copy())
             owned = await self._runner.store.count_due(self._runner.settings.name, only_owned=True)
-            return partial(pass_on, Places.dealt(self._most, owned))
+            return partial(pass_on, SharedPlaces.dealt(self._most, owned))
 
-        async def pass_on(places: Places, run_id: str, caller: Identity) -> None:
+        async def pass_on(places: SharedPlaces, run_id: str, caller: Identity) -> None:
             if places.has_room(caller):
                 places.take(caller)
                 if await self._offer(run_id):

@@ -12,7 +12,7 @@ from temporalio.worker import Replayer
 
 from toolbound import AsyncAgent, Limits
 from toolbound._core.values import Identity
-from toolbound._runtime import LocalDispatcher, Places, Worker, runner_of
+from toolbound._runtime import LocalDispatcher, SharedPlaces, Worker, runner_of
 from toolbound.service._slots import RunSlots
 from toolbound.temporal import _RunWorkflow
 from toolbound.testing import FakeClaude, call
@@ -68,7 +68,7 @@ def test_a_burst_fills_the_places_exactly_however_its_steps_interleave(reading_t
             await asyncio.sleep(0)
 
     async def load():
-        seen = Places.dealt(3, {Identity(): len(running)})
+        seen = SharedPlaces.dealt(3, {Identity(): len(running)})
         await turns(reading_takes)
         return seen
 

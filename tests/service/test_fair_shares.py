@@ -15,7 +15,7 @@ from support import MODEL, make_client, sql, store_of
 
 from toolbound import Agent, AsyncAgent, Caller, Context, Limits, tool
 from toolbound._core.values import Identity
-from toolbound._runtime import Places, Store, Workload, blocking, runner_of
+from toolbound._runtime import SharedPlaces, Store, Workload, blocking, runner_of
 from toolbound._runtime.workers import _in_turns
 from toolbound.service import _events, create_app
 from toolbound.temporal import TemporalDispatcher
@@ -41,23 +41,23 @@ def staff(tenant, count=200):
     ("callers", "got"), [([BATCH], 91), ([Identity("backend")], 91), (staff("a"), 94), (staff(None), 100)]
 )
 def test_nearly_all_places_are_of_use_to_one_caller_or_tenant(callers, got):
-    assert fill(Places(100), callers) == got
+    assert fill(SharedPlaces(100), callers) == got
 
 
 def test_a_colleague_and_further_tenants_have_room_beside_a_busy_caller():
-    places = Places(100)
+    places = SharedPlaces(100)
     assert [fill(places, [each]) for each in (BATCH, COLLEAGUE, RIVAL, Identity("eve", "c"))] == [91, 3, 5, 1]
 
 
 @pytest.mark.parametrize("callers", [[BATCH], [Identity("backend")], staff("a", 20)])
 def test_from_four_places_on_nobody_gets_the_last(callers):
-    assert [fill(Places(most), callers) for most in (1, 2, 3)] == [1, 2, 3]
-    assert all(most * 0.6 <= fill(Places(most), callers) < most for most in range(4, 300))
+    assert [fill(SharedPlaces(most), callers) for most in (1, 2, 3)] == [1, 2, 3]
+    assert all(most * 0.6 <= fill(SharedPlaces(most), callers) < most for most in range(4, 300))
 
 
 def test_a_backlog_counts_for_no_more_than_it_can_hold():
     for wanted in ({BATCH: 1000}, dict.fromkeys(staff("a", 1000), 1), {Identity("u", t): 1000 for t in "acde"}):
-        places = Places.dealt(100, wanted)
+        places = SharedPlaces.dealt(100, wanted)
         assert (places.has_room(RIVAL), any(map(places.has_room, wanted))) == (True, False)
 
 

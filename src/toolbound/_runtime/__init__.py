@@ -15,7 +15,7 @@ from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
 from toolbound._runtime.decisions import Decisions, as_input
 from toolbound._runtime.live import LiveState
 from toolbound._runtime.log import log_dispatch
-from toolbound._runtime.places import Places, Workload
+from toolbound._runtime.places import SharedPlaces, Workload
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import Settings, system_prompt
 from toolbound._runtime.start import RunOptions
@@ -32,7 +32,6 @@ __all__ = [
     "LocalDispatcher",
     "NotOurs",
     "OpenWrite",
-    "Places",
     "QueueFull",
     "RunHeld",
     "RunOptions",
@@ -40,6 +39,7 @@ __all__ = [
     "Scope",
     "Selection",
     "Settings",
+    "SharedPlaces",
     "Start",
     "Store",
     "Stored",

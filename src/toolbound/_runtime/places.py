@@ -17,7 +17,7 @@ def group_of(caller: Identity) -> Identity:
     return caller if caller.tenant is None else Identity(tenant=caller.tenant)
 
 
-class Places:
+class SharedPlaces:
     """Counts who holds the places. The more of them a caller holds, the more it must leave free.
 
     A caller leaves about the square root of what it holds. So one who is alone gets nearly all of them, and a place
@@ -47,8 +47,8 @@ class Places:
                 turns.append(caller)
         return places
 
-    def copy(self) -> "Places":
-        return Places.dealt(self.most, self._by_caller)
+    def copy(self) -> "SharedPlaces":
+        return SharedPlaces.dealt(self.most, self._by_caller)
 
     def held_by(self, caller: Identity) -> tuple[int, int]:
         """How many places the caller's group holds, and how many of those are its own."""
@@ -81,7 +81,7 @@ class Workload:
     """
 
     def __init__(self, most: int, work: Callable[[str, Identity], Awaitable[float | None]]) -> None:
-        self.places = Places(most)
+        self.places = SharedPlaces(most)
         self.is_open = True
         self._work = work
         self._tasks: dict[str, asyncio.Task[float | None]] = {}

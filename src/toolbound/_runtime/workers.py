@@ -17,7 +17,7 @@ from toolbound._journal.leases import RunHeld
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
-from toolbound._runtime.places import Places, Workload, group_of
+from toolbound._runtime.places import SharedPlaces, Workload, group_of
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.streams import EventQueue
@@ -166,7 +166,7 @@ class LocalDispatcher:
         self._workload = Workload(most, self._work)
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
-    async def places(self) -> Places:
+    async def places(self) -> SharedPlaces:
         return self._workload.places
 
     async def wake(self, run_id: str, caller: Identity) -> None:

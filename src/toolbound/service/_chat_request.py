@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic.alias_generators import to_camel
 
 from toolbound._core.values import Json
-from toolbound.service._models import MOST_BLOCKS, Closed, ConversationName, ImageData, NewRun
+from toolbound.service._models import MOST_BLOCKS, ConversationName, ImageData, NewRun, StrictBody
 
 _IMAGES = get_args(ImageData.model_fields["media_type"].annotation)
 # A reply has a part for each of its steps, texts and calls.
@@ -104,7 +104,7 @@ class AssistantMessage(_FromSdk):
     parts: Annotated[list[ReplyPart], Field(max_length=_MOST_REPLY_PARTS, fail_fast=True)]
 
 
-class ChatRequest(Closed):
+class ChatRequest(StrictBody):
     model_config = ConfigDict(alias_generator=to_camel)
 
     id: ConversationName

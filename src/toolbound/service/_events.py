@@ -15,7 +15,7 @@ from toolbound import JournalError, RunNotFound
 from toolbound._audit import Masker
 from toolbound._core.text import printable_json
 from toolbound._core.values import Json
-from toolbound._runtime import LiveState, Places, Stored, Summary
+from toolbound._runtime import LiveState, SharedPlaces, Stored, Summary
 from toolbound.service._access import Access
 from toolbound.service._runs import Runs
 from toolbound.service._views import View
@@ -47,7 +47,7 @@ class Streams:
     """Keeps the open streams within their limits."""
 
     def __init__(self, runs: Runs) -> None:
-        self._runs, self._open = runs, Places(MOST_STREAMS)
+        self._runs, self._open = runs, SharedPlaces(MOST_STREAMS)
         runs.metrics.streams.set_function(lambda: self._open.taken)
 
     def require_room(self, access: Access) -> None:

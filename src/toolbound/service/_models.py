@@ -14,7 +14,7 @@ _MOST_FIELDS = 50
 MOST_BLOCKS = 1000
 
 
-class Closed(BaseModel):
+class StrictBody(BaseModel):
     # Reject unknown fields, so that a client that sends history, tools, scopes or a model learns that they are unused.
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -35,35 +35,35 @@ def _printable(text: str) -> str:
 ConversationName = Annotated[str, Field(min_length=1, max_length=LONGEST_NAME), AfterValidator(_printable)]
 
 
-class TextBlock(Closed):
+class TextBlock(StrictBody):
     type: Literal["text"]
     text: str
 
 
-class ImageData(Closed):
+class ImageData(StrictBody):
     type: Literal["base64"]
     media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
     data: str
 
 
-class ImageBlock(Closed):
+class ImageBlock(StrictBody):
     type: Literal["image"]
     source: ImageData
 
 
-class PdfData(Closed):
+class PdfData(StrictBody):
     type: Literal["base64"]
     media_type: Literal["application/pdf"]
     data: str
 
 
-class TextData(Closed):
+class TextData(StrictBody):
     type: Literal["text"]
     media_type: Literal["text/plain"]
     data: str
 
 
-class DocumentBlock(Closed):
+class DocumentBlock(StrictBody):
     type: Literal["document"]
     source: Annotated[PdfData | TextData, Field(discriminator="type")]
     title: str | None = None
@@ -79,7 +79,7 @@ Prompt = Annotated[
 ]
 
 
-class NewRun(Closed):
+class NewRun(StrictBody):
     prompt: Prompt
     after: Annotated[str | None, Field(description="A run of yours, whose conversation this one continues.")] = None
     conversation: Annotated[ConversationName | None, Field(description="A name of your choice.")] = None
@@ -98,7 +98,7 @@ class NewRun(Closed):
         return self.prompt if isinstance(self.prompt, str) else [b.model_dump(exclude_none=True) for b in self.prompt]
 
 
-class Decision(Closed):
+class Decision(StrictBody):
     call_id: str
     approve: bool
     reason: Annotated[str | None, Field(max_length=2000, description="For a denial: what to tell the model.")] = None
@@ -112,13 +112,13 @@ class Decision(Closed):
         return self
 
 
-class Result(Closed):
+class Result(StrictBody):
     call_id: str
     result: Annotated[Any, Field(description="Text, any JSON, or content blocks as in a prompt.")]
     is_error: bool = False
 
 
-class Settlement(Closed):
+class Settlement(StrictBody):
     call_id: str
     happened: bool
     result: Annotated[Any, Field(description="What to tell the model.")] = None

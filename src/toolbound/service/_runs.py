@@ -22,11 +22,11 @@ from toolbound._core.values import Call, Identity, Json, within_tenant
 from toolbound._runtime import (
     Decisions,
     OpenWrite,
-    Places,
     QueueFull,
     RunHeld,
     RunOptions,
     Selection,
+    SharedPlaces,
     Summary,
     Worker,
     as_input,
@@ -44,7 +44,7 @@ _BLOCKS = TypeAdapter(Blocks)
 
 
 class Dispatcher(Protocol):
-    async def places(self) -> Places: ...
+    async def places(self) -> SharedPlaces: ...
     async def wake(self, run_id: str, caller: Identity) -> None: ...
     async def keep_sweeping(self) -> None: ...
     async def drain(self, seconds: float) -> None: ...

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from toolbound._core.values import Identity
-from toolbound._runtime import Places
+from toolbound._runtime import SharedPlaces
 
 
 class RunSlots:
@@ -17,7 +17,7 @@ class RunSlots:
     them, and checks again.
     """
 
-    def __init__(self, places: Callable[[], Awaitable[Places]]) -> None:
+    def __init__(self, places: Callable[[], Awaitable[SharedPlaces]]) -> None:
         self._places = places
         self._entered = self._through = 0
         self._one_is_through = asyncio.Event()
