@@ -39,7 +39,8 @@ def _has_read_untrusted(call):
 
 
 def _waiting_twins(call):
-    waiting = (other for other in _of_its_tool(call) if other.was_passed and other.outcome == "pending")
+    passed = (other for other in _of_its_tool(call) if other.was_passed)
+    waiting = (other for other in passed if other.outcome == "pending" or other.was_open)
     others = (other for other in waiting if not (call.run.above and other.run.top is call.run.top))
     return [other for other in others if call.order in other.orders]
 

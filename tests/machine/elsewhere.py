@@ -42,6 +42,7 @@ def _left_behind(call, continued):
         outcome=outcome,
         orders={*call.orders},
         approved_past={*call.approved_past},
+        was_open=call.was_open or (call.outcome == "pending" and not is_closed),
         was_passed=call.was_passed or is_passed,
         is_shown=call.is_shown or is_closed or (is_passed and call.run is top),
     )

@@ -110,6 +110,7 @@ class Call:
         is_out: It was handed out.
         is_shown: The messages have a result for it, if only that it waits. Whatever follows is a late result.
         was_passed: It had been asked for when the conversation went on without its run.
+        was_open: It had no result in the journal that this conversation came from, though it may count as unknown.
         may_enter: Its start is on record, and its function has not been entered since.
         ended: How its function ended, unless that was lost with its run's owner.
         approved_past: The tools of the calls that someone approved, who was told of its unknown outcome.
@@ -134,6 +135,7 @@ class Call:
     is_out: bool = False
     is_shown: bool = False
     was_passed: bool = False
+    was_open: bool = False
     starts: int = 0
     may_enter: bool = False
     key: str | None = None

@@ -54,7 +54,7 @@ class Submission(Protocol):
     def require_same(self, stored: State) -> None:
         """Raise unless the stored run came from this very request."""
 
-    def may_join(self, run: State) -> bool:
+    def may_join(self, run: State, *, is_served: bool) -> bool:
         """Whether a run is its own agent's."""
 
     def end_among(self, found: State | None) -> State | None:
@@ -137,7 +137,7 @@ class Creator:
                         raise RunConflict("The conversation is busy with another run.")
                     started = replace(new.opening(None, [])[1], is_queued=True)
                     body = encode(Record(started, 0.0), None)
-                    joins = await self._may_join(new)
+                    joins = await self._may_join(new, is_served=True)
                     return await self._database.write(self._enqueue, new, arrival, started, body, joins), True
                 creation = await self._prepare(new, arrival, None)
                 return (await self._database.write(self._insert, creation, None)).state, True
@@ -224,16 +224,16 @@ class Creator:
                 _require_same_message(own, new)
             if not ahead or (own and own.reader):
                 return own
-            if not own and await self._may_join(new):
+            if not own and await self._may_join(new, is_served=False):
                 await self._database.write(self._post, new, lease, name)
             await wait_behind(1 if new.joins_with else ahead)
 
-    async def _may_join(self, new: Submission) -> bool:
+    async def _may_join(self, new: Submission, *, is_served: bool) -> bool:
         """A message must not reach another agent's tools, so behind that agent's run it queues."""
         if not (new.joins_with and new.queues_in):
             return False
         ahead = await self._reader.load(partial(queue.unfinished, conversation=new.queues_in))
-        return all(new.may_join(run.state) for run in ahead)
+        return all(new.may_join(run.state, is_served=is_served) for run in ahead)
 
     def _post(self, execute: Execute, new: Submission, lease: Lease, name: str) -> None:
         assert new.queues_in and new.joins_with and lease.arrival

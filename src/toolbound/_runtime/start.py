@@ -137,8 +137,10 @@ class RunRequest:
         if stored.started.agent and self._settings.name not in (None, stored.started.agent):
             raise RunConflict(f"The run_id {self._id} is taken by a run of the agent `{stored.started.agent}`.")
 
-    def may_join(self, run: State) -> bool:
-        return self._settings.owns(run)
+    def may_join(self, run: State, *, is_served: bool) -> bool:
+        # A program that names the conversation, and has no agent of its own to speak of, means whichever works there.
+        is_only_messenger = not (is_served or self._settings.name or self._settings.facts)
+        return is_only_messenger or self._settings.owns(run)
 
     def end_among(self, found: State | None) -> State | None:
         if isinstance(self._after, Run):
