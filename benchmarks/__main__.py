@@ -20,6 +20,7 @@ NAMES = [
     "journal",
     "stats",
     "conversation",
+    "conversations",
     "routes",
     "chat",
 ]

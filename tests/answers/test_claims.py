@@ -65,7 +65,7 @@ def cases(labelled):
 @pytest.fixture(scope="module")
 def judge():
     with Harness("sync-json") as one:
-        agent = one.agent([*TOOLS, one.agent(TOOLS).as_tool("clerk", "Does it.")])
+        agent = one.agent([*TOOLS, one.agent(TOOLS).as_tool("clerk", "Does it.")], check=())
 
         def judge(story, answer):
             run = None
