@@ -34,8 +34,9 @@ Kind: TypeAlias = (
 )
 # The kinds that are not looked up by a fingerprint.
 FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "tool", "changed")
-# In place of a run and a call, for a tool that only may have come during the conversation.
-_GUESSED: WriteId = (0, "guessed")
+# The run and the call of a "changed" row, if its tool really has come or gone. A row that is only a guess has, in place
+# of a call, the tool that it may have replaced.
+_SURELY: WriteId = (0, "")
 
 
 class Row(NamedTuple):
@@ -105,10 +106,11 @@ class Ledger:
 
     def names_of(self, call: Lookup) -> list[str]:
         """The call's tool, and each tool that it may have replaced: it is new here, and that one is gone."""
-        if call.tool not in self._subjects("changed"):
+        if not (changes := self._marked("changed", [call.tool])):
             return [call.tool]
+        former = self._subjects("tool") if _SURELY in changes else sorted(name for _, name in changes)
         present = {*call.policy.tools, *call.policy.inner_writes, call.tool}
-        return [call.tool, *(name for name in self._subjects("tool") if name not in present)]
+        return [call.tool, *(name for name in former if name not in present)]
 
     def fingerprints_of(self, call: Lookup) -> list[str]:
         """Every fingerprint under which the ledger may know the same call."""
@@ -137,7 +139,7 @@ class Ledger:
 
     def is_waiting(self, call: Lookup, *, but_in: int | None) -> bool:
         # A twin is denied without appeal. An empty input is no sign that two tools are one, and nor is a guess.
-        is_new = self._marked("changed", [call.tool]) - {_GUESSED}
+        is_new = _SURELY in self._marked("changed", [call.tool])
         may_be_renamed = is_new and any(given for _, given in call.spellings)
         prints = self.fingerprints_of(call) if may_be_renamed else call.fingerprints
         return any(run != but_in for run, _ in self._marked("waiting", prints))
@@ -247,6 +249,6 @@ def import_(doubts: Doubts, run: int, policy: Policy) -> Iterator[Row]:
     writers = {*doubts.unknown, *doubts.tools}
     yield from (Row("tool", name) for name in writers)
     # A history does not say which tools its agent had, so any of ours may be the one that is gone.
-    if writers.difference(policy.tools, policy.inner_writes):
-        yield from (Row("changed", name, *_GUESSED) for name in policy.writes)
+    if gone := writers.difference(policy.tools, policy.inner_writes):
+        yield from (Row("changed", name, 0, former) for name in policy.writes for former in gone)
         yield from (Row("approved", name, run, IMPORTED) for name in doubts.cleared if name not in doubts.unknown)
