@@ -199,3 +199,13 @@ def test_a_write_is_not_denied_on_a_guess_that_its_tool_was_renamed(one, journal
     messages = saved(one.agent().run("Order.").messages)
     one.agent(named("mail", "note"), journal=journal).run("Mail.", history=messages, conversation="c")
     assert outcomes(one.agent(named("email", "note"), journal=journal).run("Note.", conversation="c")) == [("ok", None)]
+
+
+@pytest.mark.parametrize("way", ["after", "history"])
+def test_untrusted_content_in_a_waiting_run_counts_from_an_earlier_one(one, journal, way):
+    sign = tool(lambda: "signed", name="sign", description="Sign.", approval=True)
+    agent = one.agent([fetch, sign], journal=journal)
+    one.fake.add("Hello.", [call("fetch"), call("sign")], ORDER, "No.")
+    first, _ = (agent.run("Go.", conversation="c") for _ in range(2))
+    place = {"after": agent.get(first.id)} if way == "after" else {"history": agent.get(first.id).messages}
+    assert outcomes(one.agent().run("Order.", **place)) == [("denied", UNTRUSTED)]

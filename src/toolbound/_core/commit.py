@@ -159,10 +159,11 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
         elif entry.outcome != "ok" and not entry.partial:
             commit.removed += (Row("written", each, *write) for each in calls.writes[call.id])
     # The model reads a round's results only after the last call has finished.
+    finished = replace(call, attempts=entry.attempts, result=entry.result)
     if len(calls.open) == 1 or call.id in calls.late:
-        commit.added += _reading(
-            state, [*calls.of_last_reply, replace(call, attempts=entry.attempts, result=entry.result)]
-        )
+        commit.added += _reading(state, [*calls.of_last_reply, finished])
+    else:
+        commit.added += (row._replace(kind="unread") for row in _reading(state, [finished]))
 
 
 def _settling(commit: Commit, state: State, entry: Settled) -> None:

@@ -26,10 +26,11 @@ from toolbound._core.fingerprints import ANY_WRITE, Spelling, any_call_of, finge
 #   "shown"      a run has seen the result of another run's write        one of its fingerprints
 #   "settled"    a write that was shown as unknown was made              one of its fingerprints
 #   "untrusted"  the model has read untrusted content                    nothing
+#   "unread"     it will, once the other calls of that reply have ended  nothing
 #   "tool"       a tool has written or waited here                       its name
 #   "changed"    a write tool has come or gone during the conversation   its name
 Kind: TypeAlias = (
-    Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "tool", "changed"]
+    Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "unread", "tool", "changed"]
     | Literal["written", "open", "waiting", "shown", "settled"]
 )
 # The kinds that are not looked up by a fingerprint.
@@ -183,6 +184,7 @@ class Ledger:
     def overtake(self) -> None:
         """Go on without the writes that wait to start, as a new run in their journal would."""
         self.add([Row("waiting", each, *call) for each, calls in self.rows.get("open", {}).items() for call in calls])
+        self.add([Row("untrusted", "", run) for run, _ in self._marked("unread", [""])])
 
     def standing_doubts(self) -> Doubts:
         """The doubts that hold on every branch, and that no answer ends."""
@@ -236,7 +238,8 @@ class Ledger:
                 if self._untold([each], told):
                     (elsewhere if self._untold([each], told_next, names) else writes).append(each)
         writers = tuple(sorted(self._subjects("tool"))) if writes or elsewhere else ()
-        return self.standing_doubts() | Doubts(writes=tuple(writes), elsewhere=tuple(elsewhere), tools=writers)
+        is_unread = any(by != run for by, _ in self._marked("unread", [""]))
+        return self.standing_doubts() | Doubts((), is_unread, tuple(writes), tuple(elsewhere), writers)
 
 
 def import_(doubts: Doubts, run: int, policy: Policy) -> Iterator[Row]:
