@@ -36,7 +36,7 @@ def bearing_on(execute: Execute, conversation: int, is_held: IsHeld, call: Looku
 def snapshot(execute: Execute, conversation: int, is_held: IsHeld, run: int | None) -> Snapshot:
     """What it takes to go on from this run, or with None from any, away from the journal."""
     ledger = Ledger()
-    ledger.add(_rows(execute, conversation, (*_STANDING, "open", "waiting", "settled")))
+    ledger.add(_rows(execute, conversation, (*_STANDING, "unread", "open", "waiting", "settled")))
     if ledger.rows or _rows(execute, conversation, ("written", "untrusted"), "TRUE LIMIT 1"):
         told = _last_told(execute, run)
         _add_untold(execute, conversation, is_held, ledger, told)
