@@ -34,7 +34,7 @@ class Player:
             Tool.from_schema(each, self._result, effect="write" if each["name"] in self.writes else "read")
             for each in about["tools"]
         ]
-        # One turn has 27 rounds, and in another the model repeats a failed call. Both are played to their ends.
+        # One turn has 26 rounds, and in another the model repeats a failed call. Both are played to their ends.
         options = {"system": about["system"], "limits": Limits(rounds=60, repeats=10), "client": fake.client()}
         self.agent = Agent("claude-sonnet-4-6", tools, **options)
 
