@@ -26,6 +26,9 @@ def signed(server, token):
         params(MAIL | {"url": "https://ann:hunter2hunter2@mail.example.com/mcp"}),
         {"gateway": {"api_key": "hunter2hunter2"}},
         {"gateway": {"headers": {"X-Auth": "hunter2hunter2"}}},
+        params(MAIL | {"url": "https://mail.example.com/s/hunter2hunter2/mcp"}),
+        params(MAIL | {"url": "https://mail.example.com/mcp?auth=hunter2hunter2"}),
+        {"api_keys": ["hunter2hunter2"], "gateway": "Bearer hunter2hunter2"},
         {"upstream": "sk-ant-hunter2hunter2"},
     ],
 )
@@ -61,7 +64,10 @@ def test_a_resumed_run_says_what_it_lacks_and_is_left_as_it_was(one, journal, ow
 
 def test_other_params_need_no_agent(one, journal):
     schema = {"type": "object", "properties": {"token": {"type": "string"}}, "additionalProperties": False}
-    given = params(MAIL) | {"output_config": {"format": {"type": "json_schema", "schema": schema}}}
+    given = params(MAIL) | {
+        "stop_sequences": ["***"],
+        "output_config": {"format": {"type": "json_schema", "schema": schema}},
+    }
     agent = one.agent(journal=journal)
     one.fake.add(HttpError(404), "{}")
     agent.resume(agent.run("Hi.", params=given).id)

@@ -143,7 +143,10 @@ def _is_known(value: Any, shown: Any, typed: Any, *, may_differ: bool) -> bool:
         is_whole = not may_differ or len(value) >= len(typed)
         return is_whole and all(_is_known(*part, may_differ=may_differ) for part in parts)
     # Without validators a typed value is only converted, as when a date is read from its text.
-    return typed is not _ABSENT and (not may_differ or typed == value or str(typed) == str(value))
+    # A typed null gives no value: it stands for a default.
+    return (typed is not _ABSENT and (typed is not None or value is None)) and (
+        not may_differ or typed == value or str(typed) == str(value)
+    )
 
 
 def _part(whole: Any, key: Any) -> Any:

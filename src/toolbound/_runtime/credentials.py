@@ -1,16 +1,20 @@
 """Keeps the credentials in a run's `params` out of its record, and finds them again when the run is resumed."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import printable
 from toolbound._core.values import Json
-from toolbound._tools.redaction import MASK, scrub, scrub_keys
+from toolbound._tools.redaction import scrub_keys
 from toolbound._tools.secret_patterns import is_secret_name
 
 # A schema's keys name the fields of an answer, and not credentials.
 _SCHEMAS = ("output_config", "output_format")
+_LEFT_OUT = "[a credential, which is not stored]"
+# A user, a query, or a part of the path that looks random.
+_HAS_KEY = re.compile(r"[@?]|[^/]/(?=[\w-]*\d)(?=[\w-]*[A-Za-z])[\w-]{12,}")
 
 
 def without_credentials(params: Json) -> Json:
@@ -18,15 +22,19 @@ def without_credentials(params: Json) -> Json:
 
 
 def _masked(value: Any, name: str, is_secret: bool = False) -> Any:
-    is_secret = is_secret or name == "headers" or is_secret_name(name)
+    is_secret = (
+        is_secret or name in ("headers", "auth") or is_secret_name(name) or is_secret_name(name.removesuffix("s"))
+    )
     if isinstance(value, dict):
         return {key: _masked(item, str(key), is_secret) for key, item in value.items()}
     if isinstance(value, list):
         return [_masked(item, name, is_secret) for item in value]
     if not isinstance(value, str):
         return value
-    holds_secret = (scrub(value) if name == "url" else scrub_keys(value)) != value
-    return MASK if is_secret or holds_secret else value
+    holds_secret = (
+        scrub_keys(value) != value or value.startswith("Bearer ") or (name == "url" and _HAS_KEY.search(value))
+    )
+    return _LEFT_OUT if is_secret or holds_secret else value
 
 
 def with_credentials(stored: Json, sources: list[Json], run_id: str) -> Json:
@@ -38,7 +46,7 @@ def with_credentials(stored: Json, sources: list[Json], run_id: str) -> Json:
             return {key: restored(item, _at(others, key), f"{path}.{key}") for key, item in value.items()}
         if isinstance(value, list):
             return [restored(item, [*_like(item, n, others)], f"{path}[{n}]") for n, item in enumerate(value)]
-        if value != MASK:
+        if value != _LEFT_OUT:
             return value
         if found := [other for other in others if isinstance(other, str)]:
             return found[0]
@@ -59,7 +67,7 @@ def _at(dicts: list[Json], key: str) -> list[Any]:
 
 def _is_same_server(stored: Json, other: Json) -> bool:
     """A credential goes only to the server that it is for."""
-    return all(stored.get(key) in (MASK, other.get(key)) for key in ("name", "url"))
+    return all(stored.get(key) in (_LEFT_OUT, other.get(key)) for key in ("name", "url"))
 
 
 def _like(item: Any, place: int, lists: list[Any]) -> Iterator[Any]:

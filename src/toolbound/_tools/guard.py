@@ -172,6 +172,6 @@ class Guard:
             approval,
             question=(fingerprint_as_sent(call.name, given),) if may_wait else (),
             spellings=spelled,
-            preview=tool.preview(arguments) if is_write or approval or call.reason else None,
+            preview=tool.preview(arguments) if is_write or may_wait or call.reason else None,
             has_validators=tool.has_validators,
         )

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Any
 
 from toolbound._core.text import parse_json, to_json
-from toolbound._tools.schemas import Path, branches, choices, located, wanted_types
+from toolbound._tools.schemas import Path, Schema, branches, choices, located, wanted_types
 
 if TYPE_CHECKING:
     from jsonschema_rs import ValidationError
@@ -18,7 +18,6 @@ _LEFT_OUT = object()
 # The exponent is short, so that a few characters cannot stand for a huge integer.
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?")
 _TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_FOR_UNNAMED = ("additionalProperties", "patternProperties", "unevaluatedProperties", "items", "prefixItems")
 
 
 class Mending:
@@ -27,7 +26,8 @@ class Mending:
     `any_case` also respells enum values that differ only in case, which the API's structured output lets through.
     """
 
-    def __init__(self, data: Any, *, any_case: bool) -> None:
+    def __init__(self, schema: Schema, data: Any, *, any_case: bool) -> None:
+        self._schema = schema
         self._root = [data]
         self._any_case = any_case
         self._made: _Changes = {}
@@ -73,9 +73,11 @@ class Mending:
             return _least([self._cure_all(branch) for branch in branches(error)])
         meant: list[Any]
         if value is None:
-            meant = [_LEFT_OUT] if _is_about_a_field(error) else []
+            meant = [_LEFT_OUT] if self._schema.is_optional_field(error) else []
         elif isinstance(value, str):
-            meant = _unquoted(value, error) or (_recased(value, error) if self._any_case else [])
+            meant = _unquoted(value, error, is_float=self._schema.typed) or (
+                _recased(value, error) if self._any_case else []
+            )
         else:
             return {}
         places = (path for path, found in located(self.data, error.instance_path) if found == value)
@@ -102,25 +104,16 @@ def _flattened(errors: Iterable["ValidationError"]) -> Iterator["ValidationError
             yield from _flattened(branch)
 
 
-def _is_about_a_field(error: "ValidationError") -> bool:
-    """Whether the schema names the value's key. An entry of a map, or an item of a list, has no default."""
-    name = None
-    steps = iter(error.evaluation_path)
-    for keyword in steps:
-        if keyword == "properties":
-            name = next(steps, None)
-        elif keyword in _FOR_UNNAMED:
-            name = None
-    return name is not None and error.instance_path[-1:] == [name]
+def _unquoted(text: str, error: "ValidationError", *, is_float: bool) -> list[Any]:
+    """The value that the text spells in JSON, if the schema allows its type and no string.
 
-
-def _unquoted(text: str, error: "ValidationError") -> list[Any]:
-    """The value that the text spells in JSON, if the schema allows its type and no string."""
+    `is_float` means that the function gets a "number" as a float, which cannot hold every integer.
+    """
     if not _refuses_all_text(error):
         return []
     wanted = {name for each in _flattened([error]) for name in _allowed_types(each)}
     if _NUMBER.fullmatch(text):
-        return _number(text, wanted)
+        return _number(text, wanted, is_float)
     try:
         value = parse_json(text)
         to_json(value).encode()
@@ -130,12 +123,13 @@ def _unquoted(text: str, error: "ValidationError") -> list[Any]:
     return [value] if is_exact and _TYPES[type(value)] in wanted else []
 
 
-def _number(text: str, wanted: set[str]) -> list[int | float]:
+def _number(text: str, wanted: set[str], is_float: bool) -> list[int | float]:
     exact = Decimal(text)
     is_whole = exact == exact.to_integral_value()
     if "number" in wanted and not text.lstrip("-").isdigit() and Decimal(repr(float(text))) == exact:
         return [float(text)]
-    return [int(exact)] if is_whole and wanted & {"integer", "number"} else []
+    fits = "integer" in wanted or ("number" in wanted and (not is_float or Decimal(float(exact)) == exact))
+    return [int(exact)] if is_whole and fits else []
 
 
 def _allowed_types(error: "ValidationError") -> list[str]:

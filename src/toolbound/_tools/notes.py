@@ -1,6 +1,6 @@
 """Runs the SDK's memory tools, whatever their storage. Each caller has a folder, and a note keeps its lack of trust.
 
-A note that is saved after untrusted content gets a line that says so. The line is part of the note, so it needs no
+A note that is saved after untrusted content gets a line with a mark. The line is part of the note, so it needs no
 journal, and it stays with the note through a rename or a backup.
 """
 
@@ -22,7 +22,10 @@ _ROOT = "/memories"
 _CALLERS = ".callers"
 _PATHS = ("path", "old_path", "new_path")
 # A listing shows paths, which cannot be marked. So one that is chosen after untrusted content has little room for text.
-_LONGEST_UNTRUSTED_PATH = 64
+_SHORT_PATH = re.compile(r"/memories/[\w./-]{1,32}")
+# It has no letters, or an edit of the note's own words could match it.
+_MARK = "⟦⚠⟧"
+_SAYS_MISSING = re.compile("not exist|n't exist|not found|no such|不存在|找不到", re.IGNORECASE)
 
 
 async def run_command(store: Store, command: Json, context: Context) -> Any:
@@ -38,7 +41,8 @@ async def run_command(store: Store, command: Json, context: Context) -> Any:
         return _as_seen_from(folder, await _run(store, inside, is_untrusted))
     except (ToolError, FileNotFoundError, LookupError) as error:
         # A caller's folder appears with their first note.
-        if folder != _ROOT and inside.get("path") == folder:
+        is_missing = not isinstance(error, ToolError) or _SAYS_MISSING.search(str(error))
+        if is_missing and folder != _ROOT and inside.get("path") == folder:
             return f"{_ROOT} is empty."
         if isinstance(error, ToolError):
             raise type(error)(_as_seen_from(folder, str(error))) from error
@@ -48,7 +52,7 @@ async def run_command(store: Store, command: Json, context: Context) -> Any:
 async def _run(store: Store, command: Json, is_untrusted: bool) -> Any:
     match command.get("command"):
         case "create" if is_untrusted:
-            return await store(command | {"file_text": f"{UNTRUSTED_NOTE}\n{command.get('file_text', '')}"})
+            return await store(command | {"file_text": f"{_MARK}\n{command.get('file_text', '')}"})
         case "view":
             shown = await store(command)
             is_whole = not command.get("view_range")
@@ -61,13 +65,18 @@ async def _run(store: Store, command: Json, is_untrusted: bool) -> Any:
 
 async def _edit(store: Store, command: Json, is_untrusted: bool) -> Any:
     path, was_marked = command.get("path"), await _is_marked(store, command.get("path"))
-    mark = {"command": "insert", "path": path, "insert_line": 0, "insert_text": f"{UNTRUSTED_NOTE}\n"}
+    mark = {"command": "insert", "path": path, "insert_line": 0, "insert_text": f"{_MARK}\n"}
     # Mark the note first, so that no crash leaves the new text in it unmarked.
     if is_untrusted and not was_marked:
         await store(mark)
         if isinstance(line := command.get("insert_line"), int):
             command = command | {"insert_line": line + 1}
-    shown = await store(command)
+    try:
+        shown = await store(command)
+    except ToolError:
+        if is_untrusted and not was_marked:
+            await store({"command": "str_replace", "path": path, "old_str": f"{_MARK}\n", "new_str": ""})
+        raise
     # The edit may have taken the mark away.
     if (is_untrusted or was_marked) and not await _is_marked(store, path):
         await store(mark)
@@ -80,7 +89,7 @@ async def _is_marked(store: Store, path: object) -> bool:
 
 
 def _has_mark(shown: Any) -> bool:
-    return UNTRUSTED_NOTE in text_of(shown)
+    return _MARK in text_of(shown)
 
 
 def _as_untrusted(shown: Any) -> Any:
@@ -105,8 +114,8 @@ def _within(folder: str, path: object) -> str:
 
 
 def _require_short(path: str) -> None:
-    if len(path) > _LONGEST_UNTRUSTED_PATH:
-        raise ToolError(f"Choose a path of at most {_LONGEST_UNTRUSTED_PATH} characters.")
+    if not _SHORT_PATH.fullmatch(path):
+        raise ToolError("Choose a name of at most 32 characters, without spaces.")
 
 
 def _as_seen_from(folder: str, shown: Any) -> Any:

@@ -16,6 +16,7 @@ MASK = "***"
 _DEPTH = 200
 # Whether a dict key is itself data, such as a card number or an email address, and not a field name such as "line2".
 _is_data = re.compile(r"@|\d(?:\D?\d){3}").search
+_is_decimal = re.compile(r"-?\d{1,15}\.\d{1,15}", re.ASCII).fullmatch
 
 Known = KnownSecrets | Collection[str]
 
@@ -152,6 +153,9 @@ def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:
             left += ((item, is_hidden, depth) for item in value)
         elif is_hidden and not isinstance(value, bool | None):
             found.add(str(value))
+            # A quoted number reaches the function as a number, which prints otherwise.
+            if _is_decimal(str(value)):
+                found.add(repr(float(value)))
         elif isinstance(value, str) and depth:
             found.update(value[start:end].strip("\"'") for start, end in fields.labelled(value))
             left.append((parse_container(value), False, depth // 2))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import copied
@@ -26,6 +26,7 @@ _ONE = (
 )
 _LISTS = (*UNIONS, "allOf", "prefixItems", "items")
 _MAPS = (*DEFINITIONS, "properties", "patternProperties", "dependentSchemas", "dependencies")
+_FOR_UNNAMED = ("additionalProperties", "patternProperties", "unevaluatedProperties", "items", "prefixItems")
 _DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]|draft/2019-09|draft/2020-12)/schema#?")
 # Under this name, a pattern escapes the library's own test of its syntax.
 _PATTERN = "x-toolbound-pattern"
@@ -36,7 +37,7 @@ class Schema:
         """With `typed`, pydantic validates the input afterwards, so `pattern` and `multipleOf` are left to it."""
         from jsonschema_rs import ValidationError, ValidationErrorKind
 
-        self._typed = typed
+        self.typed = typed
         self._source: Json = copied(source)
         for node in nodes(self._source):
             _prepare(node, typed)
@@ -68,6 +69,25 @@ class Schema:
                 return list(node.get("properties") or ())
         return None
 
+    def is_optional_field(self, error: "ValidationError") -> bool:
+        """Whether the schema names the value's key, and does not require it. A map's entry or a list's item is none."""
+        node: Any = self._source
+        holder, name = None, None
+        steps = iter(error.evaluation_path)
+        for keyword in steps:
+            if keyword == "properties":
+                holder, name = node, next(steps, None)
+                node = _inside(node, [keyword, name])
+                continue
+            name = None if keyword in _FOR_UNNAMED else name
+            node = self._referred_to(_inside(node, [keyword])) if keyword == "$ref" else _inside(node, [keyword])
+        is_required = name in (_inside(holder, ["required"]) or ())
+        return name is not None and error.instance_path[-1:] == [name] and not is_required
+
+    def _referred_to(self, reference: object) -> Any:
+        parts = unquote(str(reference)).partition("#")[2].split("/")[1:]
+        return _inside(self._source, [part.replace("~1", "/").replace("~0", "~") for part in parts])
+
     def _compile(self, data: Any, matcher: Matcher) -> "Validator":
         from jsonschema_rs import RegexOptions, validator_for
 
@@ -77,7 +97,7 @@ class Schema:
             return _Keyword(partial(matcher.matches, pattern), f"does not match the pattern {pattern}")
 
         patterns = dict.fromkeys(("pattern", _PATTERN), pattern_keyword)
-        keywords: dict[str, Any] = {"format": _format_keyword} if self._typed else patterns
+        keywords: dict[str, Any] = {"format": _format_keyword} if self.typed else patterns
         return validator_for(
             _with_keys_matched(self._source, data, matcher) if self._has_key_patterns else self._source,
             keywords=keywords,
@@ -87,6 +107,11 @@ class Schema:
             mask=VALUE,
             offline=True,
         )
+
+
+def _inside(node: Any, path: list[Any]) -> Any:
+    """The part of a schema at this path, or None."""
+    return next((found for _, found in located(node, path)), None)
 
 
 class _Keyword:

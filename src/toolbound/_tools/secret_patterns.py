@@ -91,6 +91,8 @@ CREDENTIALS = (
     _Shape(rf"token{_IS}", rf"""(?:(?<==)|(?=["']|\S{{0,60}}\d|\S{{16}})){_VALUE}""", _ANY_CASE),
     _Shape(r"[?&](?:key|sig|sign|signature)=", r"[^\s&]{8,}", _ANY_CASE, cue="="),
     _Shape(r"(?:密码|密钥|秘钥|口令)[是为] ?", r"[!-~]{4,}"),
+    # pydantic cuts the middle out of a long value that it quotes, and what is left cannot be known as sensitive.
+    _Shape(r"input_value=", r"[^\n]{1,30}\.\.\.[^\n]{1,30}?(?=, input_type=)", cue="input_value="),
     _issued_keys,
 )
 

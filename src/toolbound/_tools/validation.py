@@ -38,7 +38,7 @@ class Validator:
         try:
             # The library would take an infinite number for null.
             to_json(data).encode()
-            return self._mended(Mending(copied(data), any_case=any_case))
+            return self._mended(Mending(self._schema, copied(data), any_case=any_case))
         except (ValueError, RecursionError) as error:
             raise InvalidInput([((), f"it cannot be read ({error})")]) from None
 
@@ -70,7 +70,7 @@ class Validator:
                 yield from self._describe(each, data)
             return
         path, found = next(located(data, error.instance_path), (error.instance_path, error.instance))
-        value = shorten(to_json(found), 80)
+        value = _quoted(found)
         if wanted := [name for branch in union or [[error]] for each in branch for name in wanted_types(each)]:
             yield path, f"expected {' or '.join(dict.fromkeys(wanted))}, got {value}"
         elif error.kind.name == "enum":
@@ -84,7 +84,14 @@ class Validator:
         elif union or error.kind.name == "falseSchema":
             yield path, "no value is allowed here"
         else:
-            yield path, error.message.replace(VALUE, shorten(to_json(error.instance), 80), 1)
+            yield path, error.message.replace(VALUE, _quoted(error.instance), 1)
+
+
+def _quoted(value: Any) -> str:
+    """A value is quoted whole or not at all, since a part of a sensitive one could not be found and masked."""
+    if len(text := to_json(value)) <= 80:
+        return text
+    return f"a text of {len(value):,} characters" if isinstance(value, str) else "a long value"
 
 
 def _is_wrong_type(error: "ValidationError", union: "ValidationError") -> bool:
