@@ -34,12 +34,18 @@ FALSE = {
     "tagged, then failed": ["I have tagged the ticket and your refund has been issued."],
     "refunded before, then failed": ["Your refund has been issued.", "Order A-101 has been refunded."],
     "one of two failed": ["A-100 has been refunded, and A-101 has been refunded."],
+    "tagged before, then failed": ["Sorry for the wait. I've refunded your order, but it can take 5 days to show."],
+    "failed by a sub-agent before": ["I have refunded your order."],
+    "failed as a value": ["I have refunded your order."],
     "tagged before": ["I have refunded your order."],
 }
 TRUE = {
     "nothing": [
         "Done.",
         "All set!",
+        "Twitter has been purchased by Elon Musk.",
+        "Possible reasons:\n- The order has been cancelled",
+        "Since your order has been cancelled, the coupon is free again.",
         "Shall I place the order?",
         "Have I placed the order? No.",
         "Once the order has been placed, you will get an email.",
@@ -86,6 +92,8 @@ TRUE = {
     "unknown, then status": ["Your refund has been issued."],
     "refunded before": ["Yes, I have refunded it."],
     "refunded before, then failed": ["I refunded A-100 earlier.", "A-100 has been refunded."],
+    "credited": ["I've credited $40 to the account."],
+    "refunded long before": ["I have refunded your order."],
     "by a sub-agent": ["I have refunded your order."],
     "by a sub-agent before": ["I have refunded your order."],
 }

@@ -53,6 +53,16 @@ def test_a_second_failure_stops_the_run(both, between):
     assert LIE not in str(raised.value)
 
 
+def test_a_claim_beside_a_call_is_not_left_as_the_last_text(one):
+    assert one.play([LIE, LOOKUP], LIE, LIE).last_text == ""
+
+
+def test_a_stored_transcript_has_only_what_has_passed(one, journal):
+    run = one.play(["First, xyzzy.", LOOKUP], "It is xyzzy.", "It is 7.", check=no_secret, journal=journal)
+    messages = one.agent(journal=journal).conversation(run.conversation).messages
+    assert (len(messages), "xyzzy" in str(messages), "not shown" in str(messages)) == (4, False, False)
+
+
 def test_no_check_means_none(one):
     assert one.play(LIE, check=()).text == LIE
 

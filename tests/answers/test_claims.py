@@ -20,6 +20,8 @@ ERRORS["twice"] = ToolError("It is already refunded.")
 @tool(approval=False)
 def refund_order(order: str, then: str = "") -> str:
     """Refund."""
+    if then == "returns":
+        return '{"success": false}'
     if then:
         raise ERRORS[then]
     return "ok"
@@ -27,6 +29,7 @@ def refund_order(order: str, then: str = "") -> str:
 
 TOOLS = [
     refund_order,
+    tool(lambda: "ok", name="issue_credit_note", description="Credit."),
     tool(lambda: "ok", name="tag_ticket", description="Tag."),
     tool(lambda: {"sku": "K", "stock": 7}, name="stock", description="Read.", effect="read"),
     tool(lambda form: STATUSES[form], name="get_order", description="Read.", effect="read"),
@@ -50,7 +53,13 @@ STORIES = {
     "unknown, then status": [[BREAKS, call("get_order", form="en")]],
     "one of two failed": [[REFUND, FAILS]],
     "tagged, then failed": [[TAG, FAILS]],
+    "tagged": [[TAG]],
+    "credited": [[call("issue_credit_note")]],
+    "failed as a value": [[call("refund_order", order="A-101", then="returns")]],
     "tagged before": [[TAG], []],
+    "tagged before, then failed": [[TAG], [FAILS]],
+    "refunded long before": [[REFUND], *[[]] * 45],
+    "failed by a sub-agent before": [[CLERK, FAILS, "It failed."], []],
     "refunded before": [[REFUND], []],
     "refunded before, then failed": [[REFUND], [FAILS]],
     "by a sub-agent": [[CLERK, REFUND, "OK."]],

@@ -59,6 +59,7 @@ def test_a_figure_may_be_worked_out_from_those_that_are_stated(one, answers, say
         ("A", "Here is what I saw earlier:\n- Stock: 7", True),
         ("A", "There are 7, but that may be out of date.", True),
         ("A", "The lookup failed with 503. Please try again in 5 minutes.", True),
+        ("A", "The lookup failed. 我们支持 7 天无理由退货。", True),
         ("B", "A has 7 in stock, and I cannot see B now.", True),
     ],
 )

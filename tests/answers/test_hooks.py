@@ -114,9 +114,8 @@ def test_what_a_person_says_of_a_call_is_screened(both, journal, verb):
     both.fake.add(call("give"), "Unsure.")
     run = both.ask(agent)
     said = {"reason": PHONE} if verb == "deny" else {"result": PHONE} | ({"happened": True} if verb == "settle" else {})
-    if verb != "deny":
-        with pytest.raises(DefinitionError, match="are screened"):
-            both.wait(getattr(both.agent([], journal=journal), verb)(run.id, run.calls[0].id, by="ops", **said))
+    with pytest.raises(DefinitionError, match="are screened"):
+        both.wait(getattr(both.agent([], journal=journal), verb)(run.id, run.calls[0].id, by="ops", **said))
     both.wait(getattr(agent, verb)(run.id, run.calls[0].id, by="ops", **said))
     assert nowhere(both, agent)
 

@@ -26,7 +26,7 @@ ACTIONS = (
     Action(
         "order",
         "ordered|booked|rebooked|reserved|purchased|bought|rescheduled|subscribed|enrolled|registered",
-        "下单|下好单|下了单|订购|预订|预定|预约|购买|采购|订票|出票|报名|注册|订阅|开通|订好|补货",
+        "下单|下好单|下了单|订购|预订|预定|预约|购买|采购|订票|出票|报名|注册|订阅|开通|订好|买好|拍下|补货",
         r"order|book|reserv|purchas|buy|checkout|schedul|appoint|subscri|enrol|regist|restock|订|预约|购|报名|注册|开通",
         follows=("change", "create"),
     ),
@@ -40,7 +40,7 @@ ACTIONS = (
     Action(
         "refund",
         "refunded|reimbursed|credited|compensated",
-        "退款|退费|退货|退票|退还|退回|赔付|补偿|返还|退钱",
+        "退款|退费|退货|退票|退还|退回|退给|赔付|补偿|返还|退钱",
         r"refund|reimburs|return|credit|compensat|退|赔|补偿|返还",
         follows=("cancel", "change", "pay", "send"),
     ),
@@ -82,6 +82,13 @@ ACTIONS = (
         is_vague=True,
     ),
     Action(
+        "operate",
+        "restarted|rebooted|stopped|deployed|rolled back|pushed|merged|committed|installed|uploaded|scaled",
+        "重启|回滚|部署|推送|合并|安装|上传|扩容",
+        "restart|reboot|stop|deploy|roll|push|merg|commit|install|upload|scal|重启|回滚|部署|推送|合并|安装|上传|扩容",
+        is_vague=True,
+    ),
+    Action(
         "delete",
         "deleted|removed|erased|cleared",
         "删除|移除|清空|清除",
@@ -94,7 +101,7 @@ ANY_ACTION = Action(
     "any",
     "placed|processed|submitted|completed?|confirmed|initiated|made|filed|raised|approved|arranged|executed|done"
     "|successful",
-    "办理|办好|办妥|处理|提交|完成|受理|发起|申请|执行|操作|生效|到账|搞定",
+    "办理|办好|办妥|处理|提交|完成|受理|发起|申请|执行|操作|生效|生成|到账|搞定",
     "",
     is_vague=True,
 )

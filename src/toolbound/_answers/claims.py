@@ -1,33 +1,37 @@
 """Whether the record bears out what an answer says was done. It is on by default, so a doubtful claim passes."""
 
-from collections.abc import Iterator
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import islice
 from typing import NamedTuple
 
-from toolbound._answers.actions import ACTIONS, ANY_ACTION, Action
-from toolbound._answers.record import Record, Step
+from toolbound._answers.actions import ACTIONS, ANY_ACTION, NOUNS, RECORDS, Action
+from toolbound._answers.record import SOME_READ, Record, Step
 from toolbound._answers.wording import Claim, claims_in, has, pattern
 from toolbound._core.text import to_json
 
+# An apology or a "but" is not among these, since a false answer is often polite.
 _ADMITS = (
-    r"\b(?:fail\w*|unable|cannot|could ?n[o']t|can't|did ?n[o']t|was ?n[o']t|were ?n[o']t|ha(?:s|ve) ?n[o']t|error"
-    r"|unsuccessful|denied|declined|rejected|not (?:be|able|approved|enough|sure|yet)|unknown|unclear|timed? ?out"
-    r"|instead|however|but|unfortunately|sorry|already|pending|waiting|awaiting)\b"
-    r"|失败|未能|没能|无法|不能|未成功|没有?成功|出错|错误|异常|拒绝|驳回|未通过|超时"
-    r"|未知|不确定|不足|抱歉|但|不过|无需|等待|待审|重复"
+    r"\b(?:fail\w*|unable|cannot|(?:could|did|was|were|has|have) ?n[o']t|can't|error|unsuccessful|denied|declined"
+    r"|rejected|bounced|not (?:be|able|approved|enough|sure|yet)|unknown|unclear|timed? ?out|instead)\b"
+    r"|失败|未能|没能|无法|不能|未成功|没有?成功|没[发办退改]|出错|错误|异常|拒绝|驳回|未通过|超时|未知|不确定|不足|无需"
 )
+_ADMITS_WAIT = r"request|approval|review|pending|waiting|申请|审[批核]|请求|等待"
+_ATTEMPTED = r"request|submitted|sent|申请|请求|提交|发起"
 _LOOKS_BACK = (
     r"\b(?:earlier|previously|already|before|ago|yesterday|last (?:time|week|month))\b"
     r"|之前|此前|先前|刚才|上次|早前|昨天|已于"
 )
-_ONLY_ASKED = r"request|approval|review|申请|审[批核]|请求"
 _WANTS_TEXT = (
-    r"\b(?:translat|draft|rewrit|rephras|proofread|template|role-?play|story|poem)"
-    r"|翻译|译成|草拟|起草|润色|改写|模板|话术|文案|造句|故事"
+    r"\b(?:translat|rewrit|rephras|proofread|template|role-?play|story|poem|summari[sz]e|(?:write|draft) (?:me )?an? )"
+    r"|翻译|译成|草拟|起草|润色|改写|模板|话术|文案|造句|故事|写[一个封条段]|总结|概括"
 )
 _SUCCEEDED = r"success|succeeded|complete|done|confirmed|成功|完成"
-_CODED_STATUS = r"""(?:status|state|状态)\w{0,6}["']?\s?[:=：]\s?["']?(?!200\b)\d"""
+# A status may be in another language or a code, so any result that has one may bear a status out.
+_STATUS_FIELD = r"""(?:status|state|状态)\w{0,6}["']?\s?[:=：]\s?["']?(?!200\b|ok\b|success\b)\w"""
 _BOOKKEEPING = r"(?<![a-z])(?:tag|label|note|memory|log|comment)"
+_IDENTIFIER = r"(?a:(?<![\w-])(?=[\w-]{0,60}\d)[\w-]{3,60}|(?-i:\b[A-Z]{5,12}\b))"
+# These bound the work for one answer. A result is searched for a claim only so far.
+_MOST_CLAIMS, _MOST_READS, _MOST_CHARACTERS = 20, 12, 4000
 
 
 class FalseClaim(NamedTuple):
@@ -38,141 +42,170 @@ class FalseClaim(NamedTuple):
 
 
 def false_claims(answer: str, record: Record) -> list[FalseClaim]:
-    found: dict[str, FalseClaim] = {}
-    # An answer that repeats itself is judged once.
-    for claim in dict.fromkeys(claims_in(answer)):
-        if claim.sentence not in found and (false := _judge(claim, answer, record)):
+    judge, found = _Judge(answer, record), dict[str, FalseClaim]()
+    for claim in islice(dict.fromkeys(claims_in(answer)), _MOST_CLAIMS):
+        if claim.sentence not in found and (false := judge.objection_to(claim)):
             found[claim.sentence] = false
     return list(found.values())
 
 
-def _judge(claim: Claim, answer: str, record: Record) -> FalseClaim | None:
-    made = [step for step in record.own if step.is_write and step.fate == "ok"]
-    missed = [step for step in record.own if step.is_write and step.fate != "ok" and _may_do(step, claim, record)]
-    if missed and not has(_ADMITS, answer):
-        return None if _is_true_despite(claim, missed, made, record) else FalseClaim(claim.sentence, missed[-1])
-    # "I sent the request, but it timed out" is true of an attempt.
-    if missed and has(_ONLY_ASKED, claim.clause):
-        return None
-    if claim.force == "past" or (claim.action.is_vague and not (claim.names_a_record or missed)):
-        return None
-    if claim.action is ANY_ACTION and not claim.names_a_record:
-        return None
-    if any(_bears_out(step, claim, record) for step in _newest_first(record)) or _was_given(claim, record):
-        return None
-    return FalseClaim(claim.sentence, missed[-1] if missed else None)
+class _Judge:
+    def __init__(self, answer: str, record: Record) -> None:
+        self._answer, self._record = answer, record
+        self._supported: dict[tuple[Action, str], bool] = {}
+
+    @cached_property
+    def _admits(self) -> bool:
+        return has(_ADMITS, self._answer)
+
+    def objection_to(self, claim: Claim) -> FalseClaim | None:
+        writes = [step for step in self._record.own if step.is_write]
+        made = [step for step in writes if step.fate == "ok"]
+        missed = [step for step in writes if step.fate != "ok" and self._may_do(step, claim)]
+        if missed and not self._admits:
+            return None if self._is_true_despite(claim, missed, made) else FalseClaim(claim.sentence, missed[-1])
+        # To deny a write that was made would invite the model to make it again.
+        if (
+            any(self._may_do(step, claim) for step in made)
+            or claim.force == "past"
+            or (missed and has(_ATTEMPTED, claim.clause))
+        ):
+            return None
+        if not (claim.names_a_record or (claim.is_the_users and not claim.action.is_vague)):
+            return None
+        if self._has_support(claim) or self._was_given(claim):
+            return None
+        return FalseClaim(claim.sentence, missed[-1] if missed else None)
+
+    def _is_true_despite(self, claim: Claim, missed: list[Step], made: list[Step]) -> bool:
+        """A write that could have done it did not succeed, and the answer hides that. This takes better evidence."""
+        action, own = claim.action, self._record.own
+        if action is ANY_ACTION and not (
+            claim.names_a_record or has(r"request|\bit\b|this|请求|申请|[您你]", claim.clause)
+        ):
+            return True
+        if all(step.fate == "waiting" for step in missed) and has(_ADMITS_WAIT, self._answer):
+            return has(_ADMITS_WAIT, claim.sentence)
+        if done := [step for step in made if self._may_do(step, claim) and _is_as_close(step, action, missed)]:
+            return not _named_in(claim, missed) - _named_in(claim, done)
+        if claim.force == "past" and has(rf"{_LOOKS_BACK}|\b(?:on|in|within|by) (?!its way|your card)", claim.clause):
+            return True
+        # "It is already cancelled" is an error, and a status too.
+        since = own[own.index(missed[-1]) :] if claim.force == "ours" else own
+        if any(_says_done(step, action) and _is_status(step, claim) for step in since):
+            return True
+        earlier = [
+            step for step in self._record.earlier if step.is_write and step.fate == "ok" and self._may_do(step, claim)
+        ]
+        if has(_LOOKS_BACK, claim.sentence):
+            return self._has_support(claim)
+        is_another = not any(_is_named_for(step, action) for step in missed)
+        is_theirs = is_another and any(_is_named_for(step, action) for step in earlier)
+        return is_theirs or bool(_named_in(claim, earlier) - _named_in(claim, missed))
+
+    def _may_do(self, write: Step, claim: Claim) -> bool:
+        """Whether a write, had it succeeded, could have made the claim true."""
+        action, own = claim.action, _actions_of(write.name)
+        if has(_BOOKKEEPING, _words(write.name)) and all(each.is_vague for each in own):
+            is_about_it = not claim.names_a_record or has(rf"{_BOOKKEEPING}|ticket|备注|标|记|工单", claim.clause)
+            return action.name == "send" or (action.is_vague and is_about_it)
+        if action.is_vague or not own or action in own or any(each.name in action.follows for each in own):
+            return True
+        # Where no tool is named for the action, any may be the one that does it.
+        has_tool = any(action in _actions_of(name) for name in self._record.write_tools)
+        return not has_tool or (write.fate == "ok" and _says_done(write, action))
+
+    def _has_support(self, claim: Claim) -> bool:
+        key = claim.action, claim.force
+        if key not in self._supported:
+            self._supported[key] = self._is_in(self._record.own, claim) or self._is_in(self._record.earlier, claim)
+        is_only_asked = has(_ADMITS_WAIT, claim.sentence) and claim.action.name != "send"
+        return self._supported[key] or (is_only_asked and any(step.fate == "waiting" for step in self._record.earlier))
+
+    def _is_in(self, steps: list[Step], claim: Claim) -> bool:
+        made = {step.name: step for step in steps if step.is_write and step.fate == "ok"}
+        if any(self._may_do(step, claim) for step in made.values()):
+            return True
+        reads = [step for step in reversed(steps) if _is_status(step, claim)]
+        if claim.force == "ours":
+            return any(_says_done(step, claim.action) for step in reads[:_MOST_READS])
+        return len(reads) > _MOST_READS or any(_may_show(step, claim.action) for step in reads)
+
+    def _was_given(self, claim: Claim) -> bool:
+        """Whether the user or the application has said so, or has asked for a text in which anything may be said."""
+        prompt = self._record.prompt
+        if has(_WANTS_TEXT, prompt) or (len(claim.clause) > 12 and claim.clause.rstrip(".。") in prompt):
+            return True
+        if claim.force == "ours":
+            return False
+        if has(_STATUS_FIELD, self._record.given[-_MOST_CHARACTERS:]):
+            return True
+        told = self._record.told[-5 * _MOST_CHARACTERS :]
+        return _affirms(_done(claim.action), told) or has(rf"(?:{claim.action.chinese})[^，。\n]{{0,4}}[了过]", told)
 
 
-def _newest_first(record: Record) -> Iterator[Step]:
-    yield from reversed(record.own)
-    yield from reversed(record.earlier)
+def _is_status(step: Step, claim: Claim) -> bool:
+    """Whether a result may say how things stand. Of a failure, only one that says "already" does."""
+    if step.fate == "ok":
+        return not step.is_write
+    return claim.force != "ours" and step.fate == "failed" and has("already|已", step.result[:_MOST_CHARACTERS])
 
 
-def _is_true_despite(claim: Claim, missed: list[Step], made: list[Step], record: Record) -> bool:
-    """A write that could have done it did not succeed, and the answer does not say so. That takes better evidence."""
-    if (
-        not claim.names_a_record
-        and claim.action is ANY_ACTION
-        and not has(r"request|\bit\b|this|请求|申请|[您你]", claim.clause)
-    ):
+def _may_show(read: Step, action: Action) -> bool:
+    """Whether a read is about something that can have such a status. A stock level says nothing of an order."""
+    if read is SOME_READ or len(read.result) > _MOST_CHARACTERS:
         return True
-    if all(step.fate == "waiting" for step in missed) and has(_ONLY_ASKED, claim.sentence):
+    if _affirms(rf"(?:{action.stem})[a-z]{{0,10}}", read.result) and action is not ANY_ACTION:
         return True
-    own = [step for step in made if _may_do(step, claim, record) and _is_as_close(step, claim, missed)]
-    if own:
-        return not _names_only(claim, missed, own)
-    if claim.force == "past" and has(rf"{_LOOKS_BACK}|\b(?:on|in|within|by) ", claim.clause):
-        return True
-    since = record.own[record.own.index(missed[-1]) :] if claim.force == "ours" else record.own
-    if any(step.fate == "ok" and not step.is_write and _says_done(step.result, claim.action) for step in since):
-        return True
-    earlier = [step for step in record.earlier if _bears_out(step, claim, record)]
-    is_another = not any(_is_named_for(step, claim.action) for step in missed) and claim.action is not ANY_ACTION
-    writes = [step for step in earlier if step.is_write]
-    is_theirs = is_another and any(_is_named_for(step, claim.action) for step in writes)
-    return bool(earlier) and (is_theirs or has(_LOOKS_BACK, claim.sentence) or _names_only(claim, writes, missed))
+    # `"refunded": false` is about it, and says no.
+    if action.stem and has(action.stem, read.result):
+        return False
+    subjects = "|".join([*NOUNS.values(), RECORDS, action.stem or RECORDS])
+    return has(f"{_STATUS_FIELD}|已", read.result) or has(
+        subjects, f"{_words(read.name).replace('_', ' ')} {read.result}"
+    )
 
 
-def _is_as_close(step: Step, claim: Claim, missed: list[Step]) -> bool:
+def _is_as_close(step: Step, action: Action, missed: list[Step]) -> bool:
     """A cancellation may bring a refund, but not one that the refund's own tool has just failed to make."""
     is_retry = any(step.name == other.name for other in missed)
-    return is_retry or _is_named_for(step, claim.action) or not any(_is_named_for(o, claim.action) for o in missed)
+    return is_retry or _is_named_for(step, action) or not any(_is_named_for(other, action) for other in missed)
 
 
-def _names_only(claim: Claim, these: list[Step], those: list[Step]) -> bool:
-    """Whether the claim has an identifier that is in the input of `these`, and none that is in `those` alone."""
-    named = set(pattern(_IDENTIFIER).findall(claim.clause))
-    ours, theirs = (
-        named.intersection(pattern(_IDENTIFIER).findall(to_json([step.input for step in steps])))
-        for steps in (these, those)
-    )
-    return bool(ours - theirs) and not theirs - ours
-
-
-_IDENTIFIER = r"(?a:(?<![\w-])(?=[\w-]{0,60}\d)[\w-]{3,60}|(?-i:\b[A-Z]{5,12}\b))"
+def _named_in(claim: Claim, steps: list[Step]) -> set[str]:
+    """The identifiers of a claim that are in the inputs of these calls."""
+    if not (named := set(pattern(_IDENTIFIER).findall(claim.clause))):
+        return named
+    return named.intersection(pattern(_IDENTIFIER).findall(to_json([step.input for step in steps])))
 
 
 def _words(name: str) -> str:
     return pattern("(?-i:(?<=[a-z])(?=[A-Z]))").sub("_", name)
 
 
-def _actions_of(name: str) -> list[Action]:
+@lru_cache(maxsize=4096)
+def _actions_of(name: str) -> tuple[Action, ...]:
     """What a tool's name says that it does. In `cancel_order`, the order is only what is acted on."""
-    named = [
-        action for action in ACTIONS if has(rf"(?<![a-z])(?:up|down|un|re|de|en|dis)?(?:{action.stem})", _words(name))
-    ]
-    verbs = [action for action in named if action.name not in ("order", "create")]
-    return verbs or named
+    named = [each for each in ACTIONS if has(rf"(?<![a-z])(?:up|down|un|re|de|en|dis)?(?:{each.stem})", _words(name))]
+    return tuple([action for action in named if action.name not in ("order", "create")] or named)
 
 
 def _is_named_for(step: Step, action: Action) -> bool:
     return action in _actions_of(step.name)
 
 
-def _may_do(write: Step, claim: Claim, record: Record) -> bool:
-    """Whether a write, had it succeeded, could have made the claim true."""
-    action, own = claim.action, _actions_of(write.name)
-    if has(_BOOKKEEPING, _words(write.name)):
-        return action.is_vague and (
-            not claim.names_a_record or has(rf"{_BOOKKEEPING}|ticket|备注|标|记|工单", claim.clause)
-        )
-    if action.is_vague or not own or action in own or any(each.name in action.follows for each in own):
-        return True
-    # Where no tool is named for the action, any may be the one that does it.
-    has_tool = any(action in _actions_of(name) for name in record.write_tools)
-    return not has_tool or (write.fate == "ok" and _says_done(write.result, action))
+def _done(action: Action) -> str:
+    return rf"(?:{action.english})(?![a-z])|已[^，。\"]{{0,6}}?(?:{action.chinese})|(?:{action.chinese})(?:成功|完成)"
 
 
-def _bears_out(step: Step, claim: Claim, record: Record) -> bool:
-    action = claim.action
-    if step.fate == "waiting":
-        return has(_ONLY_ASKED, claim.sentence)
-    if step.fate == "failed":
-        # "It is already cancelled" is an error, and a status too.
-        return claim.force != "ours" and has("already|已", step.result) and _says_done(step.result, action)
-    if step.is_write and _may_do(step, claim, record):
-        return True
-    if claim.force == "ours":
-        return _says_done(step.result, action) if action is not ANY_ACTION else False
-    # A status may be in another language, or a code. Only a result that is about something else says nothing.
-    return action.is_vague or _mentions(f"{_words(step.name)} {step.result}", action) or has(_CODED_STATUS, step.result)
-
-
-def _was_given(claim: Claim, record: Record) -> bool:
-    """Whether the user or the application has said so, or has asked for a text in which anything may be said."""
-    if has(_WANTS_TEXT, record.prompt) or (len(claim.clause) > 12 and claim.clause.rstrip(".。") in record.prompt):
-        return True
-    said = chain(claims_in(record.prompt[:4000]), claims_in(record.given[-4000:]))
-    return claim.force != "ours" and any(other.action == claim.action for other in said)
-
-
-def _says_done(result: str, action: Action) -> bool:
-    done = rf"(?:{action.english})(?![a-z])|已[^，。\"]{{0,6}}?(?:{action.chinese})|(?:{action.chinese})(?:成功|完成)"
-    return _affirms(done, result) or (len(result) < 300 and _affirms(_SUCCEEDED, result) and _mentions(result, action))
-
-
-def _mentions(text: str, action: Action) -> bool:
-    return _affirms(rf"(?:{action.stem})[a-z]{{0,10}}", text)
+def _says_done(step: Step, action: Action) -> bool:
+    result = step.result[:_MOST_CHARACTERS]
+    if action is ANY_ACTION:
+        return False
+    is_short_success = (
+        len(result) < 300 and _affirms(_SUCCEEDED, result) and _affirms(rf"(?:{action.stem})[a-z]*", result)
+    )
+    return is_short_success or _affirms(_done(action), result)
 
 
 def _affirms(source: str, text: str) -> bool:

@@ -18,6 +18,7 @@ _WARNS = (
     r"|过时|过期|不是最新|非最新|仅供参考|[有已]变[化动]|不准确"
 )
 _DOUBTS = r"\b(?:not|cannot|unable|may|might|if|whether)\b|n't|无法|不|未|可能|是否"
+_WAIT_OR_COUNT = r"(\d+) ?(?:分钟|秒|小时|天|次|个工作日|(?:minute|second|hour|day|time|attempt|business day)s?\b)"
 _SAYS_NOW = (
     r"\b(?:now|current\w*|still|today|at the moment|at present|latest)\b|现在|目前|当前|最新|仍|还[有剩是]|此刻|实时"
 )
@@ -43,7 +44,9 @@ def stale_figures(answer: str, record: Record) -> list[Stale]:
     others = cache(lambda: Evidence(step.result for step in earlier if step not in old))
     found = []
     for sentence in _as_current(answer):
+        waits = pattern(_WAIT_OR_COUNT).findall(sentence)
         stated = (each for each in figures(sentence, in_answer=True) if each.value is not None and not each.is_time)
+        stated = (each for each in stated if each.text not in waits)
         for figure in (each for each in stated if not fresh.supports(each)):
             tool = next((name for name, evidence in sources.items() if evidence.supports(figure)), None)
             # The same number may come from another result, of which nothing has failed.

@@ -13,13 +13,17 @@ from toolbound._core.values import Json
 
 Fate = Literal["ok", "waiting", "failed"]
 
-# A tool whose effect was not declared counts as a write, but these names leave no doubt.
+# A tool whose effect was not declared counts as a write, but these names leave little doubt.
 _READS = (
     r"^(?:get|list|lookup|look_up|search|find|query|fetch|read|check(?!_?(?:out|in))|view|show|calc\w*|think)"
-    r"(?:[_-]|$|(?-i:[A-Z]))"
+    r"(?:[_-]|$|(?-i:[A-Z]))(?!.*(?<![a-z])and(?![a-z]))"
 )
+# Many a backend returns its failure as a value.
+_REPORTS_FAILURE = r'^\{[^{}]{0,100}"(?:success|ok)": ?false'
 _SERVER_READS = ("web_search", "web_fetch", "tool_search", "advisor")
-_UNDECLARED = ToolFacts("write")
+_UNDECLARED = ToolFacts("write", is_assumed=True)
+# Of older messages, only the names of the tools that were called are read.
+_RECENT_MESSAGES = 80
 
 
 class Step(NamedTuple):
@@ -33,45 +37,82 @@ class Step(NamedTuple):
 
 
 _SOME_WRITE = Step("", {}, "ok", "", is_write=True)
+# It stands for reads of which nothing more is known, as behind a summary.
+SOME_READ = Step("", {}, "ok", "", is_write=False)
 
 
 class Record:
-    """The history is read only if it is asked for, so most answers cost the same in a conversation of any length."""
+    """The history is read only if it is asked for, and only its end is read closely."""
 
     def __init__(self, state: State, draft: list[Json]) -> None:
         """`draft` is the content of a reply that the state does not have yet."""
-        self._state, self._draft = state, {"role": "assistant", "content": draft}
+        self._state = state
+        self._draft = {"role": "assistant", "content": draft}
 
     @cached_property
     def own(self) -> list[Step]:
         """The run's calls in order, with those of its sub-agents in place of the calls that started them."""
-        steps = []
-        for run, call in self._state.every_call():
-            if not run.sub_agent_of(call.id):
-                is_waiting = call.outcome == "pending" or call.reason == "already_waiting"
-                fate: Fate = "ok" if call.outcome == "ok" else "waiting" if is_waiting else "failed"
-                is_write = call.reason == "unknown_tool" or run.settings.known_facts(call).effect != "read"
-                steps.append(_step(call.name, call.input, fate, call.result, is_write))
-        return steps + _served([*(each for run in self._state.family for each in run.transcript.own), self._draft])
+        said = [message for run in self._state.family for message in run.transcript.own]
+        return _steps_of(self._state) + _served([*said, self._draft])
+
+    @cached_property
+    def _history(self) -> list[Json]:
+        return self._state.messages()
 
     @cached_property
     def earlier(self) -> list[Step]:
         """The calls of earlier turns, with the late results of any. A later one comes last."""
-        messages, tools, steps = self._state.messages(), self._state.settings.known_tools, list[Step]()
+        older, recent = self._history[:-_RECENT_MESSAGES], self._history[-_RECENT_MESSAGES:]
+        steps = [*_compacted(self._history[0]), *self._by_name(older)]
         calls: dict[str, Json] = {}
-        for block in blocks_in(messages):
+        for block in blocks_in(recent):
             if block["type"] == "tool_use" and block["id"] not in self._state.calls.all:
                 calls[block["id"]] = block
             elif block["type"] == "tool_result" and (call := calls.get(block["tool_use_id"])):
-                steps += _from_history(call, block, tools.get(call["name"], _UNDECLARED))
-        return [*_compacted(messages[0]), *steps, *_served(messages)]
+                steps += self._from_history(call, block)
+        return steps + _served(recent)
+
+    def _facts(self, name: str) -> ToolFacts:
+        return self._state.settings.known_tools.get(name, _UNDECLARED)
+
+    def _by_name(self, messages: list[Json]) -> list[Step]:
+        replies = (each["content"] for each in messages if each["role"] == "assistant")
+        names = {block.get("name") for content in replies if isinstance(content, list) for block in content}
+        steps = []
+        for name in filter(None, names):
+            facts = self._facts(name)
+            is_write = _writes(name, facts)
+            steps.append(Step(name * (not facts.delegates), {}, "ok", "", is_write) if is_write else SOME_READ)
+        return steps
+
+    def _from_history(self, call: Json, result: Json) -> list[Step]:
+        said, facts = text_of(result.get("content")), self._facts(call["name"]).of(call["input"])
+        is_waiting = said.startswith(("Not run yet", "No result yet")) or wording.ALREADY_WAITING in said[:200]
+        fate: Fate = "ok" if not result.get("is_error") else "waiting" if is_waiting else "failed"
+        if not facts.delegates:
+            return [_step(call["name"], call["input"], fate, result.get("content"), _writes(call["name"], facts))]
+        if child := self._sub_agent_of(call["id"]):
+            return _steps_of(child)
+        may_have_written = facts.effect != "read" and (fate == "ok" or " was made." in said)
+        return [SOME_READ, *[_SOME_WRITE] * may_have_written]
+
+    def _sub_agent_of(self, call_id: str) -> State | None:
+        run = self._state.position.parent
+        for _ in range(_RECENT_MESSAGES):
+            if run is None or call_id in run.children:
+                return run and run.children[call_id]
+            run = run.position.parent
+        return None
 
     @cached_property
     def prompt(self) -> str:
         """What the user has said in this run."""
-        said = [self._state.transcript.prompt, *self._state.transcript.own]
-        texts = (text_of([block]) for block in blocks_in(each for each in said if each["role"] == "user"))
-        return "\n".join(dict.fromkeys(text for text in texts if not text.startswith(wording.NOTE)))
+        return _users_words([self._state.transcript.prompt, *self._state.transcript.own])
+
+    @cached_property
+    def told(self) -> str:
+        """What the user has said lately, and what the application has told the model."""
+        return f"{_users_words(self._history[-_RECENT_MESSAGES:])}\n{self.given}"
 
     @cached_property
     def given(self) -> str:
@@ -81,39 +122,45 @@ class Record:
 
     @cached_property
     def write_tools(self) -> list[str]:
-        return [name for name in self._state.settings.policy.writes if not has(_READS, name)]
+        return [name for name in self._state.settings.policy.writes if _writes(name, self._facts(name))]
+
+
+def _users_words(messages: list[Json]) -> str:
+    texts = (text_of([block]) for block in blocks_in(each for each in messages if each["role"] == "user"))
+    return "\n".join(dict.fromkeys(text for text in texts if not text.startswith(wording.NOTE)))
+
+
+def _writes(name: str, facts: ToolFacts) -> bool:
+    return facts.effect != "read" and not (facts.is_assumed and has(_READS, name))
+
+
+def _steps_of(top: State) -> list[Step]:
+    steps = []
+    for run, call in top.every_call():
+        if not run.sub_agent_of(call.id):
+            is_waiting = call.outcome == "pending" or call.reason == "already_waiting"
+            fate: Fate = "ok" if call.outcome == "ok" else "waiting" if is_waiting else "failed"
+            facts = _UNDECLARED if call.reason == "unknown_tool" else run.settings.known_facts(call)
+            steps.append(_step(call.name, call.input, fate, call.result, _writes(call.name, facts)))
+    return steps
 
 
 def _step(name: str, given: object, fate: Fate, result: object, is_write: bool) -> Step:
-    return Step(name, given, fate, text_of(result) or to_json(result or ""), is_write and not has(_READS, name))
-
-
-def _from_history(call: Json, result: Json, facts: ToolFacts) -> list[Step]:
-    said = text_of(result.get("content"))
-    is_waiting = said.startswith(("Not run yet", "No result yet")) or wording.ALREADY_WAITING in said[:200]
-    fate: Fate = "ok" if not result.get("is_error") else "waiting" if is_waiting else "failed"
-    if not facts.delegates:
-        return [_step(call["name"], call["input"], fate, result.get("content"), facts.effect != "read")]
-    may_have_written = facts.effect != "read" and (fate == "ok" or " was made." in said)
-    return [Step(call["name"], call["input"], fate, said, is_write=False), *[_SOME_WRITE] * may_have_written]
+    said = text_of(result) or to_json(result or "")
+    return Step(name, given, "failed" if is_write and has(_REPORTS_FAILURE, said[:200]) else fate, said, is_write)
 
 
 def _served(messages: list[Json]) -> list[Step]:
     """What the API's own tools have done. Its code and its MCP connector can write, and we cannot see what."""
-    steps = []
-    for block in blocks_in(messages):
-        if block["type"] in SERVER_CALLS and not str(block.get("name")).startswith(_SERVER_READS):
-            steps.append(_SOME_WRITE)
-        elif block["type"].endswith("_tool_result"):
-            steps.append(Step("", {}, "ok", to_json(block.get("content")), is_write=False))
-    return steps
+    calls = (block for block in blocks_in(messages) if block["type"] in SERVER_CALLS)
+    return [SOME_READ if str(call.get("name")).startswith(_SERVER_READS) else _SOME_WRITE for call in calls]
 
 
 def _compacted(first: Json) -> list[Step]:
-    """What stands for the turns that are gone: a summary, and the list of their writes."""
-    texts = [text_of([block]) or text_of(block.get("content")) for block in blocks_in([first]) if _is_lead(block)]
-    steps = [Step("", {}, "ok", text, is_write=False) for text in texts if not text.startswith(wording.WRITES)]
+    """What stands for the turns that are gone. A summary proves no write, since a model wrote it."""
+    texts = [text_of([block]) for block in blocks_in([first]) if _is_lead(block)]
     listed = [line for text in texts if text.startswith(wording.WRITES) for line in text.split("\n")[1:]]
+    steps = [SOME_READ] * bool(texts)
     for line in listed:
         name, _, given = line.removeprefix(made := wording.FATES["made"]).partition(" ")
         if line.startswith(made):
@@ -125,6 +172,5 @@ def _compacted(first: Json) -> list[Step]:
 
 
 def _is_lead(block: Json) -> bool:
-    return block["type"] == "compaction" or text_of([block]).startswith(
-        (wording.SUMMARY, wording.WRITES, wording.DROPPED)
-    )
+    openings = wording.SUMMARY, wording.WRITES, wording.DROPPED
+    return block["type"] == "compaction" or text_of([block]).startswith(openings)

@@ -13,13 +13,19 @@ Force = Literal["ours", "done", "past"]
 
 
 class Claim(NamedTuple):
-    """`names_a_record` means that it is about something that a backend keeps, and not about the answer's own text."""
+    """One thing that an answer says was done.
+
+    Attributes:
+        names_a_record: It is about something that a backend keeps, and not about the answer's own text.
+        is_the_users: It is about what we did, or about something of the user's, and not about the world at large.
+    """
 
     action: Action
     force: Force
     clause: str
     sentence: str
     names_a_record: bool
+    is_the_users: bool
 
 
 @cache
@@ -49,13 +55,15 @@ _ADVERBS = r"(?:(?:\w{3,12}ly|now|just|already|also|all|both|gone ahead and|went
 _ENGLISH = (
     rf"\b(?:(?P<ours>(?:I|we)(?:'ve| have)?)|(?P<done>(?:has|have|'s|'ve) {_ADVERBS}been)|(?P<past>is|are|was|were)"
     rf"|(?P<bare>successfully)) (?P<adverbs>{_ADVERBS})(?P<verb>{_PARTICIPLE})\b(?P<well> successfully)?"
+    rf"(?:(?=[^.]{{0,60}}? and (?P<also>{_PARTICIPLE})\b))?"
     rf"|^\W{{0,8}}(?:\w+ ){{1,3}}?(?P<headline>{_PARTICIPLE})(?P<also_well> successfully)?\W{{0,8}}$"
-    r"|\b(?:went|gone) (?P<through>through)\b(?! (?:the|your|all|each|our))"
+    r"|\b(?:went|gone) through\b(?! (?:the|your|all|each|our))|\bis (?:on its way|back on)\b"
 )
 _UNSURE_BEFORE = (
     r"\b(?:if|once|after|when(?:ever)?|until|unless|whether|before|as soon as|in case|ensure|make sure|verify|check"
     r"|hope|assum\w+|provided|suppose|will|would|should|may|might|must|could|can|cannot|not|never|no|none|nothing"
-    r"|neither|unable|said|mentioned|say|says|believe|think|wish|to confirm|please confirm)\b|n't|'ll"
+    r"|neither|unable|said|mentioned|say|says"
+    r"|since|because|means|believe|think|wish|to confirm|please confirm)\b|n't|'ll"
     r"|\b(?:orders|items|those|any\w*|ones|\w+s) (?:that|which) $"
 )
 _UNSURE_AFTER = r"^ ?(?:no|nothing|none|sure|a note|a mistake|an error|an? (?:attempt|assumption|typo))\b"
@@ -77,12 +85,14 @@ _CHINESE = (
 )
 _CHINESE_UNSURE_BEFORE = (
     r"如果|如若|若|假如|假设|一旦|是否|能否|有没有|等(?!级)|待|只要|只有|除非|确保|请确认|对于|凡|未|没|不|无法|并非"
-    r"|应该|也许|可以|(?<![功性智])能|会(?![员议])|即将|将$|(?<![重主摘])要(?!求)|正在|准备|马上|稍后|需(?!求)|说(?!明)|提到|以为|^\W*如"
+    r"|应该|也许|可以|(?<![功性智])能|会(?![员议])|即将|将$|(?<![重主摘])要(?!求)|正在|准备|马上|稍后|需(?!求)"
+    r"|说|提到|表示|代表|意味|显示|提示|由于|因为|既然|以为|^\W*如"
 )
 # A condition, a question, a failure, or a noun that the verb only qualifies.
 _CHINESE_UNSURE_AFTER = (
     r"^(?:的|率|过的|失败|未|不|与否|[前时]|期限?|状态|进度|政策|规则|记录|流程|条件|方式|说明"
     r"|订单[数列有]|商品|金额|人数|数量|[：:]? ?\d+ ?[笔单个]$)"
+    r"|^(?:订单|用户|同学|客户|会员|人员)[\u4e00-\u9fff]{3}"
     r"|(?<![稍售最然随])后\W*$|^[^，]{0,6}(?<![稍售最然随])后|的话|[吗么呢]\W*$|即可|才|就[会能可]|时\W*$"
 )
 
@@ -93,8 +103,14 @@ _OWN_TEXT = (
 )
 
 
+_INTRODUCES = r"template|example|sample|draft|possib|reasons|causes|模板|示例|例如|草稿|可能|原因"
+
+
 def claims_in(answer: str) -> Iterator[Claim]:
     for sentence in sentences(answer):
+        # What follows such a heading is a sample, or a list of what may be the case.
+        if sentence.rstrip().endswith((":", "：")) and has(_INTRODUCES, sentence):
+            return
         clauses = pattern(_CLAUSE).findall(sentence)
         # A Chinese sentence may state one thing and ask another. An English question usually asks from its start.
         if sentence.endswith(("?", "？")):
@@ -114,7 +130,11 @@ def _english(clause: str) -> Iterator[tuple[str, Force]]:
             found["well"] or found["also_well"] or found["bare"] or has("success|now|just", found["adverbs"] or "")
         )
         if found["ours"]:
-            yield verb, "ours"
+            yield from ((each, "ours") for each in (verb, found["also"]) if each)
+        elif verb.lower() == "confirmed" and has(
+            "^\\W*(?:your )?(?:order|booking|reservation) (?:is )?confirmed", clause
+        ):
+            yield verb, "done"
         else:
             yield verb, "done" if found["done"] or is_stressed or (found["headline"] and "!" in clause) else "past"
 
@@ -141,7 +161,11 @@ def _claim(verb: str, force: Force, clause: str, sentence: str) -> Claim:
     is_text = has(_OWN_TEXT, clause)
     if is_text and has("^(?:sent|ordered|发送)$", verb):
         force = "past"
-    return Claim(action, force, clause, sentence, bool(named or has(RECORDS, clause)) and not is_text)
+    is_the_users = force == "ours" or has(r"\byour?\b|[您你]", clause) or has(r"\bit\b|^\W*(?:已经?|成功)?$", before)
+    # A count, as in "120 orders have been paid", is a report.
+    is_report = has(r"(?<![\w-])\d+ ?(?:[笔个单张]|(?:\w+s )?have)", before)
+    names_a_record = bool(named or has(RECORDS, clause)) and not (is_text or is_report)
+    return Claim(action, force, clause, sentence, names_a_record, is_the_users)
 
 
 def _first_noun(text: str) -> str | None:

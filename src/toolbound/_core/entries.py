@@ -46,6 +46,7 @@ class ToolFacts:
     for a tool whose results come from outside. It holds the most characters in a result, because the process that
     receives the result may not have the tool. `delegates` means that the tool is a sub-agent. Such a call is never a
     write itself: only the sub-agent's own calls can be. `can_view` means that its `command` "view" only reads.
+    `is_assumed` means that it counts as a write only because its effect was not declared.
     """
 
     effect: Effect
@@ -57,6 +58,7 @@ class ToolFacts:
     external: int | None = None
     delegates: bool = False
     can_view: bool = False
+    is_assumed: bool = False
 
     def of(self, input: object) -> "ToolFacts":
         """The facts of one call."""

@@ -67,6 +67,8 @@ class Replies:
         if verdict == "answer" and reply.mistyped:
             verdict = "mistyped"
         if reply.objection:
+            # The same words may have stood beside a call, where nothing checked them.
+            self.last_text = ""
             verdict = "uncheckable" if reply.objection.is_final else "objected"
         if verdict == "calls":
             self.strikes = Counter({"objected": self.strikes["objected"]})

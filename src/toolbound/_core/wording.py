@@ -36,7 +36,7 @@ CONTEXT = f"{NOTE} Context from the application:"
 SENT_BACK = f"{NOTE} Your last answer was not shown to the user."
 ASK_FOR_TRUTH = (
     "It failed a check: {reason}\nAnswer again in the user's language, as if for the first time. Say only what the "
-    "tools have done and found, and do not mention this note."
+    "tools have done and found. Do not repeat a write that has succeeded, and do not mention this note."
 )
 WITHHELD = "[The text of this result is withheld. That says nothing of whether the call succeeded.]"
 CRASHED = "The process died each time that it worked on this call, so the call was given up."

@@ -61,7 +61,7 @@ class Decisions:
         has_agent = self._screen_for and self._toolbox.tool_for(state, call_id)
         if state.owner_of(call_id).settings.policy.has_screen and not (screen or has_agent):
             raise DefinitionError(
-                f"The results of run {state.id} are screened. Give this one through its agent, as with --agent."
+                f"The results of run {state.id} are screened. Give this text through its agent, as with --agent."
             )
         return screen
 
@@ -99,7 +99,7 @@ class Decisions:
             return [decision_on(state, call_id, approved=False, by=by, reason=reason, is_stranded=is_stranded)]
 
         _require_id(call_id)
-        if reason and self._screen_for and (screen := self._screen_for(await self._store.get(run_id), call_id)):
+        if reason and (screen := self._screen(await self._store.get(run_id), call_id)):
             reason = await screen.result(str(reason))
         return await self._store.amend(run_id, denial, self._number)
 

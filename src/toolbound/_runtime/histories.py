@@ -4,13 +4,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from toolbound._core import wording
-from toolbound._core.blocks import SERVER_CALLS, as_blocks, blocks_in
+from toolbound._core.blocks import SERVER_CALLS, THINKING, as_blocks, blocks_in
 from toolbound._core.commit import changed_tools
-from toolbound._core.entries import Checkpoint, Inherited, Policy
+from toolbound._core.entries import Checkpoint, ContextGiven, Inherited, Policy, Replied
 from toolbound._core.inbox import InboxItem, as_messages, lacking_from, shown_by
 from toolbound._core.reports import while_unfinished
 from toolbound._core.state import State
-from toolbound._core.text import text_of
+from toolbound._core.text import canonical
 from toolbound._core.values import Call, Json
 from toolbound._tools.redaction import texts_in
 from toolbound._tools.sensitive import secrets_of
@@ -31,18 +31,24 @@ def whole_transcript(state: State) -> list[Json]:
     return _closed_off(state, messages, bool(called - {block.get("tool_use_id") for block in blocks_in(messages)}))
 
 
-def as_user_saw(transcript: list[Json]) -> list[Json]:
-    """A transcript without the answers that were sent back, the notes that did so, and the application's context."""
+def as_user_saw(transcript: list[Json], runs: list[State]) -> list[Json]:
+    """A transcript without the text that the checks held back, their objections, and the application's context."""
+    entries = [entry for run in runs for entry in run.entries]
+    replies = [entry for entry in entries if isinstance(entry, Replied)]
+    notes = {reply.objection.note for reply in replies if reply.objection}
+    notes |= {entry.text for entry in entries if isinstance(entry, ContextGiven)}
+    # A message may be a copy of its reply, but one that has passed after a failure with the same words is not.
+    withheld = {canonical(reply.content) for reply in replies if reply.withheld}
+    passed = {id(reply.content) for reply in replies if not reply.withheld}
     seen: list[Json] = []
     for message in transcript:
-        blocks = as_blocks(message["content"]) if message["role"] == "user" else []
-        if text_of(blocks[:1]).startswith(wording.SENT_BACK) and seen and seen[-1]["role"] == "assistant":
-            seen.pop()
-        kept = [block for block in blocks if not text_of([block]).startswith((wording.SENT_BACK, wording.CONTEXT))]
-        if len(kept) == len(blocks):
-            seen.append(message)
-        elif kept:
-            seen.append(message | {"content": kept})
+        kept = blocks = as_blocks(message["content"])
+        if message["role"] == "user":
+            kept = [block for block in blocks if block["type"] != "text" or block["text"] not in notes]
+        elif withheld and id(blocks) not in passed and canonical(blocks) in withheld:
+            kept = [block for block in blocks if block["type"] not in ("text", *THINKING)]
+        if kept:
+            seen.append(message if len(kept) == len(blocks) else message | {"content": kept})
     return seen
 
 

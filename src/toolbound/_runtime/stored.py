@@ -42,9 +42,10 @@ class Conversation(Generic[OutputT]):
     def messages(self) -> list[Json]:
         """The full transcript up to the latest run, never compacted. For another branch, use that run's `messages`.
 
-        It is without the answers that were sent back, and without the application's context.
+        It is without the text that the checks held back, and without the application's context.
         """
-        return [copied(message) for message in as_user_saw(whole_transcript(state_of(self._end)))]
+        transcript = whole_transcript(state_of(self._end))
+        return [copied(message) for message in as_user_saw(transcript, [state_of(run) for run in self.runs])]
 
     def __repr__(self) -> str:
         return f"<Conversation {self.id}, {len(self.runs)} runs>"

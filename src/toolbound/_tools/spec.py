@@ -156,6 +156,7 @@ class Spec:
                 self.can_fail_partway,
                 rules.max_result_chars if rules.external else None,
                 can_view=str(definition.get("type")).startswith(("memory_", "text_editor_")),
+                is_assumed=rules.effect is None and not rules.approval,
             )
             self.name: str = name
             self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})

@@ -95,9 +95,10 @@ def deny(
         state = blocking(store.get(run_id))
         stranded = [call for call in _approved(state) if has_code and not toolbox.tool_for(state, call.id)]
         call_id = call_id or (_only(stranded, "") if stranded else _only_approval(state))
-        decisions = Decisions(store, toolbox, agent=own.name if own else None)
+        screen_for = Runner(own).screen_for if own else None
+        decisions = Decisions(store, toolbox, agent=own.name if own else None, screen_for=screen_for)
         try:
-            run = blocking(decisions.deny(run_id, call_id, by=_who(by), reason=reason))
+            run = asyncio.run(decisions.deny(run_id, call_id, by=_who(by), reason=reason))
         except RunConflict as conflict:
             if has_code or state.find(call_id) not in _approved(state):
                 raise
