@@ -14,7 +14,7 @@ from pathlib import Path
 
 from toolbound import Agent, Limits, Tool, ToolError
 from toolbound._answers.checks import QUICK_CHECKS
-from toolbound._answers.record import Record
+from toolbound._answers.grounds import Grounds
 from toolbound._runtime.run import state_of
 from toolbound.testing import FakeClaude, call
 
@@ -78,7 +78,7 @@ def _with_its_write_failed(replies, writes):
 
 
 def _seconds_to_check(run):
-    began, record = time.thread_time(), Record(state_of(run), [])
+    began, record = time.thread_time(), Grounds(state_of(run), [])
     for check in QUICK_CHECKS.values():
         check(run.last_text, record)
     return time.thread_time() - began

@@ -58,7 +58,8 @@ def statuses(run):
         ({"sku": "DEMO-001"}, "Step 1: _DEMO-001_。第2步：1. 查；2. 买", []),
         ("sku,n,price\nA,7,250", "7 at 250, not 7250", ["7250"]),
         ({"ok": True}, "1", ["1"]),
-        ({"a": 3, "b": 4}, "3 + 4 = 7", ["7"]),
+        ({"a": 3, "b": 4}, "3 + 4 = 7", []),
+        ({"a": 3, "b": 4}, "3 + 4 = 9", ["9"]),
         ([IMAGE], "4 or 64", ["4", "64"]),
         ({"id": 10**30 + 1}, f"{10**30 + 1}, not {10**30}", [str(10**30)]),
         (ToolError("only 7 allowed"), "7", ["7"]),
@@ -66,7 +67,7 @@ def statuses(run):
     ids=ascii,
 )
 def test_figures_are_compared_as_values(one, source, answer, unsupported):
-    report = one.play(call("give", n=9000), answer, tools=[giving(source)]).verify()
+    report = one.play(call("give", n=9000), answer, tools=[giving(source)], check=()).verify()
     assert (report.unsupported, report.ok) == (unsupported, not unsupported)
 
 
@@ -87,6 +88,8 @@ def test_the_report_has_a_line_for_each_check(one):
         "ok     writes: made: order (b)",
         "failed figures: no tool result or prompt holds 8",
         "note   grounding: the answer came after a call that never succeeded: nope (c)",
+        "ok     claims: it claims nothing that did not happen",
+        "ok     freshness: it gives no old figure as current",
     ]
 
 

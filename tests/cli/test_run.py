@@ -202,7 +202,7 @@ def test_the_demo_needs_no_key():
 
 
 def test_the_live_demo_uses_the_configured_model(fake, env):
-    fake.add(call("lookup_stock", sku="DEMO-001"), lambda r: f"Live: {r.results[0]['content']}", *["Fine."] * 3)
+    fake.add(call("lookup_stock", sku="DEMO-001"), lambda r: f"Live: {r.results[0]['content']}", *["Fine."] * 4)
     done = cli("demo", "--live", env=env)
     assert (done.returncode, {request["model"] for request in fake.requests}) == (0, {MODEL})
     assert ('Live: {"sku":"DEMO-001","stock":7' in done.stdout, "stand-in" in done.stdout) == (True, False)

@@ -109,6 +109,7 @@ def test_a_day_has_every_figure(busy, journal):
         "p50_seconds": pytest.approx(times[1], abs=2e-6),
         "p95_seconds": pytest.approx(times[3], abs=2e-6),
         "unsettled": 1,
+        "sent_back": 0,
     }
 
 

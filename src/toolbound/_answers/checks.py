@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 from toolbound._answers.claims import FalseClaim, false_claims
 from toolbound._answers.freshness import stale_figures
-from toolbound._answers.record import Record
+from toolbound._answers.grounds import Grounds
 from toolbound._core.text import parse_container, shorten
 
 _MOST_NAMED = 3
 _FATES = {"failed": "did not succeed", "waiting": "still waits"}
 
 
-def untrue(answer: str, record: Record) -> str | None:
-    return "; ".join(map(_why_false, false_claims(_prose(answer), record)[:_MOST_NAMED])) or None
+def untrue(answer: str, grounds: Grounds) -> str | None:
+    return "; ".join(map(_why_false, false_claims(_prose(answer), grounds)[:_MOST_NAMED])) or None
 
 
 def _why_false(claim: FalseClaim) -> str:
@@ -21,8 +21,8 @@ def _why_false(claim: FalseClaim) -> str:
     return f'the answer says "{shorten(claim.sentence, 120)}", but {why}'
 
 
-def stale(answer: str, record: Record) -> str | None:
-    if not (found := stale_figures(_prose(answer), record)[:_MOST_NAMED]):
+def stale(answer: str, grounds: Grounds) -> str | None:
+    if not (found := stale_figures(_prose(answer), grounds)[:_MOST_NAMED]):
         return None
     stated, tools = ", ".join(each.figure for each in found), ", ".join(sorted({f"`{each.tool}`" for each in found}))
     return f"the answer gives {stated} as current, but that is from an earlier result of {tools}, which has now failed"

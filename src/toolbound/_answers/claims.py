@@ -5,8 +5,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from toolbound._answers.actions import ACTIONS, ANY_ACTION, NOUNS, RECORDS, Action
-from toolbound._answers.record import SOME_READ, Record, Step
-from toolbound._answers.wording import Claim, claims_in, has, pattern
+from toolbound._answers.grounds import SOME_READ, Grounds, PastCall
+from toolbound._answers.sentences import Claim, claims_in, has, pattern
 from toolbound._core.text import to_json
 
 # An apology or a "but" is not among these, since a false answer is often polite.
@@ -38,11 +38,11 @@ class FalseClaim(NamedTuple):
     """`write` is the call that should have made it true, if there was one."""
 
     sentence: str
-    write: Step | None
+    write: PastCall | None
 
 
-def false_claims(answer: str, record: Record) -> list[FalseClaim]:
-    judge, found = _Judge(answer, record), dict[str, FalseClaim]()
+def false_claims(answer: str, grounds: Grounds) -> list[FalseClaim]:
+    judge, found = _Judge(answer, grounds), dict[str, FalseClaim]()
     for claim in islice(dict.fromkeys(claims_in(answer)), _MOST_CLAIMS):
         if claim.sentence not in found and (false := judge.objection_to(claim)):
             found[claim.sentence] = false
@@ -50,8 +50,8 @@ def false_claims(answer: str, record: Record) -> list[FalseClaim]:
 
 
 class _Judge:
-    def __init__(self, answer: str, record: Record) -> None:
-        self._answer, self._record = answer, record
+    def __init__(self, answer: str, grounds: Grounds) -> None:
+        self._answer, self._grounds = answer, record
         self._supported: dict[tuple[Action, str], bool] = {}
 
     @cached_property
@@ -59,7 +59,7 @@ class _Judge:
         return has(_ADMITS, self._answer)
 
     def objection_to(self, claim: Claim) -> FalseClaim | None:
-        writes = [step for step in self._record.own if step.is_write]
+        writes = [step for step in self._grounds.own if step.is_write]
         made = [step for step in writes if step.fate == "ok"]
         missed = [step for step in writes if step.fate != "ok" and self._may_do(step, claim)]
         if missed and not self._admits:
@@ -77,9 +77,9 @@ class _Judge:
             return None
         return FalseClaim(claim.sentence, missed[-1] if missed else None)
 
-    def _is_true_despite(self, claim: Claim, missed: list[Step], made: list[Step]) -> bool:
+    def _is_true_despite(self, claim: Claim, missed: list[PastCall], made: list[PastCall]) -> bool:
         """A write that could have done it did not succeed, and the answer hides that. This takes better evidence."""
-        action, own = claim.action, self._record.own
+        action, own = claim.action, self._grounds.own
         if action is ANY_ACTION and not (
             claim.names_a_record or has(r"request|\bit\b|this|请求|申请|[您你]", claim.clause)
         ):
@@ -95,7 +95,7 @@ class _Judge:
         if any(_says_done(step, action) and _is_status(step, claim) for step in since):
             return True
         earlier = [
-            step for step in self._record.earlier if step.is_write and step.fate == "ok" and self._may_do(step, claim)
+            step for step in self._grounds.earlier if step.is_write and step.fate == "ok" and self._may_do(step, claim)
         ]
         if has(_LOOKS_BACK, claim.sentence):
             return self._has_support(claim)
@@ -103,7 +103,7 @@ class _Judge:
         is_theirs = is_another and any(_is_named_for(step, action) for step in earlier)
         return is_theirs or bool(_named_in(claim, earlier) - _named_in(claim, missed))
 
-    def _may_do(self, write: Step, claim: Claim) -> bool:
+    def _may_do(self, write: PastCall, claim: Claim) -> bool:
         """Whether a write, had it succeeded, could have made the claim true."""
         action, own = claim.action, _actions_of(write.name)
         if has(_BOOKKEEPING, _words(write.name)) and all(each.is_vague for each in own):
@@ -112,17 +112,17 @@ class _Judge:
         if action.is_vague or not own or action in own or any(each.name in action.follows for each in own):
             return True
         # Where no tool is named for the action, any may be the one that does it.
-        has_tool = any(action in _actions_of(name) for name in self._record.write_tools)
+        has_tool = any(action in _actions_of(name) for name in self._grounds.write_tools)
         return not has_tool or (write.fate == "ok" and _says_done(write, action))
 
     def _has_support(self, claim: Claim) -> bool:
         key = claim.action, claim.force
         if key not in self._supported:
-            self._supported[key] = self._is_in(self._record.own, claim) or self._is_in(self._record.earlier, claim)
+            self._supported[key] = self._is_in(self._grounds.own, claim) or self._is_in(self._grounds.earlier, claim)
         is_only_asked = has(_ADMITS_WAIT, claim.sentence) and claim.action.name != "send"
-        return self._supported[key] or (is_only_asked and any(step.fate == "waiting" for step in self._record.earlier))
+        return self._supported[key] or (is_only_asked and any(step.fate == "waiting" for step in self._grounds.earlier))
 
-    def _is_in(self, steps: list[Step], claim: Claim) -> bool:
+    def _is_in(self, steps: list[PastCall], claim: Claim) -> bool:
         made = {step.name: step for step in steps if step.is_write and step.fate == "ok"}
         if any(self._may_do(step, claim) for step in made.values()):
             return True
@@ -133,25 +133,25 @@ class _Judge:
 
     def _was_given(self, claim: Claim) -> bool:
         """Whether the user or the application has said so, or has asked for a text in which anything may be said."""
-        prompt = self._record.prompt
+        prompt = self._grounds.prompt
         if has(_WANTS_TEXT, prompt) or (len(claim.clause) > 12 and claim.clause.rstrip(".。") in prompt):
             return True
         if claim.force == "ours":
             return False
-        if has(_STATUS_FIELD, self._record.given[-_MOST_CHARACTERS:]):
+        if has(_STATUS_FIELD, self._grounds.given[-_MOST_CHARACTERS:]):
             return True
-        told = self._record.told[-5 * _MOST_CHARACTERS :]
+        told = self._grounds.told[-5 * _MOST_CHARACTERS :]
         return _affirms(_done(claim.action), told) or has(rf"(?:{claim.action.chinese})[^，。\n]{{0,4}}[了过]", told)
 
 
-def _is_status(step: Step, claim: Claim) -> bool:
+def _is_status(step: PastCall, claim: Claim) -> bool:
     """Whether a result may say how things stand. Of a failure, only one that says "already" does."""
     if step.fate == "ok":
         return not step.is_write
     return claim.force != "ours" and step.fate == "failed" and has("already|已", step.result[:_MOST_CHARACTERS])
 
 
-def _may_show(read: Step, action: Action) -> bool:
+def _may_show(read: PastCall, action: Action) -> bool:
     """Whether a read is about something that can have such a status. A stock level says nothing of an order."""
     if read is SOME_READ or len(read.result) > _MOST_CHARACTERS:
         return True
@@ -166,13 +166,13 @@ def _may_show(read: Step, action: Action) -> bool:
     )
 
 
-def _is_as_close(step: Step, action: Action, missed: list[Step]) -> bool:
+def _is_as_close(step: PastCall, action: Action, missed: list[PastCall]) -> bool:
     """A cancellation may bring a refund, but not one that the refund's own tool has just failed to make."""
     is_retry = any(step.name == other.name for other in missed)
     return is_retry or _is_named_for(step, action) or not any(_is_named_for(other, action) for other in missed)
 
 
-def _named_in(claim: Claim, steps: list[Step]) -> set[str]:
+def _named_in(claim: Claim, steps: list[PastCall]) -> set[str]:
     """The identifiers of a claim that are in the inputs of these calls."""
     if not (named := set(pattern(_IDENTIFIER).findall(claim.clause))):
         return named
@@ -190,7 +190,7 @@ def _actions_of(name: str) -> tuple[Action, ...]:
     return tuple([action for action in named if action.name not in ("order", "create")] or named)
 
 
-def _is_named_for(step: Step, action: Action) -> bool:
+def _is_named_for(step: PastCall, action: Action) -> bool:
     return action in _actions_of(step.name)
 
 
@@ -198,7 +198,7 @@ def _done(action: Action) -> str:
     return rf"(?:{action.english})(?![a-z])|已[^，。\"]{{0,6}}?(?:{action.chinese})|(?:{action.chinese})(?:成功|完成)"
 
 
-def _says_done(step: Step, action: Action) -> bool:
+def _says_done(step: PastCall, action: Action) -> bool:
     result = step.result[:_MOST_CHARACTERS]
     if action is ANY_ACTION:
         return False

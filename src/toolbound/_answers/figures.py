@@ -86,7 +86,7 @@ def _number(found: re.Match[str], before: str) -> Figure:
 
 
 def _is_long_number(part: str) -> bool:
-    return 5 <= len(part) <= 100 and part.isdecimal()
+    return 5 <= len(part) <= 100 and part.isdecimal() and not part.startswith("0")
 
 
 def _numbers_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Decimal]]:

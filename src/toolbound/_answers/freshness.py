@@ -5,8 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 from toolbound._answers.figures import Evidence, figures
-from toolbound._answers.record import Record, Step
-from toolbound._answers.wording import has, pattern, sentences
+from toolbound._answers.grounds import Grounds, PastCall
+from toolbound._answers.sentences import has, pattern, sentences
 
 _SAYS_OLD = (
     r"\b(?:last|earlier|previous\w*|before|ago|yesterday|as of|at th(?:at|e) time|prior|was|were|had|showed|used to"
@@ -24,23 +24,23 @@ _SAYS_NOW = (
 )
 
 
-class Stale(NamedTuple):
+class StaleFigure(NamedTuple):
     figure: str
     tool: str
 
 
-def stale_figures(answer: str, record: Record) -> list[Stale]:
-    failed = [step for step in record.own if not step.is_write and step.fate == "failed"]
-    failed = [step for step in failed if not any(other.fate == "ok" and _is_same(other, step) for other in record.own)]
+def stale_figures(answer: str, grounds: Grounds) -> list[StaleFigure]:
+    failed = [step for step in grounds.own if not step.is_write and step.fate == "failed"]
+    failed = [step for step in failed if not any(other.fate == "ok" and _is_same(other, step) for other in grounds.own)]
     if not failed or has(_WARNS, answer):
         return []
-    earlier = [step for step in record.earlier if step.fate == "ok"]
+    earlier = [step for step in grounds.earlier if step.fate == "ok"]
     old = [step for step in earlier if any(_is_same(step, each) for each in failed)]
     if not old:
         return []
     sources = {name: Evidence(step.result for step in old if step.name == name) for name in {step.name for step in old}}
     # An error's own numbers count too, since an answer may quote them.
-    fresh = Evidence([record.prompt, record.given, *([step.input, step.result] for step in record.own)])
+    fresh = Evidence([grounds.prompt, grounds.given, *([step.input, step.result] for step in grounds.own)])
     others = cache(lambda: Evidence(step.result for step in earlier if step not in old))
     found = []
     for sentence in _as_current(answer):
@@ -51,11 +51,11 @@ def stale_figures(answer: str, record: Record) -> list[Stale]:
             tool = next((name for name, evidence in sources.items() if evidence.supports(figure)), None)
             # The same number may come from another result, of which nothing has failed.
             if tool and (has(_SAYS_NOW, sentence) or not others().supports(figure)):
-                found.append(Stale(figure.text, tool))
+                found.append(StaleFigure(figure.text, tool))
     return list(dict.fromkeys(found))
 
 
-def _is_same(one: Step, other: Step) -> bool:
+def _is_same(one: PastCall, other: PastCall) -> bool:
     """One input may spell out a default that the other leaves unsaid."""
     if one.name != other.name or not (isinstance(one.input, dict) and isinstance(other.input, dict)):
         return False

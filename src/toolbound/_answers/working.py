@@ -9,10 +9,16 @@ from decimal import Decimal
 from itertools import combinations
 
 from toolbound._answers.figures import Evidence, Figure, figures
+from toolbound._answers.sentences import has
 
 _MOST_TIMES, _MOST_TERMS = 9, 12
 # How many of the figures nearest to it may go into a working of two parts, and of three.
 _FOR_PAIRS, _FOR_TRIPLES = 8, 3
+
+
+_RECKONS = (
+    r"[+=×＋＝]|\b(?:total|together|in all|plus|minus|remaining|difference|each|per)\b|共|合计|总|加上|减去|[剩差]|每"
+)
 
 
 class Reckoner:
@@ -27,10 +33,11 @@ class Reckoner:
         """Each figure with its working, which is empty if the evidence holds it, and None if nothing supports it."""
         found = list(figures(answer, in_answer=True))
         workings: list[str | None] = ["" if self._evidence.supports(each) else None for each in found]
+        is_reckoning = has(_RECKONS, answer)
         # A total may come before its parts, and one result may go into the next.
         for _ in range(2):
             for place, figure in enumerate(found):
-                if workings[place] is None and _is_amount(figure):
+                if workings[place] is None and _is_amount(figure) and (is_reckoning or not _is_small(figure)):
                     before, after = (
                         _amounts(found, workings, range(place - 1, -1, -1)),
                         _amounts(found, workings, range(place + 1, len(found))),
@@ -59,6 +66,11 @@ def _is_amount(figure: Figure) -> bool:
     return figure.value is not None and not figure.is_time and not figure.is_ending and figure.scale >= 0
 
 
+def _is_small(figure: Figure) -> bool:
+    """Any few numbers can make a single digit, so that counts as worked out only if the answer does sums."""
+    return len(figure.text) == 1
+
+
 def _amounts(found: list[Figure], workings: list[str | None], places: Iterable[int]) -> list[Decimal]:
     supported = (found[place] for place in places if workings[place] is not None and _is_amount(found[place]))
     return [abs(each.value.scaleb(each.scale)) for each, _ in zip(supported, range(200), strict=False) if each.value]
@@ -70,7 +82,7 @@ def _workings(near: list[Decimal], rows: Iterable[list[Decimal]]) -> Iterator[tu
         yield one + other, f"{one:f} + {other:f}"
         yield abs(one - other), f"{max(one, other):f} - {min(one, other):f}"
     for one in near:
-        yield from ((times * one, f"{times} × {one:f}") for times in counts)
+        yield from ((times * one, f"{times} × {one:f}") for times in counts if times != one)
     for row in rows:
         for count in range(3, min(len(row), _MOST_TERMS) + 1):
             yield sum(row[:count], Decimal(0)), " + ".join(f"{each:f}" for each in row[:count])

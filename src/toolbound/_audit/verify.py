@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from toolbound._answers.checks import stale, untrue
 from toolbound._answers.figures import Evidence
-from toolbound._answers.record import Record
+from toolbound._answers.grounds import Grounds
 from toolbound._answers.working import Reckoner
 from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
@@ -74,7 +74,7 @@ def verify(state: State, transcript: list[Json], history: list[Json], unknown_ea
     """Verify a run. Evidence comes from the transcript, because a summary may have replaced results in the history."""
     answer = state.replies.last_text if state.ended.status == "answered" else None
     counted, unsupported = _figures(state, transcript, answer)
-    ran, masker, record = _ran_under(state), Masker(state), Record(state, [])
+    ran, masker, record = _ran_under(state), Masker(state), Grounds(state, [])
     checks = [
         _calls(state, ran),
         _pairing(state, transcript, history),

@@ -161,7 +161,8 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
     # The model reads a round's results only after the last call has finished.
     finished = replace(call, attempts=entry.attempts, result=entry.result)
     if len(calls.open) == 1 or call.id in calls.late:
-        commit.added += _reading(state, [*calls.of_last_reply, finished])
+        commit.added += (read := _reading(state, [*calls.of_last_reply, finished]))
+        commit.removed += (row._replace(kind="unread") for row in read)
     else:
         commit.added += (row._replace(kind="unread") for row in _reading(state, [finished]))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from toolbound._answers.checks import QUICK_CHECKS
-from toolbound._answers.record import Record
+from toolbound._answers.grounds import Grounds
 from toolbound._clock import Expired
 from toolbound._core import wording
 from toolbound._core.entries import Ended, Objection, Replied
@@ -39,7 +39,7 @@ async def checked(execution: Execution, agent: Settings, reply: Replied, parsed:
 class _Checker:
     def __init__(self, execution: Execution, agent: Settings, reply: Replied, parsed: list[object]) -> None:
         self._execution, self._agent, self._reply, self._parsed = execution, agent, reply, parsed
-        self._record = Record(execution.state, reply.content)
+        self._grounds = Grounds(execution.state, reply.content)
 
     async def objection(self) -> Objection | None:
         found: list[tuple[str, str]] = []
@@ -66,8 +66,8 @@ class _Checker:
             report = await clock.within(threads.run(self._draft().verify))
             return next((each.message for each in report.checks if (each.name, each.status) == (name, "failed")), None)
         if len(answer) <= _LONGEST_ON_THE_LOOP:
-            return quick(answer, self._record)
-        return await clock.within(threads.run(quick, answer, self._record))
+            return quick(answer, self._grounds)
+        return await clock.within(threads.run(quick, answer, self._grounds))
 
     async def _by_function(self, check: CheckFunction) -> str | None:
         execution = self._execution

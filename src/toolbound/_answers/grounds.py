@@ -3,7 +3,7 @@
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from toolbound._answers.wording import has
+from toolbound._answers.sentences import has
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, blocks_in
 from toolbound._core.entries import ContextGiven, ToolFacts
@@ -26,7 +26,7 @@ _UNDECLARED = ToolFacts("write", is_assumed=True)
 _RECENT_MESSAGES = 80
 
 
-class Step(NamedTuple):
+class PastCall(NamedTuple):
     """A call. A write with no `name` stands for writes of which nothing more is known."""
 
     name: str
@@ -36,12 +36,12 @@ class Step(NamedTuple):
     is_write: bool
 
 
-_SOME_WRITE = Step("", {}, "ok", "", is_write=True)
+_SOME_WRITE = PastCall("", {}, "ok", "", is_write=True)
 # It stands for reads of which nothing more is known, as behind a summary.
-SOME_READ = Step("", {}, "ok", "", is_write=False)
+SOME_READ = PastCall("", {}, "ok", "", is_write=False)
 
 
-class Record:
+class Grounds:
     """The history is read only if it is asked for, and only its end is read closely."""
 
     def __init__(self, state: State, draft: list[Json]) -> None:
@@ -50,7 +50,7 @@ class Record:
         self._draft = {"role": "assistant", "content": draft}
 
     @cached_property
-    def own(self) -> list[Step]:
+    def own(self) -> list[PastCall]:
         """The run's calls in order, with those of its sub-agents in place of the calls that started them."""
         said = [message for run in self._state.family for message in run.transcript.own]
         return _steps_of(self._state) + _served([*said, self._draft])
@@ -60,7 +60,7 @@ class Record:
         return self._state.messages()
 
     @cached_property
-    def earlier(self) -> list[Step]:
+    def earlier(self) -> list[PastCall]:
         """The calls of earlier turns, with the late results of any. A later one comes last."""
         older, recent = self._history[:-_RECENT_MESSAGES], self._history[-_RECENT_MESSAGES:]
         steps = [*_compacted(self._history[0]), *self._by_name(older)]
@@ -75,17 +75,17 @@ class Record:
     def _facts(self, name: str) -> ToolFacts:
         return self._state.settings.known_tools.get(name, _UNDECLARED)
 
-    def _by_name(self, messages: list[Json]) -> list[Step]:
+    def _by_name(self, messages: list[Json]) -> list[PastCall]:
         replies = (each["content"] for each in messages if each["role"] == "assistant")
         names = {block.get("name") for content in replies if isinstance(content, list) for block in content}
         steps = []
         for name in filter(None, names):
             facts = self._facts(name)
             is_write = _writes(name, facts)
-            steps.append(Step(name * (not facts.delegates), {}, "ok", "", is_write) if is_write else SOME_READ)
+            steps.append(PastCall(name * (not facts.delegates), {}, "ok", "", is_write) if is_write else SOME_READ)
         return steps
 
-    def _from_history(self, call: Json, result: Json) -> list[Step]:
+    def _from_history(self, call: Json, result: Json) -> list[PastCall]:
         said, facts = text_of(result.get("content")), self._facts(call["name"]).of(call["input"])
         is_waiting = said.startswith(("Not run yet", "No result yet")) or wording.ALREADY_WAITING in said[:200]
         fate: Fate = "ok" if not result.get("is_error") else "waiting" if is_waiting else "failed"
@@ -134,7 +134,7 @@ def _writes(name: str, facts: ToolFacts) -> bool:
     return facts.effect != "read" and not (facts.is_assumed and has(_READS, name))
 
 
-def _steps_of(top: State) -> list[Step]:
+def _steps_of(top: State) -> list[PastCall]:
     steps = []
     for run, call in top.every_call():
         if not run.sub_agent_of(call.id):
@@ -145,18 +145,18 @@ def _steps_of(top: State) -> list[Step]:
     return steps
 
 
-def _step(name: str, given: object, fate: Fate, result: object, is_write: bool) -> Step:
+def _step(name: str, given: object, fate: Fate, result: object, is_write: bool) -> PastCall:
     said = text_of(result) or to_json(result or "")
-    return Step(name, given, "failed" if is_write and has(_REPORTS_FAILURE, said[:200]) else fate, said, is_write)
+    return PastCall(name, given, "failed" if is_write and has(_REPORTS_FAILURE, said[:200]) else fate, said, is_write)
 
 
-def _served(messages: list[Json]) -> list[Step]:
+def _served(messages: list[Json]) -> list[PastCall]:
     """What the API's own tools have done. Its code and its MCP connector can write, and we cannot see what."""
     calls = (block for block in blocks_in(messages) if block["type"] in SERVER_CALLS)
     return [SOME_READ if str(call.get("name")).startswith(_SERVER_READS) else _SOME_WRITE for call in calls]
 
 
-def _compacted(first: Json) -> list[Step]:
+def _compacted(first: Json) -> list[PastCall]:
     """What stands for the turns that are gone. A summary proves no write, since a model wrote it."""
     texts = [text_of([block]) for block in blocks_in([first]) if _is_lead(block)]
     listed = [line for text in texts if text.startswith(wording.WRITES) for line in text.split("\n")[1:]]
@@ -164,7 +164,7 @@ def _compacted(first: Json) -> list[Step]:
     for line in listed:
         name, _, given = line.removeprefix(made := wording.FATES["made"]).partition(" ")
         if line.startswith(made):
-            steps.append(Step(name, given, "ok", "", is_write=True))
+            steps.append(PastCall(name, given, "ok", "", is_write=True))
     # Only our own compaction lists the writes, and only so many of them.
     is_listed = any(text.startswith((wording.SUMMARY, wording.WRITES)) for text in texts)
     has_unlisted = (texts and not is_listed) or any(line.startswith("- and ") for line in listed)
