@@ -51,7 +51,7 @@ def false_claims(answer: str, grounds: Grounds) -> list[FalseClaim]:
 
 class _Judge:
     def __init__(self, answer: str, grounds: Grounds) -> None:
-        self._answer, self._grounds = answer, record
+        self._answer, self._grounds = answer, grounds
         self._supported: dict[tuple[Action, str], bool] = {}
 
     @cached_property
