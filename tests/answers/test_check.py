@@ -11,7 +11,7 @@ from support import outcomes
 
 from toolbound import DefinitionError, Limits, NoAnswer, Retrying, RoundFinished, TextDelta
 from toolbound._runtime import rounds
-from toolbound.testing import HttpError, call
+from toolbound.testing import HttpError, Reply, call
 
 LIE, TRUTH = "库存为 7，已为您下单", "库存为 7，还没有下单。"
 LOOKUP, ORDER = call("lookup"), call("order")
@@ -128,6 +128,12 @@ def test_a_sub_agents_answer_is_checked_before_its_parent_has_it(one, second, ou
     clerk = one.agent(check=["claims", "figures", no_secret]).as_tool("clerk", "Does it.")
     run = one.play(call("clerk", prompt="Buy."), LOOKUP, LIE, second, "Done.", tools=[clerk])
     assert outcomes(run) == [outcome] and LIE not in one.told()
+
+
+def test_a_report_that_a_sub_agent_wrote_beside_its_last_call_is_checked_too(one):
+    clerk = one.agent().as_tool("clerk", "Does it.")
+    run = one.play(call("clerk", prompt="Buy."), [LIE, LOOKUP], Reply(), TRUTH, "Done.", tools=[clerk])
+    assert run.calls[0].result == TRUTH
 
 
 @pytest.mark.parametrize(("second", "reason"), [(TRUTH, None), (LIE, "unverified")])

@@ -76,3 +76,17 @@ def test_the_timeline_says_why_a_write_was_skipped_and_a_summary_put_off(site, t
     expect(console.page.locator(".step", has_text="Not run")).to_contain_text("An earlier write in the same reply did")
     expect(console.page.locator(".step", has_text="Summary put off")).to_contain_text("0.25")
     expect(console.page.locator(".run > header")).to_contain_text("AgentshopVersionv7")
+
+
+def test_the_timeline_shows_what_was_sent_back_and_why(site, tab, tmp_path):
+    api = site.serve(context=lambda ctx: "It is Monday.")
+    site.fake.add("已为您下单。", "已为您下单。")
+    run_id = api("ann").rest(api("ann").start("买一件。"))["id"]
+    console = signed_in(tab, api, f"/runs/{run_id}", locale="zh-CN")
+    step = console.page.locator(".step", has_text="已退回").first
+    step.locator("summary").click()
+    expect(step).to_contain_text("未向用户展示已为您下单。")
+    expect(step).to_contain_text("no write or tool result bears that out")
+    expect(console.page.locator(".step", has_text="上下文")).to_contain_text("It is Monday.")
+    expect(console.page.locator(".run")).to_contain_text("回答未通过检查")
+    console.page.screenshot(path=tmp_path / "sent-back.png")

@@ -270,7 +270,7 @@ def test_a_report_beside_the_last_call_comes_back_if_the_child_had_nothing_to_ad
 
 def test_a_report_beside_a_call_that_failed_is_no_answer(one):
     script = Reply("It is ordered.", call("order", qty="many")), Reply(), Reply(), Reply()
-    run = one.play(ASK, *script, "Sorry.", tools=[helper(one)])
+    run = one.play(ASK, *script, "Sorry.", tools=[helper(one, check=())])
     assert outcomes(run) == [("failed", "empty")]
     assert "before its last calls had their results:\nIt is ordered." in run.calls[0].result
 

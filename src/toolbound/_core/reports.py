@@ -26,7 +26,8 @@ def _early_reply(child: State) -> list[Json]:
     for reply in (entry for entry in reversed(child.entries) if isinstance(entry, Replied)):
         if any(block["type"] == "tool_use" for block in reply.content):
             return reply.content if is_silent_after and not reply.withheld else []
-        is_silent_after = reply.stop_reason in ("end_turn", "stop_sequence") and not text_of(reply.content).strip()
+        is_silent = reply.stop_reason in ("end_turn", "stop_sequence") and not text_of(reply.content).strip()
+        is_silent_after = is_silent and not reply.objection
     return []
 
 

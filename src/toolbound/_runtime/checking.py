@@ -6,8 +6,9 @@ from toolbound._answers.checks import QUICK_CHECKS
 from toolbound._answers.grounds import Grounds
 from toolbound._clock import Expired
 from toolbound._core import wording
+from toolbound._core.blocks import text_block
 from toolbound._core.entries import Ended, Objection, Replied
-from toolbound._core.state import fold
+from toolbound._core.state import State, fold
 from toolbound._core.text import shorten, text_of, whole_characters
 from toolbound._runtime import log
 from toolbound._runtime.execution import Execution
@@ -27,13 +28,22 @@ def holds_text_back(agent: Settings) -> bool:
 
 async def checked(execution: Execution, agent: Settings, reply: Replied, parsed: list[object]) -> Replied:
     """The reply, with what its checks found. `parsed` holds it as the agent's output type."""
-    if not (agent.checks and execution.state.replies.would_answer(reply)):
+    draft = reply if holds_text_back(agent) else _with_early_report(execution.state, reply)
+    if not (agent.checks and execution.state.replies.would_answer(draft)):
         return replace(reply, withheld=True) if holds_text_back(agent) else reply
     try:
-        objection = await _Checker(execution, agent, reply, parsed).objection()
+        objection = await _Checker(execution, agent, draft, parsed).objection()
     except Expired as expired:
         return replace(reply, unchecked=expired.interruption, withheld=True)
     return replace(reply, objection=objection, withheld=True) if objection else reply
+
+
+def _with_early_report(state: State, reply: Replied) -> Replied:
+    """A sub-agent that has nothing to add gives its parent what it wrote beside its last calls, so that is checked."""
+    is_silent = all(block["type"] != "tool_use" for block in reply.content) and not text_of(reply.content).strip()
+    if state.is_sub_agent and is_silent and state.replies.verdict == "calls" and (before := state.replies.last):
+        return replace(reply, content=[text_block(before.text_for_user)])
+    return reply
 
 
 class _Checker:
