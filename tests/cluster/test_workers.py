@@ -148,11 +148,15 @@ def test_temporal_is_down_when_an_approval_and_a_run_arrive(cluster, temporal):
 
 
 def test_a_pause_of_temporal_does_not_abort_a_request(cluster, temporal):
-    def attempt():
-        described = temporal.ask(
-            "workflow", "describe", "--workflow-id", f"{cluster.folder.name}/{run_id}", "-o", "json"
-        )
-        return max((each["attempt"] for each in json.loads(described.stdout).get("pendingActivities", [])), default=0)
+    def is_given_up():
+        workflow = "--workflow-id", f"{cluster.folder.name}/{run_id}"
+        (activity,) = json.loads(temporal.ask("workflow", "describe", *workflow, "-o", "json").stdout)[
+            "pendingActivities"
+        ]
+        if activity["attempt"] > 1:
+            return True
+        # A heartbeat that waited through the pause may come before the timer. Then end the activity as that would have.
+        return temporal.ask("activity", "fail", *workflow, "--activity-id", activity["activityId"]).returncode == 0
 
     go_on = threading.Event()
     cluster.fake.add(lambda request: go_on.wait() and "Seven.")
@@ -162,7 +166,7 @@ def test_a_pause_of_temporal_does_not_abort_a_request(cluster, temporal):
         with temporal.paused():
             # This is longer than the timeout for heartbeats.
             time.sleep(14)
-        until(lambda: attempt() > 1)
+        until(is_given_up)
         # Give the worker time to hear that its activity is over.
         time.sleep(10)
     finally:
