@@ -32,6 +32,7 @@ _COLUMNS = (
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
 # With a join instead, a planner may sort all of a conversation's runs to find its last few.
+_UNFINISHED = ("queued", "running", "decided", "waiting")
 _IN_CONVERSATION = "r.conversation = (SELECT number FROM conversations WHERE id = ?)"
 _SEARCHED = (
     "r.id || c.id || coalesce(r.caller, '') || "
@@ -148,9 +149,11 @@ class Selection:
 def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) -> list[Summary]:
     """The newest runs that match, newest first. `skip` is an offset that applies to each phase separately."""
     words = selection.words and re.sub(r"[!%_]", r"!\g<0>", selection.words)
+    # Within a conversation, keep the planner off the indexes by caller. They lead through all the caller's other chats.
+    unindexed = " || ''" * (selection.conversation is not None)
     wanted = {
-        "r.caller = ?": selection.caller,
-        "r.tenant = ?": selection.tenant,
+        f"r.caller{unindexed} = ?": selection.caller,
+        f"r.tenant{unindexed} = ?": selection.tenant,
         _IN_CONVERSATION: selection.conversation,
         "r.number < ?": selection.before,
         "r.number > ?": selection.after,
@@ -175,7 +178,9 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
     for by_phase in [{"r.status = ?": phase} for phase in selection.phases] or [{}]:
         where = " AND ".join([*given, *by_phase, *filter(flags.get, flags)]) or "TRUE"
         values = [*(given | by_phase).values(), limit, skip]
-        found += summaries(execute, f"{where} ORDER BY r.number DESC LIMIT ? OFFSET ?", values)
+        # A conversation has few unfinished runs. To save sorting them, a planner may walk through all the others.
+        are_few = selection.conversation is not None and by_phase.get("r.status = ?") in _UNFINISHED
+        found += summaries(execute, f"{where} ORDER BY r.number{' + 0' * are_few} DESC LIMIT ? OFFSET ?", values)
     return sorted(found, reverse=True)[:limit]
 
 
