@@ -46,7 +46,7 @@ EVENTS = {
     "given up after three deaths",
     "stopped after three deaths",
     "branches",
-    "conflicts",
+    "conflict: start",
     "queued",
     "tasks cancelled",
     "conversations answered at the end",

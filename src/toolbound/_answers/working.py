@@ -82,7 +82,7 @@ def _workings(near: list[Decimal], rows: Iterable[list[Decimal]]) -> Iterator[tu
         yield one + other, f"{one:f} + {other:f}"
         yield abs(one - other), f"{max(one, other):f} - {min(one, other):f}"
     for one in near:
-        yield from ((times * one, f"{times} × {one:f}") for times in counts)
+        yield from ((times * one, f"{times} × {one:f}") for times in counts if times == 2 or times != one)
     for row in rows:
         for count in range(3, min(len(row), _MOST_TERMS) + 1):
             yield sum(row[:count], Decimal(0)), " + ".join(f"{each:f}" for each in row[:count])
