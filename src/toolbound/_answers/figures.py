@@ -108,9 +108,6 @@ class Evidence:
         self._times: set[int] = set()
         # The total of each field over a list of records, with its working.
         self.totals: dict[Decimal, str] = {}
-        self.add(sources)
-
-    def add(self, sources: Iterable[Any]) -> None:
         for source in sources:
             self._add(source)
         self._values.sort()

@@ -31,8 +31,8 @@ _COLUMNS = (
     "EXISTS (SELECT 1 FROM inbox i WHERE i.conversation = r.conversation AND i.reader IS NULL)"
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
-# With a join instead, a planner may sort all of a conversation's runs to find its last few.
 _UNFINISHED = ("queued", "running", "decided", "waiting")
+# With a join instead, a planner may sort all of a conversation's runs to find its last few.
 _IN_CONVERSATION = "r.conversation = (SELECT number FROM conversations WHERE id = ?)"
 _SEARCHED = (
     "r.id || c.id || coalesce(r.caller, '') || "

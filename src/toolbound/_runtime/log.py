@@ -150,8 +150,11 @@ def _masked(state: State, text: str) -> str:
 
 
 def _trace(error: BaseException, mask: Callable[[str], str]) -> str:
-    """A masked traceback. Each line is prefixed, so that the model's text in it cannot pass for a log record."""
-    text = mask("".join(traceback.format_exception(error)))
+    return _prefixed(mask("".join(traceback.format_exception(error))))
+
+
+def _prefixed(text: str) -> str:
+    """Each line of a traceback is prefixed, so that the model's text in it cannot pass for a log record."""
     return "\n".join(f"  | {printable(line)}" for line in text.rstrip().split("\n"))
 
 
@@ -243,8 +246,7 @@ def log_hook_failure(state: State, hook: str, error: BaseException) -> None:
 
 def log_screen_failure(run_id: str, error: BaseException) -> None:
     """The error's message is left out, since it may quote the very text that was to be screened."""
-    frames = "".join(traceback.format_tb(error.__traceback__))
-    trace = "\n".join(f"  | {printable(line)}" for line in scrub(frames).rstrip().split("\n"))
+    trace = _prefixed(scrub("".join(traceback.format_tb(error.__traceback__))))
     _log(logging.ERROR, "hook", "screen failed", trace, run_id=run_id, error=type(error).__name__)
 
 
