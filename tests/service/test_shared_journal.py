@@ -6,7 +6,7 @@ import uuid
 
 import pytest
 from callers import counted
-from deploying import Site, noting
+from deploying import noting
 from serving import CALLERS, until
 from support import store_of, use
 
@@ -27,14 +27,6 @@ def temporal():
 
     with Temporal() as server:
         yield server
-
-
-@pytest.fixture
-def site(journal, monkeypatch):
-    monkeypatch.setattr("toolbound._runtime.workers.SWEEP_SECONDS", 0.1)
-    with Site(journal) as site:
-        yield site
-        assert site.fake.rejections == []
 
 
 @pytest.fixture

@@ -4,21 +4,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from deploying import CARD, Site, noting, paying
+from deploying import CARD, noting, paying
 from serving import until
 from support import use
 
 from toolbound import tool
 
 GETS = {"amount": 7500, "card": "***", "currency": "JPY"}
-
-
-@pytest.fixture
-def site(journal, monkeypatch):
-    monkeypatch.setattr("toolbound._runtime.workers.SWEEP_SECONDS", 0.1)
-    with Site(journal) as site:
-        yield site
-        assert site.fake.rejections == []
 
 
 class Slow:
