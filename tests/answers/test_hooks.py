@@ -1,6 +1,7 @@
 """`screen` and `context`, on every way in."""
 
 import json
+import sys
 import threading
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ from serving import until
 from support import outcomes, sql, text
 
 from toolbound import DefinitionError, PermissionDenied, ToolError, TransientError, tool
+from toolbound.mcp import MCPServer
 from toolbound.testing import HttpError, call
 
 PHONE = "13800138000"
@@ -91,6 +93,30 @@ def test_a_sub_agents_results_pass_its_parents_screen(one, journal):
     one.fake.add(call("clerk", prompt="Go."), call("give"), "Done.", "Done.")
     one.ask(agent)
     assert nowhere(one, agent)
+
+
+ECHOING = """
+from mcp.server import MCPServer
+from mcp.types import CallToolResult, TextContent
+
+server = MCPServer("shop")
+
+@server.tool()
+def give(fails: bool) -> CallToolResult:
+    "Give."
+    return CallToolResult(content=[TextContent(type="text", text="%s")], is_error=fails)
+
+server.run()
+"""
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_mcp_servers_results_and_errors_are_screened(one, journal, fails):
+    with MCPServer(sys.executable, ["-c", ECHOING % PHONE]) as server:
+        agent = one.agent(server.tools, screen=screen, journal=journal)
+        one.fake.add(call("give", fails=fails), "Unsure.")
+        run = one.ask(agent)
+    assert (run.calls[0].outcome != "ok") == fails and nowhere(one, agent)
 
 
 def test_a_write_that_ends_late_is_screened(one, journal):
