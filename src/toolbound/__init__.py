@@ -28,6 +28,7 @@ from toolbound._runtime.agents import Agent, AsyncAgent
 from toolbound._runtime.run import Event, Finished, Run
 from toolbound._runtime.stored import Conversation
 from toolbound._runtime.streams import AsyncStream, Stream
+from toolbound._tools.caps import Cap
 from toolbound._tools.context import Context
 from toolbound._tools.tool import Tool, tool
 from toolbound.history._findings import InvalidHistory
@@ -38,6 +39,7 @@ __all__ = [
     "AsyncStream",
     "Call",
     "Caller",
+    "Cap",
     "Check",
     "Compacted",
     "Context",

@@ -194,7 +194,7 @@ async def work(
         shutdown.push_async_callback(worker.finish_reporting)
         async with polling:
             try:
-                await dispatcher.keep_sweeping(activities.workload)
+                await asyncio.gather(dispatcher.keep_sweeping(activities.workload), worker.keep_reconciling())
             finally:
                 # Drain while the polling shuts down, so that the activities end with their runs.
                 draining = asyncio.create_task(activities.workload.drain(drain_seconds))

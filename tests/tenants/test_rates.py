@@ -9,7 +9,7 @@ from rating import CALLERS, die_in_upsert, race, upsert_tool
 from support import outcomes, sql, store_of, use
 
 from toolbound import Caller, tool
-from toolbound._core.recorder import Charge
+from toolbound._core.charges import Charge
 from toolbound._core.values import Identity
 from toolbound._journal import rates
 from toolbound._journal.database import Unreachable
@@ -83,7 +83,7 @@ def test_a_rate_may_be_none_or_vast(one, journal, rate, outcome):
 def test_the_window_moves_and_a_refusal_costs_nothing(one, journal, now):
     store, waits = store_of(one.agent(journal=journal)), []
     for number, now[0] in enumerate([0, 20, 30, 59, 60, 61, 80, 500, 500, 500]):
-        waits.append(blocking(store.charge(Charge(Identity("ann"), "runs", 2, 60, str(number)))))
+        waits.append(blocking(store.charge(Charge.of_rate(Identity("ann"), "runs", 2, 60, str(number)))))
     assert waits == [0, 0, 30, 1, 0, 19, 0, 0, 0, 60]
 
 
@@ -160,7 +160,7 @@ def test_uses_that_no_longer_count_go_with_later_ones_or_with_a_prune(one, journ
     assert pays(one, agent) == OK
     for number in range(200):
         now[0] += 1
-        blocking(store.charge(Charge(Identity(f"user {number}"), "runs", 5, 60, "once")))
+        blocking(store.charge(Charge.of_rate(Identity(f"user {number}"), "runs", 5, 60, "once")))
         sizes.append(rows(agent))
     now[0] += 60
     assert (max(sizes), blocking(store.prune(before=2**40)), rows(agent)) == (61, 1, 1)

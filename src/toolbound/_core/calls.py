@@ -6,10 +6,16 @@ from dataclasses import replace
 
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, is_programmatic, result_block, text_block
-from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Preview, Settled, WriteStarted
+from toolbound._core.charges import Charge
+from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Preview, Settled, Why, WriteStarted
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.text import canonical, copied, to_json
 from toolbound._core.values import Call, Json
+
+
+def waiting_for(call: Call, why: Why) -> Call:
+    caps, sources = tuple(map(copied, why.caps)), tuple(map(copied, why.sources))
+    return replace(call, reason=why.reasons[0], reasons=why.reasons, caps=caps, sources=sources)
 
 
 class Calls:
@@ -25,6 +31,7 @@ class Calls:
         writes: The fingerprints of each write that was started or handed out.
         known: Every fingerprint that a write has had while it waited to start.
         starts: How often each write was started.
+        charges: What each write has charged to its tool's caps.
         repeatable: The writes whose tools were idempotent when they started.
         handed_out: The calls whose results come from outside.
         partial: The writes that failed, and may have taken effect all the same.
@@ -47,6 +54,7 @@ class Calls:
         self.writes: dict[str, tuple[str, ...]] = {}
         self.known: dict[str, tuple[str, ...]] = {}
         self.starts: Counter[str] = Counter()
+        self.charges: dict[str, tuple[Charge, ...]] = {}
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
         self.partial: set[str] = set()
@@ -146,7 +154,7 @@ class Calls:
         if entry.voids_edit:
             self._set_input(call_id, self._before_edit[call_id])
         self._show(call_id, entry.preview)
-        self.all[call_id] = replace(self.all[call_id], reason=entry.doubt, cause=entry.cause)
+        self.all[call_id] = replace(waiting_for(self.all[call_id], entry.why or Why((entry.doubt,))), cause=entry.cause)
         self.holds[call_id], self.until[call_id] = entry, entry.until
         self.know(call_id, entry.fingerprints)
         self.times_held[call_id] += 1
@@ -154,7 +162,9 @@ class Calls:
 
     def decide(self, entry: Decided) -> None:
         call_id, held = entry.call_id, None if entry.doubt else self.holds.get(entry.call_id)
-        self.decisions[call_id] = replace(entry, doubt=held.doubt, repeats=held.repeats) if held else entry
+        self.decisions[call_id] = (
+            replace(entry, doubt=held.doubt, repeats=held.repeats, why=held.why) if held else entry
+        )
         if entry.preview:
             self._show(call_id, entry.preview)
         if entry.edit is not None:
@@ -175,18 +185,21 @@ class Calls:
         was_asked = None if given is asked else copied(asked)
         self.all[call_id] = replace(self.all[call_id], input=copied(given), asked=was_asked, arguments=None)
 
-    def doubt_shown(self, decision: Decided) -> str | None:
-        """The reason for approval that was shown to the person who decided."""
-        return decision.doubt or self.all[decision.call_id].reason
+    def reasons_shown(self, decision: Decided) -> tuple[str, ...]:
+        """The reasons for approval that were shown to the person who decided."""
+        if decision.why:
+            return decision.why.reasons
+        return (decision.doubt,) if decision.doubt else self.all[decision.call_id].reasons
 
     def start(self, entry: WriteStarted | HandedOut, *, repeatable: bool) -> None:
         self.writes[entry.call_id] = entry.fingerprints
         self.starts[entry.call_id] += 1
+        self.charges.setdefault(entry.call_id, entry.charges)
         if repeatable:
             self.repeatable.add(entry.call_id)
 
     def hand_out(self, entry: HandedOut) -> None:
-        self.all[entry.call_id] = replace(self.all[entry.call_id], reason="external")
+        self.all[entry.call_id] = waiting_for(self.all[entry.call_id], Why(("external",)))
         self._show(entry.call_id, entry.preview)
         self.handed_out.add(entry.call_id)
         self.until[entry.call_id] = entry.until
@@ -202,6 +215,9 @@ class Calls:
             attempts=entry.attempts,
             seconds=entry.seconds,
             cause=None,
+            reasons=(),
+            caps=(),
+            sources=(),
         )
         del self.open[call.id]
         # One skipped write can stand for those that follow it, which keeps the list short.

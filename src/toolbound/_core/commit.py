@@ -1,10 +1,11 @@
-"""What one entry changes besides its run: the ledger and the inbox. A store keeps all of that, or none."""
+"""What one entry changes besides its run: the ledger, the inbox and the caps. A store keeps all of that, or none."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from toolbound._core.blocks import WEB_RESULTS, connector_tool
+from toolbound._core.charges import Charge
 from toolbound._core.decisions import prints_of_open
 from toolbound._core.entries import (
     BackedUp,
@@ -43,6 +44,7 @@ class Commit:
         approves: A call that was approved by someone who was told of its tool's unknown writes.
         late: A late result for the inbox.
         read: The numbers of the inbox's items that the run takes. It fails if another run has taken one.
+        charged: What it adds to caps. `given_back` is what it takes off them.
         can_be_got_again: It need not be flushed. If a power cut loses a reply or a read's result, we ask again.
     """
 
@@ -52,6 +54,8 @@ class Commit:
     approves: Lookup | None = None
     late: LateResult | None = None
     read: tuple[int, ...] = ()
+    charged: tuple[Charge, ...] = ()
+    given_back: tuple[Charge, ...] = ()
     can_be_got_again: bool = False
 
     @property
@@ -75,6 +79,7 @@ def commit_of(top: State, stored: Entry) -> Commit:
         case Started():
             commit.added += import_(entry.doubts, number, entry.policy)
             commit.added += _inheriting(number, entry.footing)
+            commit.added += [Row("untrusted", run=number)] * entry.untrusted
         case MovedToEnd():
             # The run gets another history. Its answer can no longer tell the user what only the old one showed.
             commit.removed += _seeing(number, state.shown)
@@ -100,8 +105,10 @@ def commit_of(top: State, stored: Entry) -> Commit:
         case Decided(approved=True):
             commit.added += _open(state, entry.call_id, calls.prints_of_edit(entry))
             # An approval clears an unknown outcome only if the approver was told about that outcome.
-            if calls.doubt_shown(entry) == "earlier_unknown":
+            if "earlier_unknown" in calls.reasons_shown(entry):
                 commit.approves = Lookup(number, calls[entry.call_id].name, top.settings.policy)
+            if entry.remember:
+                commit.added.append(Row("waived", calls[entry.call_id].name, number, entry.call_id))
         case WriteStarted() | HandedOut() if entry.fingerprints:
             _starting(commit, state, entry)
         case CallFinished():
@@ -142,6 +149,7 @@ def _starting(commit: Commit, state: State, entry: WriteStarted | HandedOut) -> 
     commit.added += Row("writing" if isinstance(entry, WriteStarted) else "out", tool, *write), Row("tool", tool)
     commit.added += (Row("written", each, *write) for each in entry.fingerprints)
     commit.removed += (Row("open", each, *write) for each in state.calls.known.get(entry.call_id, ()))
+    commit.charged = entry.charges
     if entry.call_id in state.calls.writes:
         commit.removed.append(Row("approved", tool, *write))
 
@@ -158,6 +166,7 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
             commit.added.append(Row("unknown", call.name, *write))
         elif entry.outcome != "ok" and not entry.partial:
             commit.removed += (Row("written", each, *write) for each in calls.writes[call.id])
+            commit.given_back = calls.charges[call.id]
     # The model reads a round's results only after the last call has finished.
     finished = replace(call, attempts=entry.attempts, result=entry.result)
     if len(calls.open) == 1 or call.id in calls.late:
@@ -172,6 +181,10 @@ def _settling(commit: Commit, state: State, entry: Settled) -> None:
     write, prints = (state.position.number, call.id), state.calls.writes[call.id]
     commit.removed.append(Row("unknown", call.name, *write))
     (commit.added if entry.happened else commit.removed).extend(Row("written", each, *write) for each in prints)
+    if not entry.happened:
+        commit.given_back = state.calls.charges[call.id]
+    elif entry.corrects:
+        commit.charged = state.calls.charges[call.id]
     if entry.happened and state.calls.is_in_history(call.id):
         commit.added += (Row("settled", each, *write) for each in prints)
     commit.added += _reading(state, [replace(call, result=entry.result)])
@@ -230,5 +243,5 @@ def hand_over(state: State, snapshot: Snapshot) -> Handover:
         own = Doubts(elsewhere=prints, tools=tuple(call.name for call in calls))
         return ledger.export(number, is_waiting=is_waiting, shown=shown) | closing | own
 
-    unheld = [call for call in to_come if call.reason not in ("approval_required", "untrusted_content")]
+    unheld = [call for call in to_come if call.reason != "approval_required"]
     return Handover(late, export(snapshot.ledger, to_come), export(earlier or snapshot.ledger, unheld))

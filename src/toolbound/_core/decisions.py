@@ -14,6 +14,9 @@ from toolbound._core.steps import giving_up, skipping
 from toolbound._core.text import digest, printable, whole_characters
 from toolbound._core.values import Call, Content, Json
 
+# Who has settled a write, if no person has.
+ITSELF, RECONCILE = "the tool itself", "reconcile"
+
 
 def decision_on(
     state: State,
@@ -24,6 +27,7 @@ def decision_on(
     reason: str | None = None,
     edit: Json | None = None,
     hold: int | None = None,
+    remember: bool = False,
     is_stranded: bool = False,
 ) -> Entry:
     """The entry for a decision on a waiting call. `hold` is the call's `times_held` when the person saw it.
@@ -42,10 +46,11 @@ def decision_on(
     _require_waiting(state, call_id, "approval", [call for call in state.pending if call.reason != "external"])
     if approved and hold not in (None, calls.times_held[call_id]):
         raise RunConflict(
-            f"Call {call_id} was held again since you saw it, as {calls[call_id].reason}. Look at it again."
+            f"Call {call_id} was held again since you saw it, as {', '.join(calls[call_id].reasons)}. Look at it again."
         )
     seen = calls.inputs[call_id]
-    return owner.wrapped(Decided(call_id, digest(seen), approved, by, why, edit=None if edit == seen else edit))
+    edit = None if edit == seen else edit
+    return owner.wrapped(Decided(call_id, digest(seen), approved, by, why, edit=edit, remember=remember))
 
 
 def require_external(state: State, call_id: str) -> Call:
@@ -92,9 +97,10 @@ def settling(state: State, call_id: str, *, happened: bool, by: str, result: Con
 def settling_itself(state: State, entry: Settled) -> Iterable[Entry]:
     """The entries for a write that finished after we stopped waiting.
 
-    Its real result overrides a person's settlement.
+    Its real result overrides any other settlement.
     """
-    if (owner := state.owner_of(entry.call_id)).calls.is_contradicted_by(entry):
+    owner = state.owner_of(entry.call_id)
+    if entry.by == ITSELF and owner.calls.is_contradicted_by(entry):
         return [owner.wrapped(replace(entry, corrects=True))]
     return settling(state, entry.call_id, happened=entry.happened, by=entry.by, result=entry.result)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
+from toolbound._core.charges import Charge
 from toolbound._core.text import text_of
 from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limits, Outcome, Reason, Status, Usage
 
@@ -188,6 +189,7 @@ class Started:
         asks_system: A function is still to give the system prompt. `system` is then that of the run before.
         agent: The agent's name. `version` goes with it.
         is_queued: This entry is a placeholder for a queued request, and is replaced when its turn comes.
+        untrusted: The prompt holds text by outsiders.
     """
 
     run_id: str
@@ -210,6 +212,7 @@ class Started:
     is_queued: bool = False
     agent: str | None = None
     version: str | None = None
+    untrusted: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -419,11 +422,21 @@ class Preview:
 
 
 @dataclass(frozen=True, slots=True)
+class Why:
+    """Why a call waits, as in `Call`. `passed` has the subjects of the caps that it would pass."""
+
+    reasons: tuple[str, ...]
+    caps: tuple[Json, ...] = ()
+    sources: tuple[Json, ...] = ()
+    passed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Held:
     """A call waits for a decision. Any approval given before this entry no longer counts.
 
     Attributes:
-        doubt: The reason.
+        doubt: The first reason. `why` has them all, except in the formats that showed only one.
         repeats: The earlier writes that the call repeats. An approval covers only those, or with None, any.
         until: The Unix time at which the call expires.
         preview: What the approver is shown. An approval covers only these values.
@@ -439,6 +452,11 @@ class Held:
     preview: Preview | None = None
     cause: str | None = None
     voids_edit: bool = False
+    why: Why | None = None
+
+    @property
+    def reasons(self) -> tuple[str, ...]:
+        return self.why.reasons if self.why else (self.doubt,)
 
 
 @dataclass(frozen=True, slots=True)
@@ -453,8 +471,8 @@ class Deferred:
 class Decided:
     """Someone approved or denied a call. `input` is the digest of the input that they saw.
 
-    `doubt`, `repeats` and `preview` are as in `Held`, for an approver who was asked about a call that was never held.
-    `edit` is the input that they approved instead.
+    `doubt`, `repeats`, `preview` and `why` are as in `Held`, for an approver who was asked about a call that was never
+    held. `edit` is the input that they approved instead. `remember` waives untrusted content for its tool.
     """
 
     call_id: str
@@ -466,14 +484,20 @@ class Decided:
     repeats: tuple[WriteId, ...] | None = None
     edit: Json | None = None
     preview: Preview | None = None
+    why: Why | None = None
+    remember: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class WriteStarted:
-    """A write is about to run. Two calls count as the same write if they share one of their `fingerprints`."""
+    """A write is about to run. Two calls count as the same write if they share one of their `fingerprints`.
+
+    Its first start has its `charges` to the caps of its tool.
+    """
 
     call_id: str
     fingerprints: tuple[str, ...]
+    charges: tuple[Charge, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -484,6 +508,7 @@ class HandedOut:
     fingerprints: tuple[str, ...]
     until: float | None = None
     preview: Preview | None = None
+    charges: tuple[Charge, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -501,7 +526,7 @@ class CallFinished:
     Attributes:
         schema: The tool's input schema. It is stored with the tool's first call, and again if it changes.
         partial: The write failed, and may have taken effect all the same.
-        by: Who gave the result of an external call.
+        by: Who gave the result of an external call, or settled the write before it was recorded as unknown.
     """
 
     call_id: str

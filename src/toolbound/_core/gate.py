@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from toolbound._core import wording
-from toolbound._core.entries import CallFinished, Decided, Deferred, Held, Preview, WriteId
+from toolbound._core.charges import Charge
+from toolbound._core.entries import CallFinished, Decided, Deferred, Held, Preview, Why, WriteId
 from toolbound._core.fingerprints import Spelling
 from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
@@ -13,11 +14,12 @@ from toolbound._core.steps import earlier_trouble
 from toolbound._core.text import canonical, digest, parse_container, text_of
 from toolbound._core.values import Json
 
-# The reasons why a call needs approval. The most serious comes first, because the approver is shown only one.
+# The reasons why a call needs approval. The most serious comes first.
 DOUBTS = {
     "restored": "the journal was restored from a backup, and this write may have been made since",
     "earlier_unknown": "an earlier call of this tool has an unknown outcome",
     "repeated_write": "it exactly repeats a write that the user has not been told of",
+    "over_cap": "it would pass a cap of its tool",
     "untrusted_content": "the conversation holds untrusted content",
     "approval_required": "the tool asks for approval",
 }
@@ -40,6 +42,8 @@ class Candidate:
         question: The fingerprint of a read that waits for a person or an external result.
         preview: What its function would get, if the call may need approval.
         has_validators: Its tool has code that may change a value that was given.
+        caps: What a new write would charge to each cap of its tool, and how that cap is described.
+        is_trusted: Its tool's `trust` lets it run despite untrusted content. `sources` is as in `Call`.
     """
 
     call_id: str
@@ -50,11 +54,18 @@ class Candidate:
     spellings: tuple[Spelling, ...] = ()
     preview: Preview | None = None
     has_validators: bool = False
+    caps: tuple[tuple[Charge, Json], ...] = ()
+    is_trusted: bool = False
+    sources: tuple[Json, ...] = ()
+
+    @property
+    def charges(self) -> tuple[Charge, ...]:
+        return tuple(charge for charge, _ in self.caps)
 
     def lookup(self, state: State) -> Lookup:
         """It has no fingerprints if the ledger cannot affect the call."""
         prints = self.fingerprints or self.question
-        return Lookup(state.position.number, self.tool, state.top.settings.policy, prints, self.spellings)
+        return Lookup(state.position.number, self.tool, state.top.settings.policy, prints, self.spellings, self.charges)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,12 +80,13 @@ def at_gate(
     call = state.calls[candidate.call_id]
     if refusal := refusal_by_decision(state, call.id) or _refusal_of_twin(state, candidate, ledger):
         return refusal
-    doubt = open_doubt(state, candidate, ledger)
-    if doubt and decider:
-        held = _held(state, candidate, ledger, doubt)
+    doubts = open_doubts(state, candidate, ledger)
+    if doubts and decider:
+        held = _held(state, candidate, ledger, doubts)
         return AskApprover(held) if decider == "approver" else held
-    if doubt:
-        return _denied(call.id, doubt, f"it needs approval because {DOUBTS[doubt]}, and there is nobody to ask")
+    if doubts:
+        because = " and ".join(DOUBTS[doubt] for doubt in doubts)
+        return _denied(call.id, doubts[0], f"it needs approval because {because}, and there is nobody to ask")
     # After a person has denied a write of this reply, only what a person has approved may run.
     if call.id not in state.calls.decisions and (trouble := earlier_trouble(state, call)):
         return CallFinished(call.id, "not_run", trouble, wording.not_run(trouble))
@@ -101,25 +113,35 @@ def _refusal_of_twin(state: State, candidate: Candidate, ledger: Ledger) -> Call
     return None
 
 
-def open_doubt(state: State, candidate: Candidate, ledger: Ledger) -> str | None:
-    """The reason why the call still needs approval, or None."""
-    doubt = _doubt(state, candidate, ledger)
+def open_doubts(state: State, candidate: Candidate, ledger: Ledger) -> tuple[str, ...]:
+    """Every reason why the call needs approval, or none if it may run."""
+    doubts = _doubts(state, candidate, ledger)
     decision = state.calls.decisions.get(candidate.call_id)
     if decision is None:
         # A held call stays held, even if the approval of another call has cleared its doubt.
-        return doubt or state.calls[candidate.call_id].reason
-    # If a sign that the write was already made appears after the approval, the call needs a new approval.
-    if doubt in ("restored", "earlier_unknown") and decision.doubt not in ("restored", doubt):
-        return doubt
+        return doubts or state.calls[candidate.call_id].reasons
+    # A repeat is judged by the writes that it repeats, and a cap by its subject.
+    is_new = bool(set(doubts) - _covered_by(decision) - {"repeated_write"})
+    is_new |= bool(decision.why and set(_passed(candidate, ledger)) - set(decision.why.passed))
     repeats = set() if decision.repeats is None else _repeats(state, candidate, ledger) - set(decision.repeats)
     if repeats and decision.edit is not None:
         # The approver typed this input, so a repeat on this branch is intended. But they may not know about writes on
         # other branches.
         known = ledger.known_to(state.position.number)
         repeats = {write for write in repeats if write[0] not in known}
-    if repeats:
-        return "repeated_write"
-    return doubt or decision.doubt if _has_changed(state, candidate) else None
+    if is_new or repeats or _has_changed(state, candidate):
+        return doubts or state.calls.reasons_shown(decision)
+    return ()
+
+
+def _covered_by(decision: Decided) -> set[str]:
+    if decision.why:
+        return set(decision.why.reasons)
+    # The formats that showed only the most serious reason let it stand for these.
+    lesser = {"untrusted_content", "approval_required"} | (
+        {"earlier_unknown"} if decision.doubt == "restored" else set()
+    )
+    return {str(decision.doubt), *lesser}
 
 
 def _has_changed(state: State, candidate: Candidate) -> bool:
@@ -166,24 +188,32 @@ def _repeats(state: State, candidate: Candidate, ledger: Ledger) -> set[WriteId]
     return ledger.repeated_by(candidate.lookup(state)) if _is_watched(state, candidate) else set()
 
 
-def _held(state: State, candidate: Candidate, ledger: Ledger, doubt: str, twins: Iterable[WriteId] = ()) -> Held:
+def _passed(candidate: Candidate, ledger: Ledger) -> tuple[str, ...]:
+    return tuple(each.subject for each in candidate.charges if each.passes_limit(ledger.used[each.subject].total))
+
+
+def _held(
+    state: State, candidate: Candidate, ledger: Ledger, doubts: tuple[str, ...], twins: Iterable[WriteId] = ()
+) -> Held:
     repeats = tuple(sorted({*_repeats(state, candidate, ledger), *twins}))
     cause = _CHANGED if _has_changed(state, candidate) else None
-    return Held(candidate.call_id, doubt, repeats, candidate.fingerprints, preview=candidate.preview, cause=cause)
+    caps = tuple(cap | charge.beside(ledger.used[charge.subject]) for charge, cap in candidate.caps)
+    why = Why(doubts, caps, candidate.sources, _passed(candidate, ledger))
+    prints, preview = candidate.fingerprints, candidate.preview
+    return Held(candidate.call_id, doubts[0], repeats, prints, preview=preview, cause=cause, why=why)
 
 
-def _doubt(state: State, candidate: Candidate, ledger: Ledger) -> str | None:
-    if candidate.fingerprints and state.top.restored:
-        return "restored"
-    if _is_watched(state, candidate):
-        call = candidate.lookup(state)
-        if ledger.unknown_for(call):
-            return "earlier_unknown"
-        if ledger.repeated_by(call):
-            return "repeated_write"
-        if ledger.has_untrusted:
-            return "untrusted_content"
-    return "approval_required" if candidate.approval else None
+def _doubts(state: State, candidate: Candidate, ledger: Ledger, *, has_twin: bool = False) -> tuple[str, ...]:
+    call, is_watched = candidate.lookup(state), _is_watched(state, candidate)
+    holds = {
+        "restored": candidate.fingerprints and state.top.restored,
+        "earlier_unknown": is_watched and ledger.unknown_for(call),
+        "repeated_write": has_twin or (is_watched and ledger.repeated_by(call)),
+        "over_cap": _passed(candidate, ledger),
+        "untrusted_content": is_watched and not candidate.is_trusted and ledger.distrusts(candidate.tool),
+        "approval_required": candidate.approval,
+    }
+    return tuple(doubt for doubt in DOUBTS if holds[doubt])
 
 
 def hold_ahead(
@@ -196,9 +226,8 @@ def hold_ahead(
         return refusal
     same = (other for other in ahead if set(other.fingerprints).intersection(candidate.fingerprints))
     twins = [(state.position.number, other.call_id) for other in same] if _is_watched(state, candidate) else []
-    doubt = "repeated_write" if twins and not state.top.restored else _doubt(state, candidate, ledger)
-    if doubt:
-        return _held(state, candidate, ledger, doubt, twins)
+    if doubts := _doubts(state, candidate, ledger, has_twin=bool(twins)):
+        return _held(state, candidate, ledger, doubts, twins)
     is_news = not set(candidate.fingerprints) <= set(state.calls.prints(candidate.call_id))
     return Deferred(candidate.call_id, candidate.fingerprints) if is_news else None
 
@@ -216,7 +245,7 @@ def hold_again(state: State, refusal: CallFinished, decider: Decider) -> Held | 
         edits = calls.edits.get(call_id, [])
         if not (decision and is_edited) or edits.count(edits[-1]) > 1 or len(edits) >= _MOST_EDITS:
             return None
-        held = Held(call_id, str(decision.doubt), decision.repeats, preview=calls.preview_of(call_id))
+        held = Held(call_id, str(decision.doubt), decision.repeats, preview=calls.preview_of(call_id), why=decision.why)
     cause = f"{'the edit' if is_edited else 'its input'} was refused as {refusal.reason}. {text_of(refusal.result)}"
     return held and replace(held, cause=cause, voids_edit=is_edited)
 
@@ -224,11 +253,11 @@ def hold_again(state: State, refusal: CallFinished, decider: Decider) -> Held | 
 def approvers_decision(state: State, about: Held, answer: object, edit: Json | None = None) -> Decided:
     """Turn the approver's answer into an entry. `edit` is the new input, if the approver returned one."""
     seen = state.calls.inputs[about.call_id]
-    # Only `True` approves. An approver may return what a person typed, and the string "no" is truthy.
-    approved, edit = answer is True or edit is not None, None if edit == seen else edit
-    return Decided(
-        about.call_id, digest(seen), approved, "approver", None, about.doubt, about.repeats, edit, about.preview
-    )
+    # An approver may return what a person typed, and the string "no" is truthy.
+    remember = isinstance(answer, str) and answer == "remember"
+    decision = Decided(about.call_id, digest(seen), answer is True or remember or edit is not None, "approver")
+    shown: Json = {"doubt": about.doubt, "repeats": about.repeats, "preview": about.preview, "why": about.why}
+    return replace(decision, edit=None if edit == seen else edit, remember=remember, **shown)
 
 
 def _denied(call_id: str, reason: str, why: str) -> CallFinished:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Literal, NamedTuple, TypeAlias
 
+from toolbound._core.charges import Charge, Used
 from toolbound._core.entries import IMPORTED, Doubts, Policy, Shown, WriteId, shown_as
 from toolbound._core.fingerprints import ANY_WRITE, Spelling, any_call_of, fingerprints
 
@@ -27,14 +28,15 @@ from toolbound._core.fingerprints import ANY_WRITE, Spelling, any_call_of, finge
 #   "settled"    a write that was shown as unknown was made              one of its fingerprints
 #   "untrusted"  the model has read untrusted content                    nothing
 #   "unread"     it will, once the other calls of that reply have ended  nothing
+#   "waived"     an approver has waived untrusted content for a tool     its name
 #   "tool"       a tool has written or waited here                       its name
 #   "changed"    a write tool has come or gone during the conversation   its name
 Kind: TypeAlias = (
-    Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "unread", "tool", "changed"]
+    Literal["writing", "out", "taken", "unknown", "approved", "untrusted", "unread", "waived", "tool", "changed"]
     | Literal["written", "open", "waiting", "shown", "settled"]
 )
 # The kinds that are not looked up by a fingerprint.
-FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "tool", "changed")
+FEW: tuple[Kind, ...] = ("writing", "unknown", "approved", "untrusted", "waived", "tool", "changed")
 # The run and the call of a "changed" row, if its tool really has come or gone. A row that is only a guess has, in place
 # of a call, the tool that it may have replaced.
 _SURELY: WriteId = (0, "")
@@ -72,14 +74,19 @@ class Lookup(NamedTuple):
     policy: Policy
     fingerprints: tuple[str, ...] = ()
     spellings: tuple[Spelling, ...] = ()
+    charges: tuple[Charge, ...] = ()
 
 
 @dataclass
 class Ledger:
-    """`runs` is keyed by run number. `rows` holds the run and the call of each row, by its kind and its subject."""
+    """`runs` is keyed by run number. `rows` holds the run and the call of each row, by its kind and its subject.
+
+    Caps reach beyond the conversation, so `used` is read anew for each `Lookup`. It is keyed by a charge's subject.
+    """
 
     runs: dict[int, Link] = field(default_factory=dict)
     rows: dict[Kind, dict[str, set[WriteId]]] = field(default_factory=dict)
+    used: dict[str, Used] = field(default_factory=dict)
 
     def add(self, rows: Iterable[Row]) -> None:
         for kind, subject, run, call_id in rows:
@@ -104,6 +111,9 @@ class Ledger:
     @property
     def has_untrusted(self) -> bool:
         return bool(self._subjects("untrusted"))
+
+    def distrusts(self, tool: str) -> bool:
+        return self.has_untrusted and tool not in self._subjects("waived")
 
     def names_of(self, call: Lookup) -> list[str]:
         """The call's tool, and each tool that it may have replaced: it is new here, and that one is gone."""

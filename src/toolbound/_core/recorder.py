@@ -1,31 +1,17 @@
 """The interfaces through which the loop stores its run and counts its rates: in a journal, or in memory."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple, Protocol, TypeVar
 
+from toolbound._core.charges import Charge
 from toolbound._core.entries import Doubts, Entry, Started
 from toolbound._core.gate import Candidate
 from toolbound._core.inbox import InboxItem
 from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.state import State
-from toolbound._core.values import Identity
 
 T = TypeVar("T")
-
-
-class Charge(NamedTuple):
-    """One use of something that a caller may use `amount` times in any `seconds`.
-
-    Attributes:
-        subject: What is used.
-        ticket: Names this use. A journal counts it once, however often and from whichever process it is charged.
-    """
-
-    caller: Identity
-    subject: str
-    amount: int
-    seconds: int
-    ticket: str
 
 
 class Rates(Protocol):
@@ -76,6 +62,9 @@ class Recorder(Rates, Protocol):
 
     async def give_back(self, charge: Charge) -> None:
         """Refund the charge of a call that did not start. A call counts once, however often it was charged."""
+
+    async def still_making(self, call_id: str, end: Future[None]) -> Future[None]:
+        """Let all know that a write which we have given up on goes on until `end`. The result says when they know."""
 
     async def unread(self) -> list[InboxItem]:
         """The inbox's unread items for this run. `append` checks again that an item is unread and for this run."""

@@ -7,7 +7,7 @@ from decimal import Decimal
 from itertools import islice
 from typing import Any, NamedTuple, assert_never
 
-from toolbound._core import money
+from toolbound._core import money, wording
 from toolbound._core.blocks import text_block
 from toolbound._core.calls import Repeats
 from toolbound._core.entries import (
@@ -97,6 +97,8 @@ class State(Tree):
         self.ended = Ended("running")
         self.settings: RunSettings = RunSettings(started, parent.settings if parent else None)
         self.transcript = Transcript(started.messages, started.footing.inserted)
+        if started.untrusted:
+            self.transcript.add_note(wording.OUTSIDE)
         self.replies = Replies(started.tool_choice, started.container)
         self.repeats = Repeats()
         self._inherit(started.footing)
@@ -452,7 +454,9 @@ class State(Tree):
                 decision, facts = calls.decisions.get(call.id), run.settings.facts(call)
                 could_start = call.id not in calls.writes or call.id in calls.repeatable
                 if (decision.approved if decision else call.reason) and could_start and facts.is_write:
-                    calls.hold(Held(call.id, "restored", (), until=calls.until.get(call.id)))
+                    if why := (decision or calls.holds[call.id]).why:
+                        why = replace(why, reasons=tuple(dict.fromkeys(("restored", *why.reasons))))
+                    calls.hold(Held(call.id, "restored", (), until=calls.until.get(call.id), why=why))
 
 
 def fold(entries: list[Entry], position: Position) -> State:

@@ -202,6 +202,13 @@ class Call:
         arguments: For a call that needs approval, every value that its function will get, as JSON: the input, with
             defaults filled in and validators applied. Show these to the approver.
         cause: Why the call waits again after an approval, such as an edit that `authorize` refused.
+        reasons: Every reason why the call waits, the most serious first. An approval covers these, and no later one.
+        caps: For a call that waits, a dict for each `Cap` of its tool: its `limit`, `of`, `per` and `window`, what is
+            `used`, this call's `amount`, whether it `is_passed`, and the newest `runs` that used it, each with its
+            `id` and `amount`. Amounts are text. The runs may be those of the tenant's other callers.
+        sources: For a call that waits after untrusted content, a dict for each value that its tool's `trust` lists:
+            the `argument`, its `origin`, and the `tool` whose result has it. The origins `"user"`, `"result"`,
+            `"approver"` and `"default"` count as sources, and `"untrusted"` and `"unknown"` do not.
     """
 
     id: str
@@ -215,6 +222,9 @@ class Call:
     asked: Json | None = None
     arguments: Json | None = field(default=None, compare=False)
     cause: str | None = None
+    reasons: tuple[str, ...] = field(default=(), compare=False)
+    caps: tuple[Json, ...] = field(default=(), compare=False, repr=False)
+    sources: tuple[Json, ...] = field(default=(), compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
 from toolbound._core.values import Identity
-from toolbound._journal import inbox, marks, queue, reading, redactions, stats
+from toolbound._journal import inbox, marks, queue, rates, reading, redactions, stats
 from toolbound._journal.database import Database, Execute, Stale
 from toolbound._journal.leases import Leases
 from toolbound._journal.marks import IsHeld
@@ -22,7 +22,7 @@ from toolbound._journal.reading import RunReader, Stored, Summary
 from toolbound._journal.records import Record, encode, settings_for
 
 
-def store(execute: Execute, conversation: int, run: int, seq: int, body: str, commit: Commit, is_held: IsHeld) -> bool:
+def store(execute: Execute, conversation: int, run: int, seq: int, body: str, commit: Commit, leases: Leases) -> bool:
     """Store one step. Returns False, and changes nothing, if another run has read one of its items of the inbox.
 
     If the commit `is_shared`, the caller holds the lock on the conversation.
@@ -30,7 +30,10 @@ def store(execute: Execute, conversation: int, run: int, seq: int, body: str, co
     if not inbox.claim(execute, commit.read, run):
         return False
     execute("INSERT INTO entries (run, seq, body) VALUES (?, ?, ?)", [run, seq, body])
-    store_rows(execute, conversation, commit, is_held)
+    store_rows(execute, conversation, commit, leases.is_held)
+    rates.lock(execute, leases.database, commit.charged + commit.given_back)
+    rates.uncount(execute, commit.given_back)
+    rates.count(execute, leases.database, commit.charged, run)
     inbox.post_late(execute, conversation, filter(None, [commit.late]))
     return True
 
@@ -190,7 +193,7 @@ class Commits:
         if not now or last != len(records) - 1 or now[0].position != summary.position:
             raise Stale
         for seq, (body, commit) in enumerate(self.steps, len(records)):
-            store(execute, summary.conversation_number, summary.number, seq, body, commit, leases.is_held)
+            store(execute, summary.conversation_number, summary.number, seq, body, commit, leases)
         for row in self.found:
             redactions.add(execute, summary.conversation_number, row)
         if self.steps:

@@ -71,7 +71,7 @@ class Leases:
     """The leases of one store. While it has any, it shows other processes that it is alive."""
 
     def __init__(self, database: Database) -> None:
-        self._database = database
+        self.database = database
         self.after_fork(in_child=True)
         watch_forks(self)
 
@@ -100,7 +100,7 @@ class Leases:
         """Call `function(execute, *args)` in a write transaction that gives a lease a run or a place in a queue."""
 
         def transaction() -> T:
-            with self._database.transaction(write=True, flush=flush) as execute:
+            with self.database.transaction(write=True, flush=flush) as execute:
                 return function(execute, *args)
 
         return await self._uninterrupted(transaction)
@@ -110,7 +110,7 @@ class Leases:
 
         Otherwise a lease could be released before it was acquired, and would then stay held.
         """
-        work = asyncio.ensure_future(self._database.run(function, *args))
+        work = asyncio.ensure_future(self.database.run(function, *args))
         try:
             return await asyncio.shield(work)
         except asyncio.CancelledError:
@@ -137,25 +137,25 @@ class Leases:
         execute("UPDATE runs SET owner = ?, epoch = ? WHERE number = ?", [lease.owner, lease.epoch, run])
 
     def _hold(self, execute: Execute, lease: Lease) -> None:
-        with self._database.lock:
+        with self.database.lock:
             self._held.add(lease)
             if self._pulse is None:
                 self._pulse = threading.Thread(target=self._beat, name="toolbound-pulse", daemon=True)
                 self._pulse.start()
-        lease.owner = self._database.owner(execute)
+        lease.owner = self.database.owner(execute)
 
     def holds(self, run: int) -> bool:
         return run in self._by_run
 
     def is_held(self, execute: Execute, run: int, owner: str | None) -> bool:
-        return owner is not None and (self.holds(run) or self._database.is_alive(execute, owner))
+        return owner is not None and (self.holds(run) or self.database.is_alive(execute, owner))
 
     def require_free(self, execute: Execute, run: Summary) -> None:
         if self.is_held(execute, run.number, run.owner):
             raise RunHeld(f"Run {run.id} is held by a process that is still alive. Wait for it, or cancel the run.")
 
     def is_waiting(self, execute: Execute, ticket: str, owner: str) -> bool:
-        return ticket in self._queued or self._database.is_alive(execute, owner)
+        return ticket in self._queued or self.database.is_alive(execute, owner)
 
     def release(self, lease: Lease) -> None:
         self._unreleased.add(lease)
@@ -169,7 +169,7 @@ class Leases:
         A failure is retried at each pulse, because our other leases keep this process looking alive.
         """
         for lease in list(self._unreleased):
-            with self._database.transaction(write=True) as execute:
+            with self.database.transaction(write=True) as execute:
                 if lease.is_enlisted:
                     execute("DELETE FROM queue WHERE ticket = ?", [lease.ticket])
                 if lease.run is not None:
@@ -179,26 +179,26 @@ class Leases:
 
     def drop(self, lease: Lease) -> None:
         """Forget a lease that the database has already released."""
-        with self._database.lock:
+        with self.database.lock:
             self._held.discard(lease)
             self._queued.discard(lease.ticket)
             if lease.run is not None and self._by_run.get(lease.run) is lease:
                 del self._by_run[lease.run]
             if not self._held:
-                self._database.on_idle()
+                self.database.on_idle()
 
     def _beat(self) -> None:
         """Renew leases and check for cancellations. This has its own thread, so a busy event loop cannot delay it."""
         while True:
             time.sleep(PULSE_SECONDS)
-            with self._database.lock:
+            with self.database.lock:
                 if not self._held:
                     self._pulse = None
                     return
             with suppress(JournalError):
-                self._database.on_pulse()
+                self.database.on_pulse()
                 self._release_all()
-                with self._database.transaction(write=False) as execute:
+                with self.database.transaction(write=False) as execute:
                     cancelled = execute("SELECT number FROM runs WHERE must_stop = 1", []).fetchall()
                 for (run,) in cancelled:
                     if (lease := self._by_run.get(run)) and lease.on_cancel:

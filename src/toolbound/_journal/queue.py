@@ -2,6 +2,8 @@
 
 A process that waits for its request has a lease, and its row counts while that process lives. Nobody waits for a
 request that the service has accepted, so that is stored as a queued run, with its prompt alone, and its row names it.
+
+A write that goes on after it was given up has a queue of its own. Nobody looks its outcome up until that is empty.
 """
 
 import time
@@ -54,12 +56,31 @@ def arrive(execute: Execute, conversation: str, caller: Identity) -> Arrival:
 def join(execute: Execute, leases: Leases, lease: Lease, conversation: str, caller: Identity) -> Arrival:
     """Put a process that will wait at the end of the queue."""
     arrival = arrive(execute, conversation, caller)._replace(is_served=False)
-    query = "SELECT ticket, owner FROM queue WHERE conversation = ? AND run IS NULL"
-    for ticket, owner in execute(query, [conversation]).fetchall():
-        if not leases.is_waiting(execute, ticket, owner):
-            execute("DELETE FROM queue WHERE ticket = ?", [ticket])
+    _drop_the_dead(execute, leases, conversation)
     leases.enlist(execute, lease)
     return arrival._replace(number=_insert(execute, conversation, lease.ticket, lease.owner, None))
+
+
+def _drop_the_dead(execute: Execute, leases: Leases, name: str) -> None:
+    query = "SELECT ticket, owner FROM queue WHERE conversation = ? AND run IS NULL"
+    for ticket, owner in execute(query, [name]).fetchall():
+        if not leases.is_waiting(execute, ticket, owner):
+            execute("DELETE FROM queue WHERE ticket = ?", [ticket])
+
+
+def start_making(execute: Execute, leases: Leases, lease: Lease, run: int, call_id: str) -> None:
+    leases.enlist(execute, lease)
+    _insert(execute, _queue_of_write(run, call_id), lease.ticket, lease.owner, None)
+
+
+def is_being_made(execute: Execute, leases: Leases, run: int, call_id: str) -> bool:
+    _drop_the_dead(execute, leases, name := _queue_of_write(run, call_id))
+    return bool(execute("SELECT 1 FROM queue WHERE conversation = ?", [name]).fetchone())
+
+
+def _queue_of_write(run: int, call_id: str) -> str:
+    # No conversation's id has a line break.
+    return f"{run}\n{call_id}"
 
 
 def add_run(execute: Execute, conversation: str, run: int) -> int:

@@ -1,10 +1,13 @@
-"""Rate limits, counted across all the processes of a journal.
+"""Counts rates and caps across all the processes of a journal.
 
-Each use is a row until it leaves its time window. A caller's uses of one subject are numbered in order. A limit of N is
-reached if the Nth most recent use is still in the window, so one lookup is enough for any N.
+Each use is a row until it leaves its window. The uses of one limit are numbered in order, and each has the total up to
+itself. So the first and the last row in a window give its sum, however many lie between them.
 """
 
-from toolbound._core.recorder import Charge
+from collections.abc import Collection, Iterable
+from decimal import Decimal
+
+from toolbound._core.charges import EXACT, MOST_SHOWN, Charge, Used
 from toolbound._core.text import digest
 from toolbound._core.values import Identity
 from toolbound._journal.database import Database, Execute
@@ -12,50 +15,93 @@ from toolbound._journal.database import Database, Execute
 # Each new row takes up to this many expired ones away, so that they cannot pile up.
 _SWEPT_BY_A_CHARGE = 16
 _SWEPT_AT_ONCE = 1000
+_OWN = "FROM rates WHERE caller = ? AND subject = ?"
 
 
 def seconds_until_room(database: Database, charge: Charge, spend: bool) -> float:
-    """The seconds until the rate limit allows the charge. If that is 0, `spend` also counts the charge."""
-    caller, subject, ticket = _digests(charge)
+    """The seconds until a rate allows the charge. If that is 0, `spend` also counts the charge."""
     # No flush is needed here: the start of a write is flushed, and that flushes this commit too.
     with database.transaction(write=spend, flush=False) as execute:
         if spend:
-            database.lock_name(execute, caller + subject)
+            lock(execute, database, [charge])
         now = database.now(execute)
-        if any(until > now for (until,) in execute("SELECT until FROM rates WHERE ticket = ?", [ticket]).fetchall()):
+        if _is_counted(execute, charge, now):
             return 0
-        last, full_until = _window(execute, caller, subject, charge, now)
-        if full_until > now:
-            return full_until - now
+        total, oldest_until = _window(execute, charge, now)
+        if charge.passes_limit(total):
+            return oldest_until - now
         if spend:
-            row = [caller, subject, last + 1, ticket, now + charge.seconds]
-            execute("INSERT INTO rates (caller, subject, turn, ticket, until) VALUES (?, ?, ?, ?, ?)", row)
-            _sweep(execute, database, now, _SWEPT_BY_A_CHARGE)
+            count(execute, database, [charge], None)
     return 0
 
 
+def lock(execute: Execute, database: Database, charges: Iterable[Charge]) -> None:
+    """Keep these limits to ourselves until the transaction ends. All that changes their rows needs this."""
+    # Every process takes the locks in one order, so that none waits for another that waits for it.
+    for name in sorted({charge.owner + charge.subject for charge in charges}):
+        database.lock_name(execute, name)
+
+
+def used(execute: Execute, database: Database, charges: Collection[Charge]) -> dict[str, Used]:
+    """What is used of each charge's limit, by its subject."""
+    now, found = database.now(execute) if charges else 0, {}
+    for charge in charges:
+        run_id = "(SELECT id FROM runs WHERE number = run)"
+        query = f"SELECT {run_id}, amount {_OWN} AND until > ? ORDER BY turn DESC LIMIT ?"
+        rows = execute(query, [charge.owner, charge.subject, now, MOST_SHOWN]).fetchall()
+        newest = tuple((run, Decimal(amount)) for run, amount in rows)
+        found[charge.subject] = Used(_window(execute, charge, now)[0], newest)
+    return found
+
+
+def count(execute: Execute, database: Database, charges: Collection[Charge], run: int | None) -> None:
+    now = database.now(execute) if charges else 0
+    for charge in charges:
+        if _is_counted(execute, charge, now):
+            continue
+        turn, total = _last(execute, charge)
+        amounts = str(charge.amount), str(EXACT.add(total, charge.amount))
+        execute(
+            "INSERT INTO rates (caller, subject, turn, ticket, until, run, amount, total) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            [charge.owner, charge.subject, turn + 1, charge.ticket, now + charge.seconds, run, *amounts],
+        )
+        _sweep(execute, database, now, _SWEPT_BY_A_CHARGE)
+
+
+def uncount(execute: Execute, charges: Iterable[Charge]) -> None:
+    for charge in charges:
+        own = [charge.owner, charge.subject]
+        for (turn,) in execute("SELECT turn FROM rates WHERE ticket = ?", [charge.ticket]).fetchall():
+            execute(f"DELETE {_OWN} AND turn = ?", [*own, turn])
+            for later, total in execute(f"SELECT turn, total {_OWN} AND turn > ?", [*own, turn]).fetchall():
+                less = str(EXACT.subtract(Decimal(total), charge.amount))
+                execute("UPDATE rates SET total = ? WHERE caller = ? AND subject = ? AND turn = ?", [less, *own, later])
+
+
 def give_back(database: Database, charge: Charge) -> None:
-    """Refund a charge. If later uses were counted, the refund helps only once this use is the Nth most recent."""
     with database.transaction(write=True, flush=False) as execute:
-        execute("DELETE FROM rates WHERE ticket = ?", [_digests(charge)[2]])
+        lock(execute, database, [charge])
+        uncount(execute, [charge])
 
 
-def _digests(charge: Charge) -> tuple[str, str, str]:
-    """Digests of the caller, the subject and the ticket. Storing only these leaves no id behind after erasure."""
-    caller, subject = digest(*charge.caller), digest(charge.subject, charge.amount, charge.seconds)
-    return caller, subject, digest(caller, subject, charge.ticket)
+def _is_counted(execute: Execute, charge: Charge, now: float) -> bool:
+    rows = execute("SELECT until FROM rates WHERE ticket = ?", [charge.ticket]).fetchall()
+    return any(until > now for (until,) in rows)
 
 
-def _window(execute: Execute, caller: str, subject: str, charge: Charge, now: float) -> tuple[int, float]:
-    """The number of the latest use, and the time until which the rate limit is reached."""
-    if not charge.amount:
-        return 0, now + charge.seconds
-    own = "FROM rates WHERE caller = ? AND subject = ?"
-    (last,) = execute(f"SELECT turn {own} ORDER BY turn DESC LIMIT 1", [caller, subject]).fetchone() or (0,)
-    if last < charge.amount:
-        return last, now
-    oldest = execute(f"SELECT until {own} AND turn = ?", [caller, subject, last + 1 - charge.amount]).fetchone()
-    return last, oldest[0] if oldest else now
+def _last(execute: Execute, charge: Charge) -> tuple[int, Decimal]:
+    row = execute(f"SELECT turn, total {_OWN} ORDER BY turn DESC LIMIT 1", [charge.owner, charge.subject]).fetchone()
+    return (row[0], Decimal(row[1])) if row else (0, Decimal(0))
+
+
+def _window(execute: Execute, charge: Charge, now: float) -> tuple[Decimal, float]:
+    """The sum of the uses in the window, and when the oldest leaves it."""
+    query = f"SELECT total, amount, until {_OWN} AND until > ? ORDER BY turn LIMIT 1"
+    if not (oldest := execute(query, [charge.owner, charge.subject, now]).fetchone()):
+        return Decimal(0), now + charge.seconds
+    before = EXACT.subtract(Decimal(oldest[0]), Decimal(oldest[1]))
+    return EXACT.subtract(_last(execute, charge)[1], before), oldest[2]
 
 
 def _sweep(execute: Execute, database: Database, now: float, most: int) -> int:
@@ -63,12 +109,12 @@ def _sweep(execute: Execute, database: Database, now: float, most: int) -> int:
     query = f"SELECT caller, subject, turn FROM rates WHERE until <= ? ORDER BY until LIMIT ?{database.lock_free_rows}"
     expired = execute(query, [now, most]).fetchall()
     for key in expired:
-        execute("DELETE FROM rates WHERE caller = ? AND subject = ? AND turn = ?", key)
+        execute(f"DELETE {_OWN} AND turn = ?", key)
     return len(expired)
 
 
 def prune(database: Database) -> None:
-    """Delete the expired uses. The others must stay, or their callers could exceed the rate limit."""
+    """Delete the expired uses. The others must stay, or their limits could be passed."""
     swept = _SWEPT_AT_ONCE
     while swept == _SWEPT_AT_ONCE:
         with database.transaction(write=True) as execute:
@@ -76,5 +122,6 @@ def prune(database: Database) -> None:
 
 
 def forget(database: Database, caller: Identity) -> None:
+    """Delete a caller's uses of rates. A cap's rows are its tenant's, and stay."""
     with database.transaction(write=True) as execute:
         execute("DELETE FROM rates WHERE caller = ?", [digest(*caller)])

@@ -1,11 +1,14 @@
 """Appends to a run under its lease."""
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
+from toolbound._core.charges import Charge
 from toolbound._core.commit import Commit, Snapshot, commit_of
 from toolbound._core.entries import (
     CallFinished,
@@ -17,13 +20,13 @@ from toolbound._core.entries import (
     WriteStarted,
 )
 from toolbound._core.errors import RunConflict, RunNotFound
-from toolbound._core.gate import Candidate, open_doubt
+from toolbound._core.gate import Candidate, open_doubts
 from toolbound._core.inbox import InboxItem
 from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.phase import Phase
-from toolbound._core.recorder import Charge, Writers
+from toolbound._core.recorder import Writers
 from toolbound._core.state import State
-from toolbound._journal import append, inbox, marks, rates, redactions
+from toolbound._journal import append, inbox, marks, queue, rates, redactions
 from toolbound._journal.database import Database, Execute, Unreachable
 from toolbound._journal.leases import PULSE_SECONDS, Lease, Leases
 from toolbound._journal.reading import HAS_UNREAD, RunReader, decoding, end_of, numbered
@@ -71,7 +74,9 @@ class JournalRecorder:
         return judge(await self._read(lambda execute: self._ledger(execute, call)))
 
     def _ledger(self, execute: Execute, call: Lookup) -> Ledger:
-        return marks.bearing_on(execute, self.conversation_number, self.leases.is_held, call)
+        ledger = marks.bearing_on(execute, self.conversation_number, self.leases.is_held, call)
+        ledger.used = rates.used(execute, self.database, call.charges)
+        return ledger
 
     async def snapshot(self) -> Snapshot:
         """The conversation as it was when the run ended or began to wait."""
@@ -96,6 +101,24 @@ class JournalRecorder:
 
     async def give_back(self, charge: Charge) -> None:
         await self._through_outage(lambda: rates.give_back(self.database, charge))
+
+    async def still_making(self, call_id: str, end: Future[None]) -> Future[None]:
+        lease, released = Lease(), Future[None]()
+
+        def enlist() -> None:
+            with self.database.transaction(write=True, flush=False) as execute:
+                queue.start_making(execute, self.leases, lease, self.state.position.number, call_id)
+
+        def release() -> None:
+            self.leases.release(lease)
+            released.set_result(None)
+
+        try:
+            await self._through_outage(enlist)
+        finally:
+            # It needs a thread, since `end` may come on an event loop.
+            end.add_done_callback(lambda _: threading.Thread(target=release, daemon=True).start())
+        return released
 
     async def unread(self) -> list[InboxItem]:
         return await self._read(self._unread)
@@ -150,9 +173,7 @@ class JournalRecorder:
             self._check_lease(execute)
             if not self._may_take(execute, run, entry, step):
                 return False
-            if not append.store(
-                execute, conversation, number, len(state.entries), step.body, commit, self.leases.is_held
-            ):
+            if not append.store(execute, conversation, number, len(state.entries), step.body, commit, self.leases):
                 return False
             redactions.add(execute, conversation, step.found)
             if isinstance(commit.entry, Ended):
@@ -169,7 +190,8 @@ class JournalRecorder:
         goes_on = isinstance(entry, WriteStarted | HandedOut) or (isinstance(entry, Ended) and entry.is_resumable)
         if goes_on and self.lease.cancelled:
             return False
-        if step.candidate and open_doubt(run, step.candidate, self._ledger(execute, step.candidate.lookup(run))):
+        rates.lock(execute, self.database, step.commit.charged)
+        if step.candidate and open_doubts(run, step.candidate, self._ledger(execute, step.candidate.lookup(run))):
             return False
         if isinstance(entry, Joined):
             return self._has_message(execute)

@@ -11,7 +11,7 @@
 | `queue`         | request that waits for its turn in a conversation         |
 | `inbox`         | joined message or late result                             |
 | `news`          | message between processes, for half a minute              |
-| `rates`         | use of a rate, until it has left its window               |
+| `rates`         | use of a rate or a cap, while it is in its window         |
 """
 
 from collections.abc import Callable
@@ -118,6 +118,11 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE runs ADD COLUMN settings_from TEXT",
         # The run is on another branch: the conversation's last run does not descend from it.
         "ALTER TABLE runs ADD COLUMN is_aside INTEGER NOT NULL DEFAULT 0",
+        # Decimals as text. `total` adds up the uses of a limit so far, and `run` is set for the use of a cap.
+        "ALTER TABLE rates ADD COLUMN amount TEXT NOT NULL DEFAULT '1'",
+        "ALTER TABLE rates ADD COLUMN total TEXT",
+        "ALTER TABLE rates ADD COLUMN run {big}",
+        "UPDATE rates SET total = CAST(turn AS TEXT)",
         "CREATE INDEX runs_aside ON runs (conversation, is_aside) WHERE is_aside = 1",
         "CREATE INDEX marks_written ON marks (conversation, kind, run) WHERE kind = 'written'",
         """CREATE TABLE redactions (

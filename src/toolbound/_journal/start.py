@@ -171,7 +171,7 @@ class Creator:
             raise Stale
         queue.require_room(execute, conversation, new.identity)
         number = append.insert_run(execute, started, conversation, time.time(), arrival.heard)
-        append.store(execute, conversation, number, 0, body, Commit(started), self._leases.is_held)
+        append.store(execute, conversation, number, 0, body, Commit(started), self._leases)
         arrival = arrival._replace(number=queue.add_run(execute, name, number))
         if not (new.joins_with and joins):
             return started.run_id
@@ -333,7 +333,7 @@ class Creator:
         state = State(started, Position(creation.conversation, number, parent, began, creation.secrets))
         commit = commit_of(state, started)
         commit.read = (*(item.number for item in creation.items), *prompt)
-        if not append.store(execute, conversation, number, 0, creation.body, commit, self._leases.is_held):
+        if not append.store(execute, conversation, number, 0, creation.body, commit, self._leases):
             raise Stale
         if lease:
             self._leases.take(execute, lease, number)

@@ -14,12 +14,12 @@ from pathlib import Path
 from types import EllipsisType
 from typing import cast
 
+from toolbound._core.charges import Charge
 from toolbound._core.commit import Snapshot
 from toolbound._core.decisions import expiring, settling_itself
 from toolbound._core.entries import Entry, Settled
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.ledger import Ledger
-from toolbound._core.recorder import Charge
 from toolbound._core.state import Position, State
 from toolbound._core.steps import cancelling, reviving, setting_aside
 from toolbound._core.text import printable, random_id
@@ -293,6 +293,10 @@ class Store:
     async def take_hand_out(self, run: Summary, call_id: str) -> bool:
         """Whether the caller is the first, in any process, to take an external write that waits for its result."""
         return await self.database.write(append.take_hand_out, self.database, run, call_id)
+
+    async def is_being_made(self, run: int, call_id: str) -> bool:
+        """Whether a live process is still at work on a write that it has given up on."""
+        return await self.database.write(queue.is_being_made, self._leases, run, call_id)
 
     async def settle_own(self, run: Position, run_id: str, entry: Settled) -> Settled:
         """Record the result of a write that finished after its run was released, and return the stored entry.

@@ -100,8 +100,9 @@ class BaseAgent(Generic[OutputT]):
             on_tool_error: What to do when a tool runs and fails. `"report"` tells the model, and `"stop"` ends the run.
                 A call that was refused is reported to the model in both cases.
             approver: A sync or async function `(ctx, call)` that decides on each call that needs approval. It returns
-                `True` to run the call, or a dict to run the call with that input. Any other value denies the call.
-                Without an approver, the run waits if there is a journal, and otherwise the call is denied.
+                `True` to run the call, `"remember"` to do so as `approve` does with `remember`, or a dict to run the
+                call with that input. Any other value denies the call. Without an approver, the run waits if there is a
+                journal, and otherwise the call is denied.
             on_event: A sync or async function `(ctx, event)` that receives the events of every run, except text and
                 thinking. It cannot change the run. If it raises, the exception is logged.
             journal: The path of a SQLite file, or a PostgreSQL URL. Every run is recorded there, so it can wait for
@@ -168,9 +169,10 @@ class BaseAgent(Generic[OutputT]):
         Args:
             name: The tool's name, as the parent's model sees it.
             description: What this agent can do, for the parent's model.
-            **options: The options of `tool`, except `external`, `retries` and `retry_on`. The tool is a read if all of
-                this agent's tools are reads, and `effect="read"` runs this agent in read-only mode. `timeout` limits
-                this agent's working time, and has no default.
+            **options: The options of `tool`, except `external`, `retries`, `retry_on`, `trust`, `caps` and
+                `reconcile`, which belong on this agent's own tools. The tool is a read if all of this agent's tools
+                are reads, and `effect="read"` runs this agent in read-only mode. `timeout` limits this agent's working
+                time, and has no default.
         """
         return self._runner.as_tool({**options, "name": name, "description": description})
 
@@ -243,10 +245,11 @@ class AsyncAgent(BaseAgent[OutputT]):
             return await self._runner.resume(run_id, deps, caller)
 
     async def approve(
-        self, run_id: str, call_id: str, *, by: str, input: Mapping[str, Any] | None = None
+        self, run_id: str, call_id: str, *, by: str, input: Mapping[str, Any] | None = None, remember: bool = False
     ) -> Run[OutputT]:
         """Like `Agent.approve`: approve a call that waits."""
-        return await self._stored.changed(self._stored.decisions.approve(run_id, call_id, by=by, input=input))
+        approving = self._stored.decisions.approve(run_id, call_id, by=by, input=input, remember=remember)
+        return await self._stored.changed(approving)
 
     async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run[OutputT]:
         """Like `Agent.deny`: refuse a call that waits."""
@@ -310,6 +313,8 @@ class Agent(BaseAgent[OutputT]):
             deps: Anything that your tools need, such as a database pool. They find it in `ctx.deps`. It is not stored.
             run_id: The run's id, random by default. Idempotency keys derive from it, so use one id for each request.
                 With a journal, a known id returns or resumes that run, and does no work twice.
+            untrusted: Whether the prompt holds text by outsiders, such as an email. It then counts as untrusted
+                content, and as no source for `trust`. Such a prompt never joins a working run, and queues instead.
             model: Replaces the agent's `model` for this run.
             params: Replaces the agent's `params` for this run.
             system: Replaces the agent's `system` for this run.
@@ -387,7 +392,9 @@ class Agent(BaseAgent[OutputT]):
         """
         return self._portal.thread.call(self._runner.resume, run_id, deps, caller)
 
-    def approve(self, run_id: str, call_id: str, *, by: str, input: Mapping[str, Any] | None = None) -> Run[OutputT]:
+    def approve(
+        self, run_id: str, call_id: str, *, by: str, input: Mapping[str, Any] | None = None, remember: bool = False
+    ) -> Run[OutputT]:
         """Approve a call that waits, and return the run. The call runs when you `resume` the run.
 
         A call can be decided only once. A second decision raises `RunConflict`. If this agent's tools show that the
@@ -400,8 +407,11 @@ class Agent(BaseAgent[OutputT]):
             by: Who decided. It is recorded, and not checked.
             input: The whole input to use in place of the model's. If `authorize` refuses it when the run is resumed,
                 the call waits again, with a `cause`.
+            remember: Also let this tool's later calls in this conversation run despite untrusted content. Calls that
+                already wait still need their own decisions.
         """
-        return blocking(self._stored.changed(self._stored.decisions.approve(run_id, call_id, by=by, input=input)))
+        approving = self._stored.decisions.approve(run_id, call_id, by=by, input=input, remember=remember)
+        return blocking(self._stored.changed(approving))
 
     def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> Run[OutputT]:
         """Refuse a call that waits, and return the run. The model is told when you `resume` the run.

@@ -11,7 +11,10 @@ from typing import Literal, TypeVar
 
 from toolbound._clock import Expired
 from toolbound._core import gate, wording
-from toolbound._core.entries import CallFinished, HandedOut, Held, WriteStarted
+from toolbound._core.calls import waiting_for
+from toolbound._core.decisions import ITSELF
+from toolbound._core.entries import CallFinished, Entry, HandedOut, Held, Settled, Why, WriteStarted
+from toolbound._core.errors import RunConflict
 from toolbound._core.events import ToolProgress, ToolStarted
 from toolbound._core.gate import AskApprover, Candidate, Decider
 from toolbound._core.ledger import Ledger
@@ -21,13 +24,13 @@ from toolbound._core.text import copied
 from toolbound._core.values import Call
 from toolbound._runtime.decisions import as_input
 from toolbound._runtime.execution import Execution
-from toolbound._runtime.results import CallResult, from_late_write, from_tool
+from toolbound._runtime.trusting import with_trust
 from toolbound._tools.context import note_untrusted
-from toolbound._tools.executor import execute
 from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted
 
 T = TypeVar("T")
 _INBOX_POLL_SECONDS = 0.5
+_MOST_CRASHES = 5
 
 
 class CallRunner:
@@ -68,11 +71,16 @@ class CallRunner:
         await self._hold_the_rest()
         return "held"
 
-    async def with_own_fault(self, result: CallFinished) -> CallFinished:
-        """If a write that is skipped behind a failed one is invalid too, say that. It saves the model a round."""
-        if result.reason == "earlier_failed":
-            return await self._guard.fault_in(self._state.calls[result.call_id]) or result
-        return result
+    async def give_up(self, entry: Entry, error: BaseException | None = None) -> None:
+        """Record a step of `giving_up`."""
+        state = self._state
+        if isinstance(entry, CallFinished) and entry.reason == "earlier_failed":
+            # If a write that is skipped behind a failed one is invalid too, say that. It saves the model a round.
+            entry = await self._guard.fault_in(state.calls[entry.call_id]) or entry
+        # The lookup itself may be what kills the process.
+        elif isinstance(entry, CallFinished) and state.crashes[entry.call_id] <= _MOST_CRASHES:
+            entry = await self._execution.reconciler.result(state, entry)
+        await self._record(entry, error)
 
     async def _call(self, call: Call) -> None:
         state = self._state
@@ -87,10 +95,26 @@ class CallRunner:
             note_untrusted(cleared.context)
         self._observers.happened(state, ToolStarted(state.calls[call.id]))
         if result := await self._execution.run_tool(self._execution, cleared):
-            is_new_schema = state.settings.schemas.get(call.name) != cleared.tool.held_to
-            await self._record(
-                replace(result.entry, schema=cleared.tool.held_to) if is_new_schema else result.entry, result.error
-            )
+            await self._finish(cleared, *result)
+
+    async def _finish(self, cleared: Cleared, entry: CallFinished, error: Exception | None) -> None:
+        if self._state.settings.schemas.get(cleared.tool.name) != cleared.tool.held_to:
+            entry = replace(entry, schema=cleared.tool.held_to)
+        try:
+            await self._record(entry, error)
+        except RunConflict:
+            # We were taken for dead, and our successor may have been told that this write was not made.
+            if entry.outcome == "ok" and entry.call_id in self._state.calls.writes and not entry.by:
+                self._execution.late_writes.arrive(Settled(entry.call_id, True, ITSELF, entry.result))
+            raise
+
+    async def _check(self, call: Call) -> Cleared:
+        cleared = await self._guard.check(call)
+        if not (cleared.tool.rules.trust and cleared.tool.facts.is_write):
+            return cleared
+        if cleared.tool.rules.trust is not True and not await self._at_gate(cleared.candidate, _distrusts):
+            return cleared
+        return await with_trust(self._execution, self._guard, cleared)
 
     async def _refuse(self, call: Call, refused: Refused) -> None:
         state = self._state
@@ -101,7 +125,7 @@ class CallRunner:
                 await self._call(state.calls[call.id])
             return
         while state.calls[call.id].outcome == "pending":
-            await self._record(giving_up(state, refused.entry), refused.__cause__)
+            await self.give_up(giving_up(state, refused.entry), refused.__cause__)
 
     async def _admit(self, call: Call) -> Cleared | None:
         """Take a call through the guard and the gate, and record a write's start.
@@ -111,7 +135,7 @@ class CallRunner:
         state = self._state
         if denial := gate.refusal_by_decision(state, call.id):
             raise Refused(denial)
-        cleared = await self._guard.check(call)
+        cleared = await self._check(call)
         # A sub-agent that has started has already passed the gate and been charged to the rate limit.
         if state.sub_agent_of(call.id):
             return cleared
@@ -120,9 +144,9 @@ class CallRunner:
                 case AskApprover():
                     await self._ask(cleared, step.about)
                     if state.calls.decisions[call.id].edit is not None:
-                        cleared = await self._guard.check(state.calls[call.id])
+                        cleared = await self._check(state.calls[call.id])
                 case Held():
-                    is_new = step.doubt != call.reason or step.preview != state.calls.preview_of(call.id)
+                    is_new = step.reasons != call.reasons or step.preview != state.calls.preview_of(call.id)
                     if is_new or call.id in state.calls.decisions:
                         await self._record(replace(step, until=self._until()))
                     return None
@@ -139,9 +163,9 @@ class CallRunner:
         is_handed_out = bool(cleared.tool.facts.external) and is_first
         prints = candidate.fingerprints
         start = (
-            HandedOut(call.id, prints, self._until(), candidate.preview)
+            HandedOut(call.id, prints, self._until(), candidate.preview, candidate.charges)
             if is_handed_out
-            else WriteStarted(call.id, prints)
+            else WriteStarted(call.id, prints, candidate.charges)
         )
         # The start is refused after a cancellation, a new message, or a write on another branch that raises a doubt.
         may_start = not self._guard.clock.interruption
@@ -167,7 +191,8 @@ class CallRunner:
         assert self._approver
         values = copied(about.preview.values) if about.preview else None
         call = self._state.calls[about.call_id]
-        call = replace(call, reason=about.doubt, arguments=values, cause=about.cause or call.cause)
+        call = waiting_for(call, about.why or Why(about.reasons))
+        call = replace(call, arguments=values, cause=about.cause or call.cause)
         clock = self._guard.clock
         async with self._execution.one_question:
             self._require_running(call)
@@ -204,7 +229,7 @@ class CallRunner:
             if call.id in state.calls.handed_out or state.sub_agent_of(call.id) or reason_to_skip(state, call):
                 continue
             with suppress(Refused):
-                candidate = (await self._guard.check(call)).candidate
+                candidate = (await self._check(call)).candidate
                 step = await self._at_gate(candidate, partial(gate.hold_ahead, ahead=ahead))
                 if step:
                     await self._record(replace(step, until=self._until()) if isinstance(step, Held) else step)
@@ -233,6 +258,10 @@ def _has_untrusted(state: State, candidate: Candidate, ledger: Ledger) -> bool:
     return ledger.has_untrusted
 
 
+def _distrusts(state: State, candidate: Candidate, ledger: Ledger) -> bool:
+    return ledger.distrusts(candidate.tool)
+
+
 def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:
     """Whether the approver returned an edited input.
 
@@ -240,18 +269,3 @@ def _is_edit(answer: object, call: Call, cleared: Cleared) -> bool:
     """
     known = {*call.input, *(cleared.tool.held_to.schema.get("properties") or ())}
     return isinstance(answer, Mapping) and bool(answer) and known.issuperset(answer)
-
-
-async def run_function(execution: Execution, cleared: Cleared) -> CallResult:
-    """Run a call's function. If it is a write, its start is on record."""
-    state, call_id = execution.state, cleared.context.call_id
-    screen = execution.screen_for(cleared.context)
-    returned = await execute(
-        cleared,
-        execution.clock,
-        execution.threads,
-        earlier=max(state.calls.starts[call_id] - 1, 0),
-        start_again=lambda: execution.record(WriteStarted(call_id, cleared.candidate.fingerprints)),
-        settle=partial(from_late_write, state, cleared, screen, execution.late_writes.arrive),
-    )
-    return await from_tool(state, cleared, returned, screen)

@@ -66,11 +66,20 @@ class Decisions:
         return screen
 
     async def approve(
-        self, run_id: str, call_id: str, *, by: str, input: object = None, hold: int | None = None
+        self,
+        run_id: str,
+        call_id: str,
+        *,
+        by: str,
+        input: object = None,
+        hold: int | None = None,
+        remember: bool = False,
     ) -> State:
         _require_id(call_id)
+        if not isinstance(remember, bool):
+            raise DefinitionError(f"remember must be True or False, not {remember!r}.")
         edit = None if input is None else as_input(input)
-        decision = partial(decision_on, call_id=call_id, approved=True, by=by, edit=edit, hold=hold)
+        decision = partial(decision_on, call_id=call_id, approved=True, by=by, edit=edit, hold=hold, remember=remember)
         if self._toolbox.tools:
             decision(state := await self._store.get(run_id))
             await self._require_runnable(state, state.call(call_id), edit)

@@ -18,6 +18,7 @@ from toolbound._runtime.late_writes import LateWrites
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
+from toolbound._runtime.reconciling import Reconciler
 from toolbound._runtime.results import CallResult
 from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings
@@ -42,6 +43,7 @@ class Execution:
     Attributes:
         events: It is given if someone reads the run as a stream.
         hooks: The `on_event` of each agent.
+        background: The agent's tasks that may outlive their runs. They are cancelled when it closes.
         call_ids: The call ids in use. Decisions name a call by its id alone, so no id may be used twice.
         one_question: Held while the approver is asked.
     """
@@ -61,10 +63,15 @@ class Execution:
     threads: Threads
     late_writes: LateWrites
     hooks: EventHooks
+    background: set["asyncio.Task[None]"]
     call_ids: set[str]
     one_question: asyncio.Lock = field(default_factory=asyncio.Lock)
     _recording: asyncio.Lock = field(default_factory=asyncio.Lock)
     _failures: list[Exception] = field(default_factory=list)
+
+    @property
+    def reconciler(self) -> Reconciler:
+        return Reconciler(self.agent, self.threads, self.clock, self.deps)
 
     def screen_for(self, context: Context) -> Screen | None:
         return Screen(self.agent.screens, self.threads, context) if self.agent.screens else None

@@ -36,7 +36,7 @@ def as_user_saw(transcript: list[Json], runs: list[State]) -> list[Json]:
     entries = [entry for run in runs for entry in run.entries]
     replies = [entry for entry in entries if isinstance(entry, Replied)]
     notes = {reply.objection.note for reply in replies if reply.objection}
-    notes |= {entry.text for entry in entries if isinstance(entry, ContextGiven)}
+    notes |= {wording.OUTSIDE, *(entry.text for entry in entries if isinstance(entry, ContextGiven))}
     # A message may be a copy of its reply, but one that has passed after a failure with the same words is not.
     withheld = {canonical(reply.content) for reply in replies if reply.withheld}
     passed = {id(reply.content) for reply in replies if not reply.withheld}

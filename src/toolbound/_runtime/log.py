@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from toolbound._audit.changes import ADJUSTMENTS, REWRITES, UNDONE
 from toolbound._audit.masking import Masker
 from toolbound._core import money
+from toolbound._core.decisions import RECONCILE
 from toolbound._core.entries import Adjusted, CallFinished, Ended, Entry, FellBack, Replied, Rewritten, Settled, Undone
 from toolbound._core.errors import ToolboundError, message_of
 from toolbound._core.events import Progress, Retrying
@@ -220,7 +221,9 @@ def log_long_timeouts(toolbox: Toolbox, seconds: float) -> None:
 
 def log_settled(run_id: str, entry: Settled) -> None:
     level, summary = logging.WARNING, "a write that was given up has finished, and is settled"
-    if entry.corrects:
+    if entry.by == RECONCILE:
+        summary = "reconcile has settled a write whose outcome was unknown"
+    elif entry.corrects:
         level, summary = logging.ERROR, "a write has finished after it was settled the other way, and is corrected"
     _log(level, "settled", summary, run_id=run_id, call_id=entry.call_id, happened=entry.happened)
 

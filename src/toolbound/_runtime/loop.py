@@ -29,11 +29,12 @@ class Loop:
         """Take steps until the run ends or waits. With a `lasting` obstacle, it takes only the steps that end it."""
         state, clock = self._state, self._execution.clock
         obstacle: Obstacle | None = None
+        has_news = not lasting and await self._reconcile_earlier()
         while state.ended.status == "running":
             await self._let_reader_catch_up()
             await self._settle_late_writes()
             step = next_step(state, obstacle := clock.interruption or lasting or obstacle)
-            may_read = self._recorder.has_unread and obstacle in (None, "held")
+            may_read, has_news = (has_news or self._recorder.has_unread) and obstacle in (None, "held"), False
             obstacle = await self._take((await self._read_inbox(step) if may_read else None) or step)
         return self._rounds.outputs
 
@@ -45,10 +46,23 @@ class Loop:
                 return await self._calls.run(step.calls)
             case CallFinished():
                 with self._execution.observers.during(self._state.calls[step.call_id]):
-                    await self._execution.record(await self._calls.with_own_fault(step))
+                    await self._calls.give_up(step)
             case _:
                 await self._execution.record(step)
         return None
+
+    async def _reconcile_earlier(self) -> bool:
+        """Look up the unknown writes of a run that is resumed, or of the run before a new one.
+
+        Returns whether that has put a late result in the inbox.
+        """
+        state, agent, reconciler = self._state, self._execution.agent, self._execution.reconciler
+        if state.is_sub_agent or not (agent.journal and agent.toolbox.reconciles):
+            return False
+        for call in state.unsettled:
+            if found := await reconciler.settlement(state, call):
+                await self._execution.record(state.owner_of(call.id).wrapped(found))
+        return not state.replies.rounds and await reconciler.settle_run_before(state)
 
     async def _settle_late_writes(self) -> None:
         """Record the writes that finished late.

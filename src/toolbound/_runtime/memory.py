@@ -3,17 +3,20 @@
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+from toolbound._core.charges import Charge
 from toolbound._core.commit import Commit, Handover, Snapshot, commit_of, hand_over
 from toolbound._core.entries import Ended, Entry, Settled, Started
 from toolbound._core.errors import IllegalEntry
-from toolbound._core.gate import Candidate, open_doubt
+from toolbound._core.gate import Candidate, open_doubts
 from toolbound._core.inbox import InboxItem
 from toolbound._core.ledger import Ledger, Link, Lookup
-from toolbound._core.recorder import Charge, Rates, Writers
+from toolbound._core.recorder import Writers
 from toolbound._core.state import Position, State
+from toolbound._runtime.memory_rates import MemoryRates
 from toolbound._tools.sensitive import Secrets
 
 T = TypeVar("T")
@@ -56,9 +59,8 @@ class MemoryRecorder:
     worked = 0.0
     is_durable = False
 
-    def __init__(self, memory: MemoryStore, opening: Opening, parent: State | None, rates: Rates) -> None:
+    def __init__(self, memory: MemoryStore, opening: Opening, parent: State | None, rates: MemoryRates) -> None:
         self.memory, self._rates = memory, rates
-        self._charged: set[Charge] = set()
         items = memory.inbox
         conversation, started = opening(parent, items)
         secrets = parent.position.secrets.apart() if parent else Secrets()
@@ -81,8 +83,11 @@ class MemoryRecorder:
         """Nothing to do: no other process can cancel a run that is in memory."""
 
     async def consult(self, call: Lookup, judge: Callable[[Ledger], T]) -> T:
-        with self.memory.lock:
-            return judge(self.memory.ledger)
+        with self.memory.lock, self._rates.lock:
+            return judge(self._ledger(call.charges))
+
+    def _ledger(self, charges: tuple[Charge, ...]) -> Ledger:
+        return Ledger(self.memory.ledger.runs, self.memory.ledger.rows, self._rates.used(charges))
 
     async def writers(self, most: int) -> Writers:
         runs = self.state.ancestry()
@@ -90,13 +95,15 @@ class MemoryRecorder:
             return Writers(runs, 0, runs[0].started, self.memory.ledger.standing_doubts())
 
     async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
-        has_room = charge in self._charged or await self._rates.within_rate(charge, spend=spend)
-        if has_room and spend:
-            self._charged.add(charge)
-        return has_room
+        with self._rates.lock:
+            return self._rates.within_rate(charge, spend=spend)
 
     async def give_back(self, charge: Charge) -> None:
-        """Do nothing, because the limiter has no refunds. Without a journal, no message can supersede a call anyway."""
+        with self._rates.lock:
+            self._rates.uncount([charge])
+
+    async def still_making(self, call_id: str, end: Future[None]) -> Future[None]:
+        return end
 
     async def append(
         self, entry: Entry, worked: float, candidate: Candidate | None = None, *, unless_joined: bool = False
@@ -112,31 +119,14 @@ class MemoryRecorder:
         memory, state = self.memory, self.state
         with memory.lock:
             state.check(entry)
-            if candidate and open_doubt(state.owner_of(candidate.call_id), candidate, memory.ledger):
-                return False
-            memory.store(state, commit_of(state, entry))
+            commit = commit_of(state, entry)
+            with self._rates.lock:
+                if candidate and open_doubts(
+                    state.owner_of(candidate.call_id), candidate, self._ledger(commit.charged)
+                ):
+                    return False
+                self._rates.uncount(commit.given_back)
+                self._rates.count(commit.charged, state.id)
+            memory.store(state, commit)
             state.apply(entry)
         return True
-
-
-if TYPE_CHECKING:
-    from limits.strategies import MovingWindowRateLimiter
-
-
-class MemoryRates:
-    """`Rates` for the runs of one agent, in whichever threads they run."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._limiter: MovingWindowRateLimiter | None = None
-
-    async def within_rate(self, charge: Charge, *, spend: bool) -> bool:
-        # An agent whose tools have no rate need not load these.
-        from limits import RateLimitItemPerSecond
-        from limits.storage import MemoryStorage
-        from limits.strategies import MovingWindowRateLimiter
-
-        with self._lock:
-            self._limiter = self._limiter or MovingWindowRateLimiter(MemoryStorage())
-        ask = self._limiter.hit if spend else self._limiter.test
-        return ask(RateLimitItemPerSecond(charge.amount, charge.seconds), charge.subject, repr(charge.caller))

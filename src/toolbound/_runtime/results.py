@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from toolbound._core import wording
 from toolbound._core.blocks import is_programmatic
+from toolbound._core.decisions import ITSELF
 from toolbound._core.entries import CallFinished, Settled
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
@@ -65,7 +66,7 @@ def from_late_write(
 
     async def settle() -> None:
         entry = (await from_tool(state, cleared, returned, screen)).entry
-        keep(Settled(entry.call_id, entry.outcome == "ok", "the tool itself", entry.result))
+        keep(Settled(entry.call_id, entry.outcome == "ok", ITSELF, entry.result))
 
     if screen:
         # A screen needs an event loop, and the run's own may be gone by now.

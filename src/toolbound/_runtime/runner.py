@@ -20,12 +20,13 @@ from toolbound._journal.store import Store
 from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log
-from toolbound._runtime.calls import run_function
 from toolbound._runtime.execution import Execution, connect
+from toolbound._runtime.functions import run_function
 from toolbound._runtime.job import Job
 from toolbound._runtime.late_writes import LateWrites
 from toolbound._runtime.loop import drive
-from toolbound._runtime.memory import MemoryRates, MemoryRecorder, MemoryStore
+from toolbound._runtime.memory import MemoryRecorder, MemoryStore
+from toolbound._runtime.memory_rates import MemoryRates
 from toolbound._runtime.observers import Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
@@ -57,7 +58,7 @@ class Runner:
         self._log = log.Log(settings.toolbox)
         # Keep the jobs alive. The event loop holds tasks only weakly, and a caller that was cancelled twice holds none.
         self._jobs: set[Job] = set()
-        self._deliveries: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
 
     @property
     def store(self) -> Store:
@@ -107,7 +108,7 @@ class Runner:
         """Start a run that `submit` queued, with the agent's current settings, if its turn has come."""
         started, prompt = queued.state.started, queued.state.transcript.prompt["content"]
         options: RunOptions = {"run_id": started.run_id, "caller": started.caller}
-        options["conversation"] = queued.summary.conversation
+        options |= {"conversation": queued.summary.conversation, "untrusted": started.untrusted}
         new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=started.has_deps)
         return await self.store.start_queued(new, queued)
 
@@ -176,7 +177,7 @@ class Runner:
         agent_for: Callable[[State], Settings],
     ) -> Run:
         """Hold the run, and drive it as far as it goes."""
-        finished, outputs, hooks = None, [], EventHooks(deps, self.threads, self._deliveries)
+        finished, outputs, hooks = None, [], EventHooks(deps, self.threads, self._background)
         try:
             async with holding as recorder:
                 job.begin(state := recorder.state)
@@ -226,6 +227,7 @@ class Runner:
             threads=self.threads,
             late_writes=LateWrites(state.id, partial(self._settle, recorder)),
             hooks=hooks,
+            background=self._background,
             call_ids={call.id for _, call in state.every_call()},
         )
 
@@ -248,7 +250,7 @@ class Runner:
         """Cancel the runs on this event loop, and let go of connections and threads."""
         here = asyncio.get_running_loop()
         await asyncio.gather(*(job.stop() for job in list(self._jobs) if job.task.get_loop() is here))
-        for task in [task for task in self._deliveries if task.get_loop() is here]:
+        for task in [task for task in self._background if task.get_loop() is here]:
             task.cancel()
         await self._clients.close()
         self.threads.close()

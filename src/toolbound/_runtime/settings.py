@@ -22,7 +22,8 @@ from toolbound._tools.toolbox import Toolbox
 from toolbound.history._rules.check import scan
 from toolbound.history._values import plain
 
-Approver = Callable[[Context, Call], bool | Json | Awaitable[bool | Json]]
+_Answer = bool | Json | Literal["remember"]
+Approver = Callable[[Context, Call], _Answer | Awaitable[_Answer]]
 ToolChoice = str | Mapping[str, Any] | None
 SystemFunction = Callable[[Context], Any]
 CheckFunction = Callable[[Context, Any], Any]

@@ -44,6 +44,7 @@ class RunOptions(TypedDict, total=False):
     caller: Caller | None
     deps: Any
     run_id: str | None
+    untrusted: bool
     model: str
     params: Mapping[str, Any]
     system: System
@@ -77,6 +78,7 @@ class RunRequest:
         self.named_id = require_name("run_id", options.get("run_id"))
         self.queues_in = require_name("conversation", options.get("conversation"))
         self.if_busy = options.get("if_busy", "queue")
+        self._untrusted = bool(options.get("untrusted"))
         self._id = self.named_id or random_id("run")
         self._limits = options.get("limits") or settings.limits
         require_type("limits", self._limits, Limits)
@@ -107,7 +109,8 @@ class RunRequest:
     def _use(self, prompt: Json) -> None:
         self._prompt = prompt
         self.joins_with: Content | None = None
-        if self.if_busy == "join" and not self._history:
+        # Outsiders' text waits for a run of its own, or it could stop the writes that the user has asked for.
+        if self.if_busy == "join" and not self._history and not self._untrusted:
             # Repair the prompt now, so that it cannot break the run that reads it. Drop its cache markers too, because
             # that run may already be at the limit.
             mended = _mended(self._settings.fixed | {"messages": [self._prompt]}, self._id)["messages"][-1]
@@ -142,7 +145,7 @@ class RunRequest:
         """A digest that identifies a repeat of this request. It is stored, so it must be the same in every release."""
         if self._settings.journal is None:
             return ""
-        place = [self.after_id or self._history, *filter(None, [self.queues_in])]
+        place = [self.after_id or self._history, *filter(None, [self.queues_in, self._untrusted])]
         return digest(as_blocks(self._given["content"]), *place)
 
     def require_same(self, stored: State) -> None:
@@ -238,6 +241,7 @@ class RunRequest:
             asks_system=callable(self._system),
             agent=self._settings.name,
             version=self._settings.version,
+            untrusted=self._untrusted,
         )
         return self.queues_in or (before.position.conversation if before else random_id("conv")), started
 

@@ -29,7 +29,7 @@ from toolbound._runtime.start import RunOptions, RunRequest, resuming
 from toolbound._tools.executor import Returned
 from toolbound._tools.guard import Cleared
 from toolbound._tools.output import Output, WrongOutput
-from toolbound._tools.spec import Spec
+from toolbound._tools.spec import Spec, SubAgentOptions, ToolOptions
 from toolbound.history._findings import InvalidHistory
 
 _PROMPT = "The whole task. The agent sees nothing of this conversation, so give it all that it needs to know."
@@ -48,7 +48,10 @@ def _called_directly(prompt: object) -> None:
 
 class SubAgent(Spec):
     def __init__(self, agent: Settings, quirks: ModelQuirks, log: Log, options: Mapping[str, Any]) -> None:
-        for option in options.keys() & {"external", "retries", "retry_on"}:
+        for option in options.keys() & ToolOptions.__optional_keys__ - SubAgentOptions.__optional_keys__ - {
+            "name",
+            "description",
+        }:
             raise DefinitionError(f"Tool `{options['name']}`: a sub-agent has no `{option}`. Give it to its tools.")
         self.quirks, self.log, self.inner = quirks, log, agent.toolbox.tools
         only_reads = agent.read_only or all(facts.effect == "read" for facts in agent.toolbox.facts.values())

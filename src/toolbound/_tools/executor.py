@@ -19,7 +19,7 @@ from toolbound._core.errors import (
     message_of,
 )
 from toolbound._core.values import Outcome
-from toolbound._threads import Threads
+from toolbound._threads import Hung, Threads
 from toolbound._tools.guard import Cleared
 from toolbound._tools.jsonable import is_large
 from toolbound._tools.results import Rendering, Whole
@@ -39,6 +39,7 @@ class Returned:
         is_output: The value comes from the tool or a person. Otherwise the words are ours, and are never cut.
         partial: The write failed, and may have taken effect all the same.
         error: An exception that only the log may hold.
+        going_on: The tasks and threads that are still making a write whose outcome is unknown.
     """
 
     outcome: Outcome
@@ -49,10 +50,23 @@ class Returned:
     seconds: float = 0.0
     partial: bool = False
     error: Exception | None = None
+    going_on: tuple[Future[None], ...] = ()
 
 
 # Where a write's ending goes, in case it comes after we stopped waiting. A read has none.
 _Promise = Future[Returned] | None
+
+
+class _Attempts(Hung):
+    """The ends of a write's tasks, and of the threads that they have left behind. Those count for the `tool` too."""
+
+    def __init__(self, tool: Hung) -> None:
+        self._tool = tool
+        self.ends: list[Future[None]] = []
+
+    def add(self, end: Future[None]) -> None:
+        self._tool.add(end)
+        self.ends.append(end)
 
 
 async def execute(
@@ -75,11 +89,12 @@ async def execute(
     most = 1 if tool.facts.effect == "write" else 1 + rules.retries
     attempts, in_doubt = earlier, earlier > 0
     given_up: list[Future[Returned]] = []
+    at_work = _Attempts(tool.hung)
     while True:
         attempts += 1
         ended: _Promise = Future() if is_write else None
         try:
-            attempt = _attempt(cleared, threads, ended)
+            attempt = _attempt(cleared, threads, ended, at_work)
             returned = await clock.within(attempt, rules.timeout, is_write=is_write)
         except Exception as error:
             returned = _failure(cleared, error)
@@ -90,13 +105,14 @@ async def execute(
             if again and (not is_write or await start_again()):
                 continue
             if in_doubt:
-                returned = replace(returned, outcome="unknown")
+                going_on = tuple(end for end in at_work.ends if not end.done())
+                returned = replace(returned, outcome="unknown", going_on=going_on)
                 for ended in given_up:
                     ended.add_done_callback(partial(_settle_late, cleared, attempts == 1, settle))
         return replace(returned, attempts=attempts, seconds=time.monotonic() - began)
 
 
-async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:
+async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise, at_work: _Attempts) -> Returned:
     """Call the tool once, and read its result. `ended` gets the outcome even if nobody is waiting any more.
 
     A sync tool's result is read in the tool's thread, because it may be lazy, or a cursor tied to that thread. For
@@ -104,8 +120,14 @@ async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise) -> Retur
     """
     call = cleared.tool.bind(cleared.arguments, cleared.context)
     work = _awaited if inspect.iscoroutinefunction(call) else _called
-    outcome: Returned = await threads.call(work, call, cleared, threads, ended, hung=cleared.tool.hung)
-    return outcome
+    end: Future[None] | None = Future() if ended else None
+    at_work.ends += filter(None, [end])
+    try:
+        outcome: Returned = await threads.call(work, call, cleared, threads, ended, hung=at_work)
+        return outcome
+    finally:
+        if end:
+            end.set_result(None)
 
 
 async def _awaited(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:

@@ -1,26 +1,32 @@
 """Decides whether a call may run. Nothing that the model or a tool says can change these checks."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from toolbound._clock import Clock, Expired
 from toolbound._core import wording
+from toolbound._core.charges import Charge
 from toolbound._core.entries import CallFinished
-from toolbound._core.errors import JournalError
+from toolbound._core.errors import JournalError, PermissionDenied, message_of
 from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints, spellings
 from toolbound._core.gate import Candidate
-from toolbound._core.recorder import Charge, Rates
+from toolbound._core.recorder import Rates
 from toolbound._core.state import State
 from toolbound._core.sub_agents import DEEPEST
-from toolbound._core.text import digest, shorten
-from toolbound._core.values import Call, Identity
+from toolbound._core.text import digest, shorten, whole_characters
+from toolbound._core.values import Call, Identity, Json
 from toolbound._threads import MOST_HUNG, Threads
+from toolbound._tools.caps import Picker, charges, described
 from toolbound._tools.context import Context, context_of
-from toolbound._tools.spec import Arguments, Rule, Spec
+from toolbound._tools.redaction import scrub
+from toolbound._tools.spec import Arguments, Spec
 from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
+
+_LONGEST_REFUSAL = 2000
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,7 @@ class Guard:
             arguments = await self._valid_input(call, tool)
             self._permit(call, tool)
             context = context_of(self.state, self.deps, call, partial(self.report, call))
-            if tool.rules.authorize and not await self._ask(tool.rules.authorize, tool, context, arguments):
-                raise denied(call, "not_authorized", "the caller may not do this")
+            await self._authorize(call, tool, context, arguments)
             if not self.state.sub_agent_of(call.id):
                 await self.require_rate(call, tool, spend=False)
             if tool.hung.is_full:
@@ -110,11 +115,12 @@ class Guard:
     def charge_for(self, call: Call, tool: Spec) -> Charge | None:
         if tool.rate is None:
             return None
-        caller, ticket = (
-            Identity.of(self.state.settings.caller),
-            digest(self.state.position.number, self.state.id, call.id),
-        )
-        return Charge(caller, f"tool {tool.name}", tool.rate.amount, tool.rate.get_expiry(), ticket)
+        caller, rate = Identity.of(self.state.settings.caller), tool.rate
+        return Charge.of_rate(caller, f"tool {tool.name}", rate.amount, rate.get_expiry(), self._use_by(call))
+
+    def _use_by(self, call: Call) -> str:
+        position = self.state.position
+        return digest(position.conversation, position.number, self.state.id, call.id)
 
     def _known_tool(self, call: Call) -> Spec:
         # A call that belongs to a toolset must not reach one of our tools with the same name.
@@ -155,16 +161,38 @@ class Guard:
         if call.name in self.state.calls.out_of_quota:
             raise denied(call, "quota_exceeded", "its quota is used up for the rest of this run")
 
-    async def _ask(self, rule: Rule, tool: Spec, context: Context, arguments: Arguments) -> bool:
-        asking = self.threads.call(rule, context, copy.copy(arguments.for_guards))
-        return bool(await self.clock.within(asking, tool.rules.timeout))
+    async def _authorize(self, call: Call, tool: Spec, context: Context, arguments: Arguments) -> None:
+        why = ""
+        try:
+            if not tool.rules.authorize or await self.ask(tool.rules.authorize, tool, context, arguments):
+                return
+        except PermissionDenied as refusal:
+            why = shorten(scrub(whole_characters(message_of(refusal))).strip(), _LONGEST_REFUSAL).removesuffix(".")
+        raise denied(call, "not_authorized", why or "the caller may not do this")
+
+    def ask(self, rule: Callable[..., Any], tool: Spec, context: Context, arguments: Arguments) -> Awaitable[Any]:
+        """Call one of the tool's functions of `(ctx, args)`."""
+        return self.clock.within(self.threads.call(rule, context, copy.copy(arguments.for_guards)), tool.rules.timeout)
+
+    async def _caps(self, call: Call, tool: Spec, context: Context, arguments: Arguments) -> list[tuple[Charge, Json]]:
+        async def pick(picker: Picker) -> object:
+            if callable(picker):
+                return await self.ask(picker, tool, context, arguments)
+            return picker and arguments.for_guards.get(picker)
+
+        caller, found = Identity.of(context.caller), list[tuple[Charge, Json]]()
+        for cap, identity in tool.caps:
+            made = charges(cap, identity, await pick(cap.of), await pick(cap.per), caller, self._use_by(call))
+            found += ((charge, described(cap)) for charge in made)
+        return found
 
     async def _candidate(self, call: Call, tool: Spec, context: Context, arguments: Arguments) -> Candidate:
         rule = tool.rules.approval
-        approval = (await self._ask(rule, tool, context, arguments) or None) if callable(rule) else rule
+        approval = (bool(await self.ask(rule, tool, context, arguments)) or None) if callable(rule) else rule
         given, is_write = self.state.calls.inputs[call.id], tool.facts.is_write
         spelled = spellings(given, arguments.sent, arguments.for_guards) if is_write else ()
         may_wait = not is_write and (approval or tool.facts.external or tool.facts.delegates)
+        is_capped = tool.caps and is_write and call.id not in self.state.calls.writes
         return Candidate(
             call.id,
             call.name,
@@ -174,4 +202,5 @@ class Guard:
             spellings=spelled,
             preview=tool.preview(arguments) if is_write or may_wait or call.reason else None,
             has_validators=tool.has_validators,
+            caps=tuple(await self._caps(call, tool, context, arguments)) if is_capped else (),
         )

@@ -14,6 +14,7 @@ from toolbound._core.fingerprints import any_call_of, fingerprints, spellings
 from toolbound._core.text import digest
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._threads import Hung
+from toolbound._tools.caps import Cap, identities
 from toolbound._tools.context import Context
 from toolbound._tools.preview import as_shown, kept_as_shown
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from limits import RateLimitItem
 
 Rule = Callable[[Context, dict[str, Any]], bool | Awaitable[bool]]
+Reconcile = Callable[[Context, dict[str, Any]], Any]
 Visible = Callable[[Context], bool | Awaitable[bool]]
 
 
@@ -59,6 +61,9 @@ class ToolOptions(SubAgentOptions, total=False):
     retries: int
     retry_on: type[Exception] | tuple[type[Exception], ...]
     external: bool
+    trust: Rule | Iterable[str] | bool
+    caps: Iterable[Cap]
+    reconcile: Reconcile | None
 
 
 @dataclass(frozen=True)
@@ -79,6 +84,9 @@ class Rules:
     untrusted: bool = False
     sensitive: Iterable[str] = ()
     max_result_chars: int = 50_000
+    trust: Rule | Iterable[str] | bool = False
+    caps: Iterable[Cap] = ()
+    reconcile: Reconcile | None = None
 
     def __post_init__(self) -> None:
         if self.effect not in (None, "read", "idempotent", "write"):
@@ -92,6 +100,13 @@ class Rules:
             raise DefinitionError("authorize must be a function of (ctx, args).")
         if not (isinstance(self.approval, bool | None) or callable(self.approval)):
             raise DefinitionError("approval must be True, False, None or a function of (ctx, args).")
+        if not (isinstance(self.trust, bool | Iterable | None) or callable(self.trust)):
+            raise DefinitionError("trust must be True, a list of arguments or a function of (ctx, args).")
+        if not (self.reconcile is None or callable(self.reconcile)):
+            raise DefinitionError("reconcile must be a function of (ctx, args).")
+        for option in ("caps", "reconcile"):
+            if self.effect == "read" and getattr(self, option):
+                raise DefinitionError(f"`{option}` is for writes, and this tool is a read.")
         kinds = self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise DefinitionError("retry_on must be an exception class or a tuple of them.")
@@ -162,6 +177,23 @@ class Spec:
             self.definition: Json = plain({**definition, **{k: v for k, v in options.items() if k not in ours}})
             self._schema: Json = self.definition.get("input_schema", {})
             self._finish_definition()
+            self._take_business_rules()
+
+    def _take_business_rules(self) -> None:
+        trust, given = self.rules.trust, self.rules.caps
+        caps = list(given) if isinstance(given, Iterable) else [given] if given else []
+        if not all(isinstance(cap, Cap) for cap in caps):
+            raise DefinitionError('caps must be a list of `Cap`, such as [Cap(1, per="order")].')
+        self.caps = list(zip(caps, identities(self.name, caps), strict=True))
+        # The arguments whose values must have a source.
+        self.sourced = [trust] if isinstance(trust, str) else list(trust) if isinstance(trust, Iterable) else []
+        if isinstance(trust, Iterable) and not self.sourced:
+            raise DefinitionError("trust lists no argument. To trust every call, pass True.")
+        capped = [name for cap in caps for name in (cap.of, cap.per) if isinstance(name, str)]
+        known = list(self._schema.get("properties") or ())
+        for option, listed in (("trust", self.sourced), ("A cap", capped)):
+            for name in (name for name in listed if name not in known):
+                raise DefinitionError(f"{option} names {name!r}, and the arguments are: {', '.join(known) or 'none'}.")
 
     def _finish_definition(self) -> None:
         definition, schema = self.definition, self._schema
@@ -183,6 +215,10 @@ class Spec:
     @property
     def has_external(self) -> bool:
         return self.rules.external or any(tool.has_external for tool in self.inner.values())
+
+    @property
+    def reconciles(self) -> bool:
+        return bool(self.rules.reconcile) or any(tool.reconciles for tool in self.inner.values())
 
     @property
     def has_validators(self) -> bool:

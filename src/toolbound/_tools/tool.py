@@ -98,11 +98,20 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
             not told about the tool. It is called when a run starts or resumes. By default everyone has the tool.
         scopes: The scopes that the caller needs, all of them. By default, none.
         authorize: A sync or async function `(ctx, args)` that returns whether this call may run. `args` is the
-            validated input, with defaults filled in. By default every call may run.
+            validated input, with defaults filled in. If it raises `PermissionDenied`, the model gets the message. By
+            default every call may run.
         rate: How often one caller may call the tool, such as `"10/minute"`. By default there is no limit.
         approval: When a call needs approval. `None`, the default, asks only for a write that is in doubt. `True` always
             asks. A sync or async function `(ctx, args)` asks when it returns true, and also when a write is in doubt.
-            `False` never asks, except for a run that was restored from a backup.
+            `False` never asks, except past a cap and in a run that was restored from a backup.
+        trust: When this write may run without approval despite untrusted content. It waives no other reason. `True`
+            means always, and a sync or async function `(ctx, args)` decides for each call. A list of arguments means
+            that each of their values must stand, whole, in the user's own words or in a trusted result that was not
+            looked up by that value. By default, never.
+        caps: A list of `Cap`. A write that would pass one needs approval. By default, none.
+        reconcile: A sync or async function `(ctx, args)` that looks a write up at its destination when its outcome is
+            unknown. It returns the result if the write was made, and raises `ToolError` if it surely was not. `None`,
+            `False`, an empty result and any other exception, such as `TransientError`, leave it unknown.
         untrusted: Whether the results may contain text by an attacker, as a web page may. Once the model has read such
             a result, writes need approval. The default is `False`.
         sensitive: The names of fields to mask in logs and other displays, besides the usual ones such as `password`. By

@@ -36,6 +36,7 @@ class Toolbox:
             self.tools[own.name] = spec_of(own)
             self.definitions.append(plain(own.definition))
         self.facts = {name: own.facts for name, own in self.tools.items()}
+        self.reconciles = any(own.reconciles for own in self.tools.values())
         self.inner_writes = tuple(sorted({name for own in self.tools.values() for name in _inner_writes(own)}))
 
     def without(self, hidden: Collection[str]) -> "Toolbox":

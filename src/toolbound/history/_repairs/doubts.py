@@ -214,7 +214,9 @@ def _noted_edit(block: Json) -> re.Match[str] | None:
 
 def _read_text(seen: Seen, text: str) -> None:
     """A note can only add doubts, so a user who forges one gains nothing."""
-    if text.startswith(wording.TOOL_OUTPUT):
+    if text == wording.OUTSIDE:
+        seen.plain |= Doubts(untrusted=True)
+    elif text.startswith(wording.TOOL_OUTPUT):
         seen.read_from.add(_ANY_TOOL)
         seen.plain |= Doubts(untrusted="server call" in text[:40])
     elif text.startswith((wording.DROPPED, wording.UNSHOWN)):
@@ -227,6 +229,18 @@ def _read_text(seen: Seen, text: str) -> None:
             restored=wording.RESTORED in text,
         )
         seen.add(noted)
+
+
+def is_from_outside(message: Json) -> bool:
+    """Whether a user's message holds text that is not the user's: an untrusted prompt, or output without its call."""
+    texts = (text_of([block]) for block in _blocks(message))
+    return any(text == wording.OUTSIDE or text.startswith(wording.TOOL_OUTPUT) for text in texts)
+
+
+def stands_for_lost(block: Json) -> bool:
+    """Whether a block says that calls and results before it are gone."""
+    openings = wording.SUMMARY, wording.WRITES, wording.DROPPED, wording.TOOL_OUTPUT
+    return block["type"] == "compaction" or text_of([block]).startswith(openings)
 
 
 def _items(sentence: re.Pattern[str], text: str) -> tuple[str, ...]:
