@@ -154,9 +154,8 @@ def _read_by(top: State) -> Iterator[_Text]:
     runs = [run for each in top.ancestry() for run in each.family]
     children = {run.call_id: run for run in runs if run.is_sub_agent}
     # Only a name that has never been an untrusted tool's or a sub-agent's is trusted.
-    facts = [
-        each for tools in {id(t := run.settings.known_tools): t for run in runs}.values() for each in tools.items()
-    ]
+    toolsets = {id(run.settings.known_tools): run.settings.known_tools for run in runs}
+    facts = [each for tools in toolsets.values() for each in tools.items()]
     untrusted = {name for name, each in facts if each.untrusted}
     delegates = {name for name, each in facts if each.delegates}
     trusted = {name for name, _ in facts} - untrusted - delegates
