@@ -87,30 +87,31 @@ def test_a_refund_waits_while_the_support_chat_goes_on_and_is_edited(fake, tmp_p
     def chat(*args):
         return example(tmp_path, "support_chat.py", *args)
 
-    fake.add(call("refund", order_id=7, amount=500), call("my_orders"), "键盘到武汉了。")
-    notice, how, answer = chat("say", "订单 7 退 500 元。").stdout.splitlines()
-    assert notice == "【通知主管】顾客 u17 的订单 7 申请退款 500 元" and "已提交主管审批" in answer
-    assert chat("say", "键盘到哪了？").stdout == "客服：键盘到武汉了。\n"
-    orders = json.loads(fake.requests[-1].results[0]["content"])
-    assert [(order["id"], order["item"]) for order in orders] == [(7, "蓝牙耳机"), (8, "机械键盘")]
+    fake.add(call("refund", order_id="A-1007", amount=500), call("lookup_order", order_id="A-1008"), "键盘到武汉了。")
+    notice, how, answer = chat("say", "订单 A-1007 退 500 元。").stdout.splitlines()
+    assert notice == "【通知主管】小王 申请 refund {'order_id': 'A-1007', 'amount': 500}，原因：approval_required"
+    assert "已提交主管审批" in answer
+    assert chat("say", "A-1008 到哪了？").stdout == "助手：键盘到武汉了。\n"
+    assert json.loads(fake.requests[-1].results[0]["content"])["item"] == "机械键盘"
     ids = how.split()[-2:]
     assert ("still waits" in chat("approve", *ids, "0").stderr, refunded(tmp_path)) == (True, {})
     fake.add("已为您退款 300 元。")
-    assert chat("approve", *ids, "300").stdout == "客服：已为您退款 300 元。\n"
+    assert chat("approve", *ids, "300").stdout == "助手：已为您退款 300 元。\n"
     sent = json.dumps(fake.requests[-1]["messages"], ensure_ascii=False)
-    assert sent.index("键盘到武汉了。") < sent.index("订单 7 已退款 300 元。")
+    assert sent.index("键盘到武汉了。") < sent.index("订单 A-1007 已退款 300 元。")
     again = chat("approve", *ids)
-    assert (again.returncode, "Traceback" in again.stderr, refunded(tmp_path)) == (1, False, {7: 300})
+    assert (again.returncode, "Traceback" in again.stderr, refunded(tmp_path)) == (1, False, {"A-1007": 300})
 
 
-def test_the_support_chat_refunds_only_what_is_approved_and_the_customers_own(fake, tmp_path):
-    fake.add(call("refund", order_id=9, amount=1), call("refund", order_id=7, amount=500), "抱歉，没能退款。")
-    notice, how, _ = example(tmp_path, "support_chat.py", "say", "订单 9 和 7 都退掉。").stdout.splitlines()
-    assert "订单 7" in notice and fake.requests[-1].results[0]["is_error"]
+def test_the_support_chat_refunds_only_what_is_approved_and_was_paid(fake, tmp_path):
+    refunds = call("refund", order_id="A-1009", amount=90), call("refund", order_id="A-1007", amount=500)
+    fake.add(*refunds, "抱歉，没能退款。")
+    notice, how, _ = example(tmp_path, "support_chat.py", "say", "A-1009 和 A-1007 都退掉。").stdout.splitlines()
+    assert "A-1007" in notice and "超过了可退余额" in fake.requests[-1].results[0]["content"]
     too_much = example(tmp_path, "support_chat.py", "approve", *how.split()[-2:], "501")
     assert "not_authorized" in too_much.stdout and notice in too_much.stdout
     done = example(tmp_path, "support_chat.py", "deny", *how.split()[-2:], "已过退货期")
-    assert (done.stdout, refunded(tmp_path)) == ("客服：抱歉，没能退款。\n", {})
+    assert (done.stdout, refunded(tmp_path)) == ("助手：抱歉，没能退款。\n", {})
     assert "已过退货期" in fake.requests[-1].results[0]["content"]
 
 
