@@ -2,14 +2,22 @@ import pytest
 from entries import asks, decides, gets, says, starts, state_after
 
 from toolbound._core.commit import commit_of
-from toolbound._core.entries import BackedUp, CallFinished, Ended, Held
-from toolbound._core.gate import AskApprover, Candidate, at_gate, open_doubt
+from toolbound._core.entries import BackedUp, CallFinished, Ended, Held, Why
+from toolbound._core.gate import AskApprover, Candidate, at_gate, open_doubts
 from toolbound._runtime.memory import MemoryStore
 
 ANSWERED, STOPPED = [says(), Ended("answered")], [Ended("stopped", "cancelled")]
 WROTE = [asks("write"), starts(), gets("write")]
 UNKNOWN = [asks("write"), starts(), gets("write", "unknown")]
 SAME, OTHER = Candidate("write", "write", ("print",), None), Candidate("write", "write", ("other",), None)
+
+
+def open_doubt(state, candidate, ledger):
+    return next(iter(open_doubts(state, candidate, ledger)), None)
+
+
+def held(reason):
+    return Held("write", reason, (), ("print",), why=Why((reason,)))
 
 
 def ledger_of(*runs):
@@ -76,13 +84,13 @@ def test_an_approval_does_not_cover_a_double_that_nobody_was_told_of(told_of, re
     ("approval", "entries", "decider", "step"),
     [
         (None, [], None, None),
-        (True, [], "approver", AskApprover(Held("write", "approval_required", (), ("print",)))),
-        (True, [], "journal", Held("write", "approval_required", (), ("print",))),
+        (True, [], "approver", AskApprover(held("approval_required"))),
+        (True, [], "journal", held("approval_required")),
         (True, [], None, "approval_required"),
         (True, [decides()], None, None),
         (True, [decides(approved=False)], "journal", "not_approved"),
-        (None, [Held("write", "earlier_unknown")], "journal", Held("write", "earlier_unknown", (), ("print",))),
-        (False, [BackedUp()], "journal", Held("write", "restored", (), ("print",))),
+        (None, [Held("write", "earlier_unknown")], "journal", held("earlier_unknown")),
+        (False, [BackedUp()], "journal", held("restored")),
     ],
 )
 def test_what_happens_at_the_gate(approval, entries, decider, step):

@@ -54,15 +54,18 @@ class Loop:
     async def _reconcile_earlier(self) -> bool:
         """Look up the unknown writes of a run that is resumed, or of the run before a new one.
 
-        Returns whether that has put a late result in the inbox.
+        Returns whether it has looked, since it or a person may have put a late result in the inbox meanwhile.
         """
         state, agent, reconciler = self._state, self._execution.agent, self._execution.reconciler
         if state.is_sub_agent or not (agent.journal and agent.toolbox.reconciles):
             return False
-        for call in state.unsettled:
+        for call in (own := state.unsettled):
             if found := await reconciler.settlement(state, call):
                 await self._execution.record(state.owner_of(call.id).wrapped(found))
-        return not state.replies.rounds and await reconciler.settle_run_before(state)
+        before = None if state.replies.rounds else await reconciler.unsettled_before(state)
+        if before:
+            await reconciler.settle_stored(before)
+        return bool(own or before)
 
     async def _settle_late_writes(self) -> None:
         """Record the writes that finished late.

@@ -100,25 +100,25 @@ class Reconciler:
         inner = replace(self, agent=self.agent.with_changes(screens=self.agent.screens_for(top, call.id)))
         return await inner.look_up(top.owner_of(call.id), call.id, tool, None)
 
-    async def settle_run_before(self, state: State) -> bool:
-        """Older ones are left to the service, or a destination that is down would hold up every turn."""
+    async def unsettled_before(self, state: State) -> State | None:
+        """The run before this one, if it has an unknown write.
+
+        Older ones are left to the service, or a destination that is down would hold up every turn.
+        """
         assert self.agent.journal
         if after := state.started.after:
             selection = Selection(conversation=state.position.conversation, unsettled=True)
             if after in (run.id for run in await self.agent.journal.summaries(_MOST_RUNS, selection)):
                 with suppress(RunNotFound):
-                    return await self.settle_stored(await self.agent.journal.get(after))
-        return False
+                    return await self.agent.journal.get(after)
+        return None
 
-    async def settle_stored(self, top: State) -> bool:
-        """Settle the writes of a run that we do not hold, and return whether any was. Whoever comes first wins."""
+    async def settle_stored(self, top: State) -> None:
+        """Settle the writes of a run that we do not hold. Whoever comes first wins."""
         assert self.agent.journal
-        has_settled = False
         for call in top.unsettled:
             if found := await self.settlement(top, call):
                 entries = partial(settling, call_id=call.id, happened=found.happened, by=found.by, result=found.result)
                 with suppress(RunConflict, RunNotFound):
                     await self.agent.journal.amend(top.id, entries, top.position.number)
                     log.log_settled(top.id, found)
-                    has_settled = True
-        return has_settled

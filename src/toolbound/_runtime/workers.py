@@ -10,17 +10,15 @@ from decimal import Decimal
 from itertools import count
 from typing import Any
 
-from toolbound._clock import Clock
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Identity
 from toolbound._journal.leases import RunHeld
-from toolbound._journal.reading import Selection
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
+from toolbound._runtime.lookups import Lookups
 from toolbound._runtime.places import SharedPlaces, Workload, group_of
-from toolbound._runtime.reconciling import Reconciler
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.streams import EventQueue
@@ -32,7 +30,6 @@ _SOONEST_WAKE_SECONDS = 0.05
 _LONGEST_TIMER_SECONDS = 600
 _LAST_EVENTS_SECONDS = 5
 _MOST_FAILURES = 4
-_LOOKUPS_AT_ONCE, _MOST_UNSETTLED, _LONGEST_PAUSE_SECONDS = 8, 5000, 3600
 DepsFactory = Callable[[Caller | None], Any]
 Wake = Callable[[str, Identity], Awaitable[None]]
 OnRest = Callable[[Run, Decimal | None], None]
@@ -82,40 +79,7 @@ class Worker:
         await self.hub.close()
 
     async def keep_reconciling(self) -> None:
-        """Keep asking what became of unknown writes, ever less often for each run."""
-        store, agent = self.runner.store, self.runner.settings
-        pauses: dict[str, tuple[float, float]] = {}
-        places = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
-
-        async def look_up(run_id: str) -> None:
-            try:
-                async with places:
-                    state = await store.get(run_id)
-                    tools = (agent.toolbox.tool_for(state, call.id) for call in state.unsettled)
-                    if agent.owns(state) and any(tool and tool.rules.reconcile for tool in tools):
-                        deps = await self._deps_for(state)
-                        await Reconciler(agent, self.runner.threads, Clock(), deps).settle_stored(state)
-            except Exception as error:
-                log.log_dispatch("an unknown write could not be looked up", run_id, error)
-            finally:
-                pause = min(2 * pauses[run_id][1], _LONGEST_PAUSE_SECONDS)
-                pauses[run_id] = time.monotonic() + pause, pause
-
-        async with asyncio.TaskGroup() as lookups:
-            while agent.toolbox.reconciles:
-                await asyncio.sleep(SWEEP_SECONDS)
-                # The sweep reports a journal that fails.
-                with suppress(JournalError):
-                    runs = await store.summaries(_MOST_UNSETTLED, Selection(unsettled=True))
-                    # A run at work cannot be added to, and its loop does its own lookups.
-                    ours = {run.id: run for run in runs if run.agent in (None, agent.name)}
-                    for run_id in [each for each in pauses if each not in ours and pauses[each][0] < math.inf]:
-                        del pauses[run_id]
-                    for run_id in _in_turns({run.id: run.identity for run in ours.values() if run.status != "running"}):
-                        due, pause = pauses.get(run_id, (0, SWEEP_SECONDS))
-                        if due <= time.monotonic():
-                            pauses[run_id] = math.inf, pause
-                            lookups.create_task(look_up(run_id))
+        await Lookups(self.runner, self._deps_for).keep_going()
 
     async def _deps_for(self, state: State) -> object:
         if state.started.has_deps and not self._deps:

@@ -109,7 +109,7 @@ def identities(tool: str, caps: Sequence[Cap]) -> Iterator[str]:
 def charges(cap: Cap, identity: str, amount: object, per: object, caller: Identity, use: str) -> Iterator[Charge]:
     """`amount` and `per` are what the cap's `of` and `per` give for this call. `use` names the call."""
     if (number := Decimal(1) if cap.of is None else _number(amount)) is None:
-        raise ValueError(f"A cap's `of` must give a number, and gave a {type(amount).__name__} that is none.")
+        raise ValueError(f"A cap's `of` must give a finite number, which this {type(amount).__name__} is not.")
     items = per if isinstance(per, list | set | frozenset) else [per]
     limit, owner = Decimal(str(cap.limit)), digest("caps", caller.tenant, identity)
     for key in [caller.id] if cap.per is None else sorted(set(map(_key, items))):

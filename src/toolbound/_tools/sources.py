@@ -12,9 +12,10 @@ from functools import cached_property
 from typing import Any, Literal
 
 from toolbound._core import wording
-from toolbound._core.blocks import WEB_RESULTS, as_blocks
+from toolbound._core.blocks import WEB_RESULTS, as_blocks, blocks_in
 from toolbound._core.state import State
 from toolbound._core.text import parse_container, text_of
+from toolbound._core.transcript import brought_by
 from toolbound._core.values import Json
 from toolbound._tools.redaction import texts_in
 from toolbound._tools.spec import Arguments
@@ -181,14 +182,17 @@ def _read_by(top: State) -> Iterator[_Text]:
                     yield from result(call, block.get("content"), not block.get("is_error"))
                 elif block["type"] in WEB_RESULTS:
                     yield _Text("untrusted", [block], block["type"].removesuffix("_tool_result"))
-                elif stands_for_lost(block):
-                    yield _Text("lost")
                 elif is_users and block["type"] == "text" and not block["text"].startswith(wording.NOTE):
                     yield _Text("untrusted" if is_outside else "user", block["text"])
         for done in (each for each in run.calls.of_last_reply if each.outcome != "pending"):
             yield from result(run.calls.asked[done.id], done.result, done.outcome == "ok")
 
-    return of(top)
+    # A history from outside may have been trimmed anywhere. One that was copied from a waiting run says if it was.
+    first = top.ancestry()[0]
+    brought = brought_by(first.started)
+    if brought and (not first.inherited.inserted or any(map(stands_for_lost, blocks_in(brought)))):
+        yield _Text("lost")
+    yield from of(top)
 
 
 def sources_of(

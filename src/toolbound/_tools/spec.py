@@ -1,6 +1,7 @@
 """The inside of a tool: its options, its validation, and how its function is called."""
 
 import copy
+import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
@@ -100,9 +101,9 @@ class Rules:
             raise DefinitionError("authorize must be a function of (ctx, args).")
         if not (isinstance(self.approval, bool | None) or callable(self.approval)):
             raise DefinitionError("approval must be True, False, None or a function of (ctx, args).")
-        if not (isinstance(self.trust, bool | Iterable | None) or callable(self.trust)):
+        if not (isinstance(self.trust, bool | Iterable | None) or _takes_two(self.trust)):
             raise DefinitionError("trust must be True, a list of arguments or a function of (ctx, args).")
-        if not (self.reconcile is None or callable(self.reconcile)):
+        if not (self.reconcile is None or _takes_two(self.reconcile)):
             raise DefinitionError("reconcile must be a function of (ctx, args).")
         for option in ("caps", "reconcile"):
             if self.effect == "read" and getattr(self, option):
@@ -110,6 +111,17 @@ class Rules:
         kinds = self.retry_on if isinstance(self.retry_on, tuple) else (self.retry_on,)
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise DefinitionError("retry_on must be an exception class or a tuple of them.")
+
+
+def _takes_two(function: Any) -> bool:
+    """For the functions that are seldom called, so that a mistake in them does not wait for an emergency."""
+    try:
+        inspect.signature(function).bind(None, None)
+    except TypeError:
+        return False
+    except ValueError:
+        pass
+    return True
 
 
 @dataclass(frozen=True)

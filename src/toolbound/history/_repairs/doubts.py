@@ -238,8 +238,8 @@ def is_from_outside(message: Json) -> bool:
 
 
 def stands_for_lost(block: Json) -> bool:
-    """Whether a block says that calls and results before it are gone."""
-    openings = wording.SUMMARY, wording.WRITES, wording.DROPPED, wording.TOOL_OUTPUT
+    """Whether a block says that some calls and results are not in its history."""
+    openings = wording.SUMMARY, wording.WRITES, wording.DROPPED, wording.UNSHOWN, wording.TOOL_OUTPUT
     return block["type"] == "compaction" or text_of([block]).startswith(openings)
 
 
