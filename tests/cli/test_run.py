@@ -167,9 +167,9 @@ from toolbound.cli import _questions
 
 original = _questions.{moment}
 
-def interrupted(*args):
+def interrupted(*args, **options):
     signal.raise_signal(signal.SIGINT)
-    return original(*args)
+    return original(*args, **options)
 
 async def awaited(*args):
     return await interrupted(*args)

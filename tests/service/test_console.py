@@ -65,7 +65,7 @@ def test_each_text_has_its_chinese_and_each_translation_is_used():
     chinese = {ast.literal_eval(key) if key[0] == '"' else key: text for key, text in pairs}
     used = {ast.literal_eval(text) for text in re.findall(rf"\bt\(\s*({TEXT})", "".join(SCRIPTS.values()))}
     assert (len(used) > 150, len(chinese)) == (True, len(pairs))
-    assert (used | {*DOUBTS.values()}) - chinese.keys() == set()
+    assert used - chinese.keys() == set()
     source = "".join(path.read_text("utf-8") for path in (ROOT / "src").rglob("*.py"))
     assert [text for text in chinese.keys() - used if f'"{text}"' not in source] == []
     for english, text in chinese.items():

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from toolbound._audit.reasons import caps_and_sources, in_words
 from toolbound._core import money
 from toolbound._core.text import counted, printable_json
 from toolbound._core.values import Identity, Json
@@ -9,6 +10,7 @@ from toolbound._core.values import Identity, Json
 Tone = Literal["model", "good", "bad", "wary", "plain"]
 _OUTCOME_TONES: dict[str, Tone] = {"ok": "good", "failed": "bad", "unknown": "bad"}
 _STATUS_TONES: dict[str, Tone] = {"answered": "good", "stopped": "bad"}
+REMEMBERED = "untrusted content no longer holds this tool's calls in this conversation"
 
 
 class Line(NamedTuple):
@@ -55,6 +57,7 @@ def headline(view: Json) -> list[str]:
     agent = agent_label(view["agent"], view["version"])
     places = (("by", agent), ("for", caller), ("in", view["conversation"]), ("after", view["after"]))
     origin = [f"{word} {name}" for word, name in places if name]
+    origin += ["with an untrusted prompt"] if view["untrusted"] else []
     spent = [tokens(view["usage"]), money.for_people(view["cost"])]
     return [" · ".join([view["model"], *origin, view["started"]]), " · ".join([*counts, *spent])]
 
@@ -77,12 +80,7 @@ def line(step: Json) -> Line:
                 return Line(f"round {step['round']}", "sent back", "bad", f"by {', '.join(checks)} · {facts}", details)
             return Line(f"round {step['round']}", str(step["stop_reason"]), "model", facts, details)
         case "call":
-            facts = " · ".join(
-                filter(None, [step["reason"], *attempts, step.get("by") and f"by {step['by']}", step["id"]])
-            )
-            asked = printable_json(step["asked"]) if "asked" in step else None
-            details = _given(("asked", asked), *_values(step), ("result", step["result"]))
-            return Line(step["name"], step["outcome"], _OUTCOME_TONES.get(step["outcome"], "wary"), facts, details)
+            return _call(step, attempts)
         case "compacted":
             facts = f"{step['text']} · about {step['before']:,} to {step['after']:,} tokens"
             cost = _spent(step) if any(step["usage"].values()) else None
@@ -91,8 +89,9 @@ def line(step: Json) -> Line:
             cost = _spent(step) if any(step["usage"].values()) else None
             return Line("history", "postponed", "wary", step["text"], _given(("took", cost)))
         case "held":
-            details = _given(*_values(step), ("cause", step.get("cause")))
-            return Line(step["name"], "held", "wary", f"{step['text']} · {step['id']}", details)
+            details = _given(*_values(step), ("cause", step.get("cause")), *caps_and_sources(step))
+            tone: Tone = "bad" if "over_cap" in step.get("reasons", ()) else "wary"
+            return Line(step["name"], "held", tone, f"{step['text']} · {step['id']}", details)
         case "settled":
             verdict, facts = (
                 "took effect" if step["happened"] else "took no effect",
@@ -104,15 +103,7 @@ def line(step: Json) -> Line:
         case "joined":
             return Line("user", "joined", "plain", details=_given(("says", step["text"])))
         case "decision":
-            edit = printable_json(step["input"]) if "input" in step else None
-            verdict, facts = "approved" if step["approved"] else "denied", f"by {step['by']} at {step['at']}"
-            return Line(
-                step["name"],
-                verdict,
-                "good" if step["approved"] else "bad",
-                facts,
-                _given(("reason", step["text"]), ("edited to", edit)),
-            )
+            return _decision(step)
         case "ended":
             return Line(
                 "run", step["status"], status_tone(step["status"]), step["text"].removeprefix(f"{step['status']}. ")
@@ -120,6 +111,32 @@ def line(step: Json) -> Line:
         case "resumed":
             return Line("run", "resumed", "plain", f"{step['text']} at {step['at']}")
     return Line("loop", step["kind"], "plain", step["text"])
+
+
+def _call(step: Json, attempts: list[str]) -> Line:
+    reason, by = step["reason"], step.get("by") and f"by {step['by']}"
+    if reason == "settled" and by:
+        reason, by = f"settled {by}", None
+    later = "settled later" if step.get("settled_later") else None
+    facts = " · ".join(filter(None, [reason, later, *attempts, by, step["id"]]))
+    asked = printable_json(step["asked"]) if "asked" in step else None
+    details = _given(("asked", asked), *_values(step), ("result", step["result"]))
+    tone = "plain" if later else _OUTCOME_TONES.get(step["outcome"], "wary")
+    return Line(step["name"], step["outcome"], tone, facts, details)
+
+
+def _decision(step: Json) -> Line:
+    details = _given(
+        ("asked as", in_words(step.get("reasons", ()))),
+        *caps_and_sources(step),
+        ("reason", step["text"]),
+        ("edited to", printable_json(step["input"]) if "input" in step else None),
+        ("remembered", REMEMBERED if step.get("remember") else None),
+    )
+    facts = f"by {step['by']} at {step['at']}"
+    if step["approved"]:
+        return Line(step["name"], "approved", "good", facts, details)
+    return Line(step["name"], "denied", "bad", facts, details)
 
 
 def _values(step: Json) -> list[tuple[str, str]]:

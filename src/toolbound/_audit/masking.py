@@ -90,7 +90,21 @@ class Masker:
 
     def call(self, state: State, call: Call) -> Call:
         parts = {name: self._once(state, call, getattr(call, name)) for name in _MASKED}
+        if call.caps or call.sources:
+            parts |= self._caps_and_sources(state, call)
         return replace(call, input=self.input(state, call, call.input), **parts)
+
+    def _caps_and_sources(self, state: State, call: Call) -> Json:
+        """A cap may add up a sensitive field, and an argument's path may hold a key that the model chose."""
+        sensitive = set() if self._reveal else self._learnt.fields_of(state.owner_of(call.id), call.name)
+
+        def shown(cap: Json) -> Json:
+            if not cap["of"] or without_fields({cap["of"]: 0}, sensitive) == {cap["of"]: 0}:
+                return cap | {"amount": self.text(cap["amount"])}
+            return cap | {"amount": MASK, "used": MASK, "runs": [run | {"amount": MASK} for run in cap["runs"]]}
+
+        sources = tuple(source | {"argument": self.text(source["argument"])} for source in call.sources)
+        return {"caps": tuple(map(shown, call.caps)), "sources": sources}
 
     def input(self, state: State, call: Call, given: Json) -> Any:
         """Mask an input that the call has now, or had before an edit."""

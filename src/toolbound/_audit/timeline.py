@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from toolbound._audit.changes import REWRITES, UNDONE
 from toolbound._audit.endings import explain, explain_ending
 from toolbound._audit.masking import Masker
+from toolbound._audit.reasons import in_words
 from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.entries import (
@@ -32,12 +33,15 @@ from toolbound._core.entries import (
     Settled,
     Started,
     Undone,
+    Why,
 )
-from toolbound._core.gate import DOUBTS
 from toolbound._core.state import State
 from toolbound._core.text import canonical, text_of
 from toolbound._core.values import Call, Content, Json
 from toolbound._journal.records import Record
+
+_CALL_FIELDS = ("id", "name", "input", "outcome", "reason", "result", "attempts", "seconds")
+_FOR_OPERATORS = ("draft", "objection", "context", "caps", "sources")
 
 
 def moment(seconds: float) -> str:
@@ -47,11 +51,13 @@ def moment(seconds: float) -> str:
 def overview(state: State, masker: Masker) -> Json:
     """A masked summary of a run. Thinking is left out, because a signature can hold the organisation's id."""
     ended, calls = state.ended, [call_view(masker.call(state, call)) for call in state.calls.all.values()]
+    pending = [masker.call(state, call) for call in state.pending]
     return {
         "id": state.id,
         "conversation": state.position.conversation,
         "agent": state.started.agent,
         "version": state.started.version,
+        "untrusted": state.started.untrusted,
         "status": state.phase.status,
         "reason": ended.reason,
         "text": masker.text(state.replies.last_text) if ended.status == "answered" else None,
@@ -60,15 +66,22 @@ def overview(state: State, masker: Masker) -> Json:
         "usage": asdict(state.usage),
         "cost": money.for_json(state.cost),
         "calls": calls,
-        "pending": [call_view(masker.call(state, call)) for call in state.pending],
+        "pending": [call_view(call) | behind_reasons(call) for call in pending],
         "error": masker.text(asdict(ended.error)) if ended.error else None,
     }
 
 
 def call_view(call: Call) -> Json:
-    shown = asdict(call) | {"result": None if call.result is None else _as_text(call.result)}
-    del shown["asked"], shown["arguments"], shown["cause"]
+    """A masked call, without what is `behind_reasons`."""
+    shown = {name: getattr(call, name) for name in _CALL_FIELDS}
+    shown |= {"result": None if call.result is None else _as_text(call.result)}
+    shown |= {"reasons": list(call.reasons)} if call.reasons else {}
     return shown | ({} if call.asked is None else {"asked": call.asked}) | besides_input(call)
+
+
+def behind_reasons(call: Call) -> Json:
+    """A masked call's `caps` and `sources`, if it has any. A cap may tell of other callers' runs."""
+    return {name: list(found) for name, found in (("caps", call.caps), ("sources", call.sources)) if found}
 
 
 def besides_input(call: Call) -> Json:
@@ -127,7 +140,7 @@ def _steps(state: State, records: Sequence[Record], masker: Masker, since: int) 
     # A write that has started and has no result yet is the first thing that an operator looks for.
     for run in state.family:
         for call in run.calls.cut_off:
-            so_far = replace(call, reason="started", attempts=run.calls.starts[call.id], cause=None)
+            so_far = replace(call, reason="started", reasons=(), attempts=run.calls.starts[call.id], cause=None)
             step = {"kind": "call"} | call_view(masker.call(run, so_far))
             yield _placed(step, run, None, records[-1], rounds)
 
@@ -154,6 +167,7 @@ def _as_it_was(state: State, entry: CallFinished, masker: Masker) -> Json:
     call = call_view(masker.call(state, state.calls[entry.call_id]))
     if call["reason"] == "settled":
         call |= {"outcome": entry.outcome, "reason": entry.reason, "result": masker.text(_as_text(entry.result))}
+        call |= {"settled_later": True} if entry.outcome == "unknown" else {}
     return call | ({"by": entry.by} if entry.by else {})
 
 
@@ -163,8 +177,15 @@ def _as_held(state: State, entry: Held, masker: Masker, edits: list[Json]) -> Js
     given = edits[-1] if edits else call.input if call.asked is None else call.asked
     arguments = entry.preview.values if entry.preview else None
     shown = masker.call(state, Call(call.id, call.name, given, arguments=arguments, cause=entry.cause))
-    why = DOUBTS.get(entry.doubt, entry.doubt)
-    return {"id": call.id, "name": call.name, "input": shown.input, "text": why} | besides_input(shown)
+    why = {"text": in_words(entry.reasons), "reasons": list(entry.reasons)} | _why(state, call, entry.why, masker)
+    return {"id": call.id, "name": call.name, "input": shown.input} | why | besides_input(shown)
+
+
+def _why(state: State, call: Call, why: Why | None, masker: Masker) -> Json:
+    if why is None:
+        return {}
+    shown = masker.call(state, Call(call.id, call.name, {}, caps=why.caps, sources=why.sources))
+    return {"reasons": list(why.reasons)} | behind_reasons(shown)
 
 
 def _held_back(reply: Replied, masker: Masker) -> Json:
@@ -175,8 +196,8 @@ def _held_back(reply: Replied, masker: Masker) -> Json:
 
 
 def for_user(step: Json) -> Json:
-    """A step without what only operators may see: text that was held back, and the application's context."""
-    shown = {field: value for field, value in step.items() if field not in ("draft", "objection", "context")}
+    """A step without what only operators may see: text that was held back, the app's context, caps and sources."""
+    shown = {field: value for field, value in step.items() if field not in _FOR_OPERATORS}
     return shown | {"step": for_user(step["step"])} if step["kind"] == "inside" else shown
 
 
@@ -211,7 +232,14 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
         case HandedOut():
             call = state.calls[entry.call_id]
             why, given = "it is handed out, and waits for its result", masker.input(state, call, call.input)
-            return {"kind": "held", "id": call.id, "name": call.name, "input": given, "text": why}
+            return {
+                "kind": "held",
+                "id": call.id,
+                "name": call.name,
+                "input": given,
+                "text": why,
+                "reasons": ["external"],
+            }
         case Settled():
             said = {"happened": entry.happened, "by": entry.by, "result": masker.text(_as_text(entry.result))}
             return {"kind": "settled", "id": entry.call_id, "name": state.calls[entry.call_id].name} | said
@@ -229,7 +257,10 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
             call = state.calls[entry.call_id]
             decision = {"approved": entry.approved, "by": entry.by, "text": masker.text(entry.reason)}
             decision |= {} if entry.edit is None else {"input": masker.input(state, call, entry.edit)}
-            return {"kind": "decision", "id": call.id, "name": call.name} | decision
+            decision |= {"remember": True} if entry.remember else {}
+            return (
+                {"kind": "decision", "id": call.id, "name": call.name} | decision | _why(state, call, entry.why, masker)
+            )
         case Noted():
             return {"kind": "note", "text": masker.text(entry.text)}
         case Adjusted():

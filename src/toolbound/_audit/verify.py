@@ -12,7 +12,7 @@ from toolbound._answers.working import Reckoner
 from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
-from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, WriteStarted
+from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, Settled, WriteStarted
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, text_of, to_json
@@ -131,7 +131,8 @@ def _ran_under(state: State) -> _RanUnder:
     for before, entry in (top.opened(entry) for top, entry in state.replay()):
         if isinstance(entry, WriteStarted | HandedOut):
             ran[entry.call_id] = before.settings.policy, None
-        elif isinstance(entry, CallFinished) and entry.attempts and entry.reason != "interrupted":
+        # These two endings may come from a later process, whose tools are not those that the call ran with.
+        elif isinstance(entry, CallFinished) and entry.attempts and entry.reason not in ("interrupted", "settled"):
             schema = entry.schema or before.settings.schemas.get(before.calls[entry.call_id].name)
             ran[entry.call_id] = before.settings.policy, schema
     return ran
@@ -184,12 +185,26 @@ def _writes(state: State, ran_under: _RanUnder, earlier: list[str]) -> Check:
         if c.asked is not None
     ]
     groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
+    by = settlers(state)
+    for call in writes:
+        if call.id in by and call.reason == "settled":
+            verdict = "made" if call.outcome == "ok" else "not made"
+            groups.setdefault(f"settled by {by[call.id]} as {verdict}", []).append(call)
     message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)
     message = "; ".join(filter(None, [message, f"edited by the approver: {_listed(edited)}" if edited else ""]))
     none = "none made, in read-only mode" if state.settings.policy.read_only else "none made"
     if earlier:
         message = f"{message or none}; earlier in the conversation, an outcome is unknown: {_listed(earlier)}"
     return Check("writes", "failed" if unknown or forbidden else "note" if earlier else "ok", message or none)
+
+
+def settlers(state: State) -> dict[str, str]:
+    """Who settled each write of a run and its sub-agents, by the call's id."""
+    return {
+        entry.call_id: entry.by
+        for _, entry in map(state.opened, state.entries)
+        if (isinstance(entry, Settled) or (isinstance(entry, CallFinished) and entry.reason == "settled")) and entry.by
+    }
 
 
 def _grounding(state: State) -> Check:

@@ -12,6 +12,7 @@ from toolbound._core.text import whole_characters
 from toolbound.cli._terminal import say
 
 _YES, _NO, _EDIT = ("y", "yes", "是"), ("n", "no", "否", ""), ("e", "edit", "改")
+_REMEMBER = ("r", "remember", "记住")
 _NOT_UTF8 = "The text is not UTF-8. Set the terminal to UTF-8, or save the file as UTF-8."
 
 
@@ -27,10 +28,13 @@ class Keyboard:
             if line.strip():
                 yield readable(line.removeprefix("\ufeff").strip())
 
-    def confirm(self, question: str) -> Literal["yes", "no", "edit"]:
+    def confirm(self, question: str, *, can_remember: bool) -> Literal["yes", "no", "edit", "remember"]:
         interactive = sys.stdin.isatty()
-        line = self._read(f"{question} [y/N, e to edit] " if interactive else f"{question} [y/N] ") or ""
+        choices = "y/N" + (", e to edit" if interactive else "") + (", r to remember" if can_remember else "")
+        line = self._read(f"{question} [{choices}] ") or ""
         answer = line.strip().lower()
+        if can_remember and answer in _REMEMBER:
+            return "remember"
         # In a piped chat, a line that is not yes or no is the next question.
         if answer not in (*_YES, *_NO) and not interactive:
             self._unread = line

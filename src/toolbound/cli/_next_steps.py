@@ -2,7 +2,9 @@
 
 import shlex
 
-from toolbound._audit import besides_input, for_approver, moment
+from toolbound._audit import behind_reasons, besides_input, for_approver, moment
+from toolbound._audit.lines import REMEMBERED
+from toolbound._audit.reasons import caps_and_sources, in_words
 from toolbound._core.state import State
 from toolbound._core.text import printable_json
 from toolbound._core.values import Call, Json
@@ -15,13 +17,17 @@ def open_ends(run: State) -> Json:
 
 
 def before_deciding(run: State, call: Call) -> list[str]:
-    """Lines to print with a waiting call's input: the values that its function will get, and why it waits again."""
-    more, lines = besides_input(for_approver(run, call)), []
+    """Lines to print with a waiting call's input: the values that its function will get, and why it waits."""
+    shown = for_approver(run, call)
+    more, lines = besides_input(shown), []
     if "arguments" in more:
         lines.append(f"  Its function will get {printable_json(more['arguments'])}")
     if "cause" in more:
         lines.append(f"  It waits again: {' '.join(more['cause'].split())}")
-    return lines
+    if call.reason != "external":
+        lines.append(f"  This needs approval: {in_words(call.reasons)}.")
+        lines += ["  This run's prompt is untrusted."] if run.started.untrusted else []
+    return lines + [f"    {label}: {text}" for label, text in caps_and_sources(behind_reasons(shown))]
 
 
 def next_steps(run: State) -> list[str]:
@@ -38,6 +44,8 @@ def next_steps(run: State) -> list[str]:
             else:
                 steps.append(f"Decide on {call.name}{by}: {_command('approve', run.id, call.id)} (or deny)")
                 steps += before_deciding(run, call)
+                if "untrusted_content" in call.reasons:
+                    steps.append(f"  With --remember, {REMEMBERED}.")
         steps.append(f"Go on, with the same --tools or --agent: {_command('resume', run.id)}")
     return ["Next, with the same --journal:", *(f"  {step}" for step in steps)] if steps else []
 

@@ -2,11 +2,12 @@
 
 import time
 from functools import partial
+from typing import Literal
 
+from toolbound._audit.lines import REMEMBERED
 from toolbound._audit.masking import for_approver
 from toolbound._clock import Expired
 from toolbound._core.errors import DefinitionError, RunConflict
-from toolbound._core.gate import DOUBTS
 from toolbound._core.text import printable_json
 from toolbound._core.values import Call, Json
 from toolbound._runtime import Decisions, Runner
@@ -16,7 +17,7 @@ from toolbound._tools.validation import InvalidInput
 from toolbound.cli._given import edited_input
 from toolbound.cli._keyboard import Keyboard, interruptible
 from toolbound.cli._next_steps import before_deciding
-from toolbound.cli._watching import Watcher
+from toolbound.cli._watching import Watcher, mark_of
 
 _NO_RESULT = "Nobody gave a result."
 
@@ -30,21 +31,24 @@ class Questions:
     def __init__(self, watcher: Watcher, keyboard: Keyboard, toolbox: Toolbox, *, can_wait: bool) -> None:
         self._watcher, self._keyboard, self._toolbox, self._can_wait = watcher, keyboard, toolbox, can_wait
 
-    async def approve(self, context: Context, call: Call) -> bool | Json:
+    async def approve(self, context: Context, call: Call) -> bool | Json | Literal["remember"]:
         wait, asked = self._watcher.state.started.limits.wait, time.monotonic()
         with interruptible(self._watcher.task):
-            self._show(call, f"This needs approval: {DOUBTS[str(call.reason)]}.")
+            self._show(call)
             decision = self._decision(call)
         # The loop's own timer cannot fire while the question blocks it.
         if wait and time.monotonic() - asked > wait:
             raise Expired("timeout")
         return decision
 
-    def _decision(self, call: Call) -> bool | Json:
-        while (answer := self._keyboard.confirm("  Run it?")) == "edit":
+    def _decision(self, call: Call) -> bool | Json | Literal["remember"]:
+        can_remember = "untrusted_content" in call.reasons
+        if can_remember:
+            self._watcher.say((f"  With r, it runs, and {REMEMBERED}.", "dim"))
+        while (answer := self._keyboard.confirm("  Run it?", can_remember=can_remember)) == "edit":
             if (edit := self._edit(call)) is not None:
                 return edit if edit != call.input else True
-        return answer == "yes"
+        return "remember" if answer == "remember" else answer == "yes"
 
     def _edit(self, call: Call) -> Json | None:
         while text := self._keyboard.line("  Run it with this whole input, as JSON (Enter goes back): "):
@@ -79,7 +83,8 @@ class Questions:
 
     async def _give_result(self, decisions: Decisions, call: Call) -> None:
         with interruptible(self._watcher.task):
-            self._show(call, "This tool's result comes from you.")
+            self._show(call)
+            self._watcher.say("  This tool's result comes from you.")
             result = self._keyboard.line(
                 f"  Result (Enter {'leaves it waiting' if self._can_wait else 'gives none'}): "
             )
@@ -92,8 +97,8 @@ class Questions:
             # It has expired, or someone else was quicker.
             self._watcher.say((f"  {conflict}", "yellow"))
 
-    def _show(self, call: Call, why: str) -> None:
+    def _show(self, call: Call) -> None:
         shown = printable_json(for_approver(self._watcher.state, call).input)
-        self._watcher.say(("? ", "bold yellow"), (call.name, "bold"), " ", shown)
-        for line in [*before_deciding(self._watcher.state, call), f"  {why}"]:
+        self._watcher.say(mark_of(call), (call.name, "bold"), " ", shown)
+        for line in before_deciding(self._watcher.state, call):
             self._watcher.say(line)

@@ -57,6 +57,9 @@ def run(
         str | None, typer.Option(metavar="TIME", help="How long a call may wait for a person, such as 12h or 90m.")
     ] = None,
     read_only: Annotated[bool, typer.Option("--read-only", help="Refuse every tool that is not a read.")] = False,
+    untrusted: Annotated[
+        bool, typer.Option("--untrusted", help="The question holds outsiders' text, such as an email.")
+    ] = False,
     scope: Annotated[list[str] | None, typer.Option(help="Give the caller this scope. May be repeated.")] = None,
     journal: Annotated[
         str | None,
@@ -79,6 +82,9 @@ def run(
     """
     if if_busy and conversation is None:
         raise DefinitionError("--if-busy goes with --conversation.")
+    # A chat reads its approvals from the same input as its questions, so an outsider's next line could say yes.
+    if untrusted and question is None:
+        raise DefinitionError("--untrusted goes with a question that is given as an argument.")
     wait = None if max_wait is None else seconds_in("--max-wait", max_wait)
     cost = None if max_cost is None else as_dollars("--max-cost", max_cost, zero=False)
     with reserved_stdout() as stdout, loaded_settings(tools, agent, mcp, model, base_url, max_tokens) as settings:
@@ -103,6 +109,7 @@ def run(
         )
         busy: Any = if_busy.value if if_busy else "queue"
         options: RunOptions = {"caller": Caller(_CALLER, scope or ()), "conversation": conversation, "if_busy": busy}
+        options["untrusted"] = untrusted
         prompts = keyboard.questions() if question is None else [readable(question)]
         with _able_to_hand_out(settings) as settings:
             status = _converse(Runner(settings), prompts, options, watcher, questions if is_attended else None)

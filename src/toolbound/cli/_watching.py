@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 from toolbound import Event, Run
 from toolbound._audit.endings import explain
 from toolbound._audit.masking import Masker, masked
+from toolbound._audit.reasons import in_words
 from toolbound._audit.timeline import overview
+from toolbound._audit.verify import settlers
 from toolbound._core import money
 from toolbound._core.events import (
     Compacted,
@@ -23,7 +25,6 @@ from toolbound._core.events import (
     ToolProgress,
     ToolStarted,
 )
-from toolbound._core.gate import DOUBTS
 from toolbound._core.state import State
 from toolbound._core.text import counted, printable, printable_json, shorten, text_of
 from toolbound._core.values import Call
@@ -35,9 +36,12 @@ if TYPE_CHECKING:
     from rich.status import Status
 
 OUTCOME_STYLES = {"ok": "green", "failed": "red", "unknown": "bold red"}
-_WAITS = DOUBTS | {"external": "its result comes from outside"}
 # When the output is not a terminal, a call prints this many progress lines, and then one line per interval.
 _FREE_REPORTS, _REPORT_SECONDS = 10, 2.0
+
+
+def mark_of(waiting: Call) -> Part:
+    return "? ", "bold red" if "over_cap" in waiting.reasons else "bold yellow"
 
 
 class Watcher(logging.Handler):
@@ -183,7 +187,9 @@ class Watcher(logging.Handler):
         took = f" ({call.seconds:.2f} s{tries})" if call.attempts else ""
         result = shorten(" ".join(text_of(masked(self.state, call).result).split()), 200)
         mark = "✓ " if call.outcome == "ok" else "✗ "
-        self.say((mark, style), *name, " ", (f"[{call.outcome}]", style), (f"{took} {result}", "dim"))
+        by = settlers(self.state).get(call.id) if call.reason == "settled" else None
+        outcome = f"{call.outcome}, settled by {by}" if by else call.outcome
+        self.say((mark, style), *name, " ", (f"[{outcome}]", style), (f"{took} {result}", "dim"))
 
     def _sum_up(self, run: Run) -> None:
         for call in run.calls:
@@ -199,7 +205,7 @@ class Watcher(logging.Handler):
             self.say(("stopped: ", "bold yellow"), Masker(self.state).text(explain(self.state)))
         self.say((f"{run.status} · {' · '.join(totals)}", "dim"))
         for call in run.pending:
-            self.say(("? ", "bold yellow"), *self._named(call), f" waits as {call.id}: {_WAITS[str(call.reason)]}")
+            self.say(mark_of(call), *self._named(call), f" waits as {call.id}: {in_words(call.reasons)}")
         for line in next_steps(self.state) if self._is_stored else ():
             self.say(line)
         masker, report = Masker(self.state), run.verify() if self._verify else None

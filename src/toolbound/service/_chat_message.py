@@ -23,6 +23,8 @@ from toolbound.service._views import View
 # A reply has its run's id. A stored message of the user's has that id with this ending.
 PROMPT = ".prompt"
 _LARGEST_EXACT = 2**53 - 1
+# The fields of a waiting call that the page gets with a request for approval.
+_DESCRIPTOR = ("arguments", "cause", "caps", "sources")
 
 
 def user_message(run_id: str, view: View) -> Json:
@@ -102,7 +104,7 @@ class _ChatCall:
         if waits_for == "external":
             return {"state": "input-available", "providerExecuted": facts["is_withheld"]}
         if waits_for and approval:
-            descriptor = {name: _for_browser(facts[name]) for name in ("arguments", "cause") if facts[name] is not None}
+            descriptor = {name: _for_browser(facts[name]) for name in _DESCRIPTOR if facts[name] is not None}
             more = {"descriptor": descriptor} if descriptor else {}
             return {"state": "approval-requested", "approval": approval | more}
         if waits_for or facts.get("has_started"):
@@ -209,7 +211,7 @@ class ChatReply:
             if call["id"] in self._delegating:
                 self._note(call)
         for call in run["pending"]:
-            more = {"arguments": call.get("arguments"), "cause": call.get("cause")}
+            more = {name: call.get(name) for name in _DESCRIPTOR}
             self._note(call, waits_for=call["reason"], is_withheld=call["id"] in withheld, **more)
         for step in self.steps:
             step.calls.sort(key=lambda call_id: order.get(call_id, len(order)))

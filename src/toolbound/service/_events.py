@@ -137,7 +137,8 @@ class EventStream:
             elif step["kind"] == "call":
                 # Send the call's start and progress before its result, even if we missed the start.
                 yield from self._activity([each for each in activity if each[1] == step["id"]])
-                yield from self._start(step["id"]) if step["attempts"] and "by" not in step else ()
+                is_external = "by" in step and step["reason"] != "settled"
+                yield from self._start(step["id"]) if step["attempts"] and not is_external else ()
             yield Event(step["kind"], step, step["seq"])
         self._last_seen = max(self._last_seen, len(self._stored.records) - 1)
         still_open = {call.id for call in state.calls.unanswered}

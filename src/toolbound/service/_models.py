@@ -84,6 +84,7 @@ class NewRun(StrictBody):
     after: Annotated[str | None, Field(description="A run of yours, whose conversation this one continues.")] = None
     conversation: Annotated[ConversationName | None, Field(description="A name of your choice.")] = None
     if_busy: Literal["queue", "refuse", "join"] = "queue"
+    untrusted: Annotated[bool, Field(description="The prompt holds outsiders' text, such as an email.")] = False
 
     @model_validator(mode="after")
     def _has_one_place(self) -> Self:
@@ -104,11 +105,16 @@ class Decision(StrictBody):
     reason: Annotated[str | None, Field(max_length=2000, description="For a denial: what to tell the model.")] = None
     input: Annotated[dict[str, Any] | None, Field(description="For an approval: the whole input to run with.")] = None
     hold: Annotated[int | None, Field(description="The call's `hold` as you saw it. 409 if it has changed.")] = None
+    remember: Annotated[
+        bool, Field(description="For an approval: also waive `untrusted_content` for this tool in this conversation.")
+    ] = False
 
     @model_validator(mode="after")
-    def _edits_only_to_approve(self) -> Self:
+    def _grants_only_to_approve(self) -> Self:
         if self.input is not None and not self.approve:
             raise ValueError("`input` goes with an approval")
+        if self.remember and not self.approve:
+            raise ValueError("`remember` goes with an approval")
         return self
 
 
@@ -139,11 +145,41 @@ class CallView(BaseModel):
         Field(description="What its function gets, if it needs approval and defaults or validators change its input."),
     ] = None
     cause: Annotated[str | None, Field(description="Why it waits again after an approval.")] = None
+    reasons: Annotated[list[str], Field(description="If it waits: every reason why, the most serious first.")] = []
+
+
+class CapUse(BaseModel):
+    id: Annotated[str | None, Field(description="The run that used it. Null if that run is erased.")]
+    amount: str
+
+
+class CapView(BaseModel):
+    """A cap as it stood when the call was held. The numbers are exact decimals."""
+
+    limit: str
+    used: Annotated[str | None, Field(description="Before this call. With `per`, null unless you are an operator.")]
+    amount: Annotated[str, Field(description="What this call adds.")]
+    is_passed: bool
+    of: Annotated[str | None, Field(description="The argument that it adds up, or `function`. Null counts calls.")]
+    per: Annotated[str | None, Field(description="The argument that it counts by, or `function`. Null is the caller.")]
+    window: Annotated[str | None, Field(description="Such as `day` or `7 days`. Null is for ever.")]
+    runs: Annotated[list[CapUse] | None, Field(description="The newest five uses. Null unless you are an operator.")]
+
+
+class SourceView(BaseModel):
+    argument: Annotated[str, Field(description="Such as `order`, `orders[1]` or `payee.iban`.")]
+    origin: Annotated[
+        Literal["user", "result", "approver", "default", "untrusted", "unknown"],
+        Field(description="The first four are trusted."),
+    ]
+    tool: Annotated[str | None, Field(description="Whose result has the value. Null with `untrusted` is a prompt.")]
 
 
 class PendingCall(CallView):
     expires: str | None
     hold: Annotated[int, Field(description="How often the call has been held for approval.")]
+    caps: Annotated[list[CapView], Field(description="Its tool's caps, for operators and whoever may decide.")] = []
+    sources: Annotated[list[SourceView], Field(description="Where its values came from, for the same callers.")] = []
 
 
 class RunView(BaseModel):
@@ -155,6 +191,7 @@ class RunView(BaseModel):
     tenant: str | None
     agent: Annotated[str | None, Field(description="The name of the agent that started it.")]
     version: Annotated[str | None, Field(description="That agent's version at the time.")]
+    untrusted: Annotated[bool, Field(description="Its prompt was marked as holding outsiders' text.")]
     text: Annotated[str | None, Field(description="The answer, if the status is `answered`.")]
     last_text: str
     rounds: int

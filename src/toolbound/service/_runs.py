@@ -14,7 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from toolbound import DefinitionError, JournalError, RunConflict, RunNotFound
 from toolbound._audit import for_approver, unmasked
 from toolbound._core.blocks import text_block
-from toolbound._core.recorder import Charge
+from toolbound._core.charges import Charge
 from toolbound._core.state import State
 from toolbound._core.steps import WORKER_ERROR
 from toolbound._core.text import digest, printable, random_id
@@ -62,6 +62,7 @@ class Runs:
     async def start(self, new: NewRun, access: Access, key: str | None) -> tuple[Json, bool]:
         """Start a run. Returns its view, and whether the request is new."""
         options: RunOptions = {"caller": access.caller, "after": new.after, "if_busy": new.if_busy}
+        options["untrusted"] = new.untrusted
         if new.after is not None:
             await self.reading.find(new.after, access, own=True)
         if new.conversation is not None:
@@ -107,7 +108,8 @@ class Runs:
         async with self._slots.reserve(owner) as has_place:
             if not has_place:
                 raise self._refusal("runs", "Too many runs are in progress. Try again when some have ended.", 0)
-            charge = Charge(access.identity, "runs", self._rate.amount, self._rate.get_expiry(), random_id("start"))
+            rate = self._rate.amount, self._rate.get_expiry()
+            charge = Charge.of_rate(access.identity, "runs", *rate, random_id("start"))
             if wait := await self.store.charge(charge):
                 raise self._refusal("rate", f"Your limit on starting runs is {self._rate}.", wait)
             yield
@@ -126,7 +128,9 @@ class Runs:
             edit, state = decision.input, (await self.reading.read(run)).state
             if edit is not None and (call := state.find(decision.call_id)):
                 edit = await self.reading.throttle.compute(partial(_with_real_values, edit, state, call))
-            return await decisions.approve(run_id, decision.call_id, by=by, input=edit, hold=decision.hold)
+            return await decisions.approve(
+                run_id, decision.call_id, by=by, input=edit, hold=decision.hold, remember=decision.remember
+            )
 
         shown = await self._change(run, access, decide)
         self.metrics.decisions.labels(str(decision.approve).lower()).inc()

@@ -1,8 +1,19 @@
 """Runs as one caller may see them. All of this takes time, so it is called off the event loop."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from toolbound._audit import Masker, besides_input, call_view, for_approver, for_user, moment, overview, steps
+from toolbound._audit import (
+    Masker,
+    behind_reasons,
+    besides_input,
+    call_view,
+    for_approver,
+    for_user,
+    moment,
+    overview,
+    steps,
+)
 from toolbound._core.blocks import as_blocks
 from toolbound._core.entries import Ended, Joined, Replied
 from toolbound._core.state import State
@@ -98,14 +109,19 @@ class View:
         """A waiting call.
 
         Whoever must answer or approve it sees its input, arguments and cause, even if calls are otherwise hidden.
+        A customer sees no caps or sources, which would teach them how to get past the guard.
         """
         calls = self._state.calls_with(call.id)
         until = calls.until.get(call.id)
-        is_theirs = call.reason == "external" or "approve" in self._access.actions(self._owner)
+        may_decide = "approve" in self._access.actions(self._owner)
         shown = self.call(call)
-        if is_theirs or self._access.sees_calls:
+        if may_decide or call.reason == "external" or self._access.sees_calls:
             whole = for_approver(self._state, call)
             shown |= {"input": whole.input} | besides_input(whole)
+            if self._access.is_approver:
+                shown |= behind_reasons(whole)
+            elif may_decide:
+                shown |= behind_reasons(replace(whole, caps=tuple(map(_without_others, whole.caps))))
         return shown | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
 
     def steps(self, stored: Stored, since: int = 0) -> list[Json]:
@@ -159,6 +175,11 @@ class View:
             case "image" | "document" if role == "user":
                 return block if self.is_owner else {"type": block["type"]}
         return None
+
+
+def _without_others(cap: Json) -> Json:
+    """A cap without what other callers have used. Only a cap with no `per` is counted for each caller."""
+    return _without(cap, "runs") if cap["per"] is None else _without(cap, "runs", "used")
 
 
 def _without(shown: Json, *fields: str) -> Json:

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from toolbound._audit.lines import REMEMBERED
 from toolbound._audit.masking import Masker
 from toolbound._audit.timeline import overview
 from toolbound._core.errors import DefinitionError, RunConflict
@@ -42,6 +43,9 @@ def approve(
         str | None,
         typer.Option("--input", metavar="JSON", help="Run it with this whole input instead. `-` is standard input."),
     ] = None,
+    remember: Annotated[
+        bool, typer.Option("--remember", help="Also let this tool run despite untrusted content in this conversation.")
+    ] = False,
     tools: ToolsOption = None,
     agent: AgentOption = None,
     mcp: McpOption = None,
@@ -66,12 +70,13 @@ def approve(
             given = edited_input(text, call.input, Masker(state).call(state, call).input)
         run = blocking(
             Decisions(store, toolbox, agent=own.name if own else None).approve(
-                run_id, call_id, by=_who(by), input=given
+                run_id, call_id, by=_who(by), input=given, remember=remember
             )
         )
     how = "" if run.calls_with(call_id).decisions[call_id].edit is None else " with your input"
     unchecked = " The input is checked when the run is resumed." if how and not has_code else ""
-    _report(run, f"Approved {_named(run, call_id)}{how}.{unchecked}", as_json)
+    granted = f" From now on, {REMEMBERED}." if remember else ""
+    _report(run, f"Approved {_named(run, call_id)}{how}.{unchecked}{granted}", as_json)
 
 
 def deny(

@@ -11,6 +11,7 @@ import typer
 from toolbound._audit.lines import status_tone
 from toolbound._audit.timeline import moment
 from toolbound._core.errors import JournalError, RunNotFound
+from toolbound._core.gate import DOUBTS
 from toolbound._core.phase import phases_with
 from toolbound._core.text import counted
 from toolbound._core.values import Call, Identity, Json
@@ -90,13 +91,16 @@ def _listed(run: Summary, held: list[Call]) -> Json:
         "rounds": run.rounds,
         "tokens": run.tokens,
         "waits_for": sorted({"result" if call.reason == "external" else "approval" for call in held}),
+        "reasons": [reason for reason in DOUBTS if any(reason in call.reasons for call in held)],
         "expires": run.expires and moment(run.expires),
         "unsettled": run.unsettled,
     }
 
 
 def _needs(run: Json) -> str:
-    waits = " and ".join(run["waits_for"]) + (f" by {run['expires']}" if run["expires"] else "")
+    unusual = ", ".join(reason for reason in run["reasons"] if reason != "approval_required")
+    needs = [f"{need} ({unusual})" if need == "approval" and unusual else need for need in run["waits_for"]]
+    waits = " and ".join(needs) + (f" by {run['expires']}" if run["expires"] else "")
     resuming = "resuming" if run["decided"] else ""
     settling = f"settling of {counted(run['unsettled'], 'write')}" if run["unsettled"] else ""
     return ", ".join(filter(None, [waits, resuming, settling])) or "-"

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { parse, readable } from "./json.js";
 import { t } from "./language.js";
 import { button } from "./parts.js";
+import { isRoutine } from "./reasons.js";
 import { redraw } from "./screen.js";
 
 const CONTROLS = { approve, respond, settle, resume };
@@ -34,23 +35,31 @@ function approve(card, act) {
     const element = document.getElementById(card.id);
     (element.querySelector("textarea") ?? element).focus({ preventScroll: true });
   };
-  const isRoutine = call.reason === "approval_required";
-  const approveAsIs = () => decide({ approve: true }, [t("Approved by you"), "good"]);
+  const isPlain = call.reasons?.every(isRoutine);
+  const grant = (body, verdict) =>
+    draft.remember
+      ? decide({ approve: true, ...body, remember: true }, [t("Approved and remembered by you"), "good"])
+      : decide({ approve: true, ...body }, [verdict, "good"]);
+  const approveAsIs = () => grant({}, t("Approved by you"));
   const approveEdit = () => {
     const input = asObject(draft.edit);
-    if (input) decide({ approve: true, input }, [t("Approved by you, as edited"), "good"]);
+    if (input) grant({ input }, t("Approved by you, as edited"));
     else setProblem(card, t("The input must be a JSON object. Check its quotes and commas."));
   };
   // With its key this row is new, and so paused: the second half of a double click on Edit misses it.
   if (draft.edit !== null) {
-    return h(
-      ".buttons",
-      { key: "edit" },
-      button(t("Discard edit"), () => setEdit(null)),
-      button(t("Approve as edited"), approveEdit, "primary"),
-    );
+    return [
+      rememberBox(card),
+      h(
+        ".buttons",
+        { key: "edit" },
+        button(t("Discard edit"), () => setEdit(null)),
+        button(t("Approve as edited"), approveEdit, "primary"),
+      ),
+    ];
   }
   return [
+    rememberBox(card),
     field("input", card, t("Reason for a denial (the model is told)"), { maxlength: 2000 }),
     h(
       ".buttons",
@@ -62,10 +71,28 @@ function approve(card, act) {
       ),
       !call.isStranded && [
         button(t("Edit"), () => setEdit(readable(call.input))),
-        button(isRoutine ? t("Approve") : t("Approve anyway"), approveAsIs, isRoutine && "primary"),
+        button(isPlain ? t("Approve") : t("Approve anyway"), approveAsIs, isPlain && "primary"),
       ],
     ),
   ];
+}
+
+function rememberBox({ call, draft }) {
+  const onchange = (event) => (draft.remember = event.target.checked);
+  return (
+    !call.isStranded &&
+    call.reasons.includes("untrusted_content") &&
+    h(
+      ".remember",
+      null,
+      h(
+        "label",
+        null,
+        h("input", { type: "checkbox", checked: draft.remember, onchange }),
+        t("If I approve, stop asking about untrusted content for this tool in this conversation"),
+      ),
+    )
+  );
 }
 
 function asObject(text) {

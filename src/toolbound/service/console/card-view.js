@@ -4,8 +4,9 @@ import { h } from "./dom.js";
 import { callerOf, moment } from "./format.js";
 import { t } from "./language.js";
 import { advice, chip, failure, fields, longText, time } from "./parts.js";
+import { capsView, isRoutine, sourcesView } from "./reasons.js";
 import { runHref } from "./route.js";
-import { DOUBTS, OUTCOMES, STOPS } from "./words.js";
+import { DOUBTS, OUTCOMES, STOPS, UNTRUSTED_PROMPT } from "./words.js";
 
 const KINDS = {
   approve: [t("Needs approval"), "wary"],
@@ -17,7 +18,8 @@ const KINDS = {
 /** On a run's own page the caller and the request stand beside the card, so `withRun` is off. */
 export function cardView(card, cards, session, { withRun }) {
   const { id, kind, run, call, verdict } = card;
-  const state = { class: verdict ? "closed" : KINDS[kind][1], "aria-busy": card.isBusy && "true" };
+  const isOverCap = call?.reasons?.includes("over_cap");
+  const state = { class: verdict ? "closed" : isOverCap ? "bad over-cap" : KINDS[kind][1], "aria-busy": card.isBusy && "true" };
   return h(
     "article.card",
     { key: id, id, tabindex: "-1", "aria-labelledby": `${id}-title`, ...state },
@@ -26,6 +28,8 @@ export function cardView(card, cards, session, { withRun }) {
       null,
       h(withRun ? "h2" : "h3", { id: `${id}-title` }, call ? h("code", null, call.name) : t("The run has stopped")),
       chip(KINDS[kind]),
+      isOverCap && chip([t("Over the cap"), "bad"]),
+      run.untrusted && chip(UNTRUSTED_PROMPT),
       withRun &&
         h(
           "p.about",
@@ -39,8 +43,14 @@ export function cardView(card, cards, session, { withRun }) {
       ".body",
       null,
       h(".context", null, withRun && longText("blockquote", run.prompt || t("(no text)")), why(card)),
-      h(".subject", null, subject(card)),
+      h(
+        ".subject",
+        null,
+        subject(card),
+        call?.sources && [h("strong", null, t("Where the values came from")), sourcesView(call)],
+      ),
     ),
+    call && capsView(call),
     card.earlier && earlierWrites(card.earlier),
     h(
       ".foot",
@@ -68,9 +78,9 @@ function why({ kind, run, call }) {
   if (call.isStranded) {
     return h("p.note.bad", null, t("It was approved, but its tool is gone. Deny it, or have a developer restore the tool."));
   }
-  const isRoutine = ["approval_required", "external"].includes(call.reason);
+  const look = (reason) => (isRoutine(reason) ? "p.dim" : reason === "over_cap" ? "p.note.bad" : "p.note.wary");
   return [
-    h(isRoutine ? "p.dim" : "p.note.wary", null, DOUBTS[call.reason] ?? call.reason),
+    call.reasons.map((reason) => h(look(reason), null, DOUBTS[reason] ?? reason)),
     call.cause && h(".note.wary.cause", null, h("strong", null, t("Why it waits again")), longText("p", t(call.cause))),
     call.expires && h("p.dim", null, t("Expires:"), " ", time(call.expires, moment)),
   ];

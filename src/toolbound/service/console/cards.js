@@ -3,7 +3,7 @@
 import { nullIfMissing, runPath } from "./api.js";
 import { t } from "./language.js";
 import { redraw } from "./screen.js";
-import { OUTCOMES } from "./words.js";
+import { OUTCOMES, settlement } from "./words.js";
 
 // The run's latest neighbours are searched for the write that a held call may repeat, besides all that are unsettled.
 const NEIGHBOURS = 10;
@@ -63,7 +63,7 @@ export class Cards {
 
   #add({ key }) {
     const { drafts } = this.#session;
-    if (!drafts.has(key)) drafts.set(key, { text: "", edit: null });
+    if (!drafts.has(key)) drafts.set(key, { text: "", edit: null, remember: false });
     this.all.push({ id: `card-${++lastNumber}`, draft: drafts.get(key) });
     return this.all.at(-1);
   }
@@ -102,8 +102,8 @@ export class Cards {
   }
 
   async #earlierWrites({ run, call, kind, key }, signal) {
-    const isLike = kind === "approve" && LIKENESSES[call.reason];
-    if (!isLike) return null;
+    const tests = kind === "approve" ? (call.reasons ?? []).flatMap((reason) => LIKENESSES[reason] ?? []) : [];
+    if (!tests.length) return null;
     const { api, runs } = this.#session;
     const list = async (params) => (await api.get("runs", { conversation: run.conversation, ...params }, signal)).runs;
     const lines = [...(await list({ limit: NEIGHBOURS })), ...(await list({ unsettled: true }))];
@@ -114,7 +114,7 @@ export class Cards {
     for (const line of new Map(lines.map((each) => [each.id, each])).values()) {
       const other = line.id === run.id ? run : await runs.get(line, signal);
       const calls = new Map([...(other?.calls ?? []), ...(other?.unsettled ?? [])].map((each) => [each.id, each]));
-      const alike = [...calls.values()].filter((each) => each.name === call.name && isLike(each, call));
+      const alike = [...calls.values()].filter((each) => each.name === call.name && tests.some((isLike) => isLike(each)));
       found.push(...alike.map((each) => ({ run: other, call: each })));
     }
     return found;
@@ -134,15 +134,11 @@ function verdictOn({ kind, call }, run, steps) {
     return [t("It waits again. See its new card."), "wary"];
   }
   const step = call && lastStepOf(call, steps, kind === "approve" ? "decision" : null);
+  if (step?.remember) return [t("Approved and remembered by {by}", step), "good"];
   if (step?.kind === "decision" && step.input) return [t("Edited and approved by {by}", step), "good"];
   if (step?.kind === "decision")
     return step.approved ? [t("Approved by {by}", step), "good"] : [t("Denied by {by}", step), "bad"];
-  if (step?.kind === "settled") {
-    return [
-      step.happened ? t("Settled by {by}: it took effect", step) : t("Settled by {by}: it took no effect", step),
-      "good",
-    ];
-  }
+  if (step?.kind === "settled") return [settlement(step.happened, step), "good"];
   if (step?.by) return [t("Answered by {by}", step), "good"];
   if (run.reason === "cancelled") return [t("The run was cancelled."), "plain"];
   if (!call) return [t("The run has been resumed."), "good"];

@@ -101,7 +101,44 @@ export default {
   "If your decision has arrived all the same, this card will say so.": "如果操作其实已经送达，这张卡片会自动更新。",
   "Your decision has not arrived. Try again.": "操作没有送达，请重试。",
 
+  // Caps, sources and trust
+  "It would go over a cap. If you approve, it runs all the same.": "此调用会超出限额。批准后仍会执行。",
+  "Over the cap": "超出限额",
+  "Within the cap": "未超限额",
+  "Held: over the cap": "已挂起：超出限额",
+  Caps: "限额",
+  Limit: "上限",
+  "Already used": "已用",
+  "This call": "本次调用",
+  "A computed amount": "应用计算的数额",
+  "computed key": "应用计算的键",
+  "for each {name}": "按 {name} 分别累计",
+  "for each caller": "按调用方分别累计",
+  "within {span}": "最近{span}内",
+  "for ever": "不限时间",
+  "Last used by": "最近占用",
+  "An erased run": "已删除的任务",
+  "Only operators see this": "仅操作员可见",
+  "Why it waits": "等待原因",
+  "Where the values came from": "参数值的来源",
+  "The user's own words": "用户的原话",
+  "A result of {tool}": "{tool} 的结果",
+  "An approver's edit": "审批人的修改",
+  "Its default": "默认值",
+  "Only an untrusted result of {tool}": "仅见于 {tool} 的不可信结果",
+  "Only an untrusted prompt": "仅见于不可信的请求",
+  "No trusted source": "没有可信的来源",
+  "Untrusted prompt": "请求内容不可信",
+  "If I approve, stop asking about untrusted content for this tool in this conversation":
+    "批准后，本会话中此工具不再因不可信内容而要求审批",
+  Remembered: "已记住",
+  "Untrusted content no longer holds this tool's calls in this conversation.":
+    "本会话中，此工具的调用不再因不可信内容而挂起。",
+
   // What became of a card
+  "Approved and remembered by you": "你已批准并记住",
+  "Approved and remembered by {by}": "{by} 已批准并记住",
+  "Unknown at first, settled later": "起初未知，后已核实",
   "Approved by you": "你已批准",
   "Approved by you, as edited": "你已修改并批准",
   "Denied by you": "你已拒绝",
@@ -270,13 +307,6 @@ export default {
   Day: "日期",
 
   // The service's own words
-  "the tool asks for approval": "此工具需要审批",
-  "an earlier call of this tool has an unknown outcome": "此工具之前有一次调用结果未知",
-  "it exactly repeats a write that the user has not been told of": "与一次尚未告知用户的写操作完全相同",
-  "the conversation holds untrusted content": "会话中含有不可信的内容",
-  "the journal was restored from a backup, and this write may have been made since":
-    "运行记录从备份恢复，这次写操作可能已经执行过",
-  "it is handed out, and waits for its result": "已交给外部处理，等待结果",
   "the model was given the outcome of an earlier call": "已把之前一次调用的结果告知模型",
   "the conversation went on while this run waited": "任务等待期间，会话继续进行",
   "the run went on at the end of its conversation": "任务在会话末尾继续",

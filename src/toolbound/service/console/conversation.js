@@ -5,7 +5,7 @@ import { moment } from "./format.js";
 import { t } from "./language.js";
 import { button, chip, longText, standing, time } from "./parts.js";
 import { runHref } from "./route.js";
-import { OUTCOMES } from "./words.js";
+import { OUTCOMES, UNTRUSTED_PROMPT } from "./words.js";
 
 const FIRST_TURNS = 5;
 const MORE_TURNS = 20;
@@ -64,7 +64,7 @@ function turnView(turn, timeline) {
   return h(
     "li.turn",
     { key: turn.id, class: timeline ? "chosen panel" : null },
-    h("p.line", null, standing(turn), time(turn.created, moment), which),
+    h("p.line", null, standing(turn), turn.untrusted && chip(UNTRUSTED_PROMPT), time(turn.created, moment), which),
     turn.messages.map(({ role, content }) => content.map((block) => blockView(role, block))),
     timeline,
   );

@@ -34,6 +34,15 @@ export const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000
 export const tokensIn = (usage) => count(Object.values(usage).reduce((sum, tokens) => sum + tokens, 0));
 export const callerOf = ({ caller, tenant }) => [caller, tenant].filter(Boolean).join(" · ");
 
+/** A decimal string with every digit, and commas between the thousands. */
+export const exactly = (number) => number.replace(/^\d+/, (whole) => whole.replace(/\B(?=(\d{3})+$)/g, ","));
+
+/** A cap's window, such as "day" or "7 days", in the browser's language. */
+export function span(window) {
+  const [, length = "1", unit] = window.match(/^(?:([\d.]+) )?(second|minute|hour|day|week|month|year)s?$/) ?? [];
+  return unit ? numbers({ style: "unit", unit, unitDisplay: "long" })(length) : window;
+}
+
 /** Such as "5 minutes ago" or "in 2 hours". */
 export function fromNow(iso) {
   const seconds = (new Date(iso) - Date.now()) / 1000;

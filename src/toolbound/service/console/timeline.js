@@ -3,8 +3,9 @@ import { h } from "./dom.js";
 import { clock, count, duration, money, tokensIn } from "./format.js";
 import { t } from "./language.js";
 import { chip, facts, fields, longText, time } from "./parts.js";
+import { capsView, sourcesView } from "./reasons.js";
 import { stored } from "./stored.js";
-import { OUTCOMES, SKIPS, endingOf } from "./words.js";
+import { DOUBTS, OUTCOMES, SKIPS, endingOf, settlement } from "./words.js";
 
 const MOST_REMEMBERED = 200;
 const text = (value) => value && longText("pre", value);
@@ -16,6 +17,23 @@ const values = (step) => [
   [t("Input"), fields(step.input)],
   [t("The tool gets"), step.arguments && fields(step.arguments)],
 ];
+const why = (step) => [
+  [t("Why it waits"), step.reasons?.map((reason) => h("p", null, DOUBTS[reason] ?? reason))],
+  [t("Caps"), capsView(step)],
+  [t("Where the values came from"), sourcesView(step)],
+];
+
+function outcomeOf(step) {
+  if (step.reason === "started") return [t("Running"), "busy"];
+  if (step.settled_later) return [t("Unknown at first, settled later"), "plain"];
+  if (step.reason === "settled") return [settlement(step.outcome === "ok", step), "good"];
+  return OUTCOMES[step.outcome];
+}
+
+function verdictOf(step) {
+  if (!step.approved) return [t("Denied by {by}", step), "bad"];
+  return [step.remember ? t("Approved and remembered by {by}", step) : t("Approved by {by}", step), "good"];
+}
 
 // For each kind of step: its title, its chip, and the labelled details of the open row.
 const KINDS = {
@@ -38,7 +56,7 @@ const KINDS = {
   ],
   call: (step) => [
     tool(step),
-    step.reason === "started" ? [t("Running"), "busy"] : OUTCOMES[step.outcome],
+    outcomeOf(step),
     [
       [t("Model asked"), step.asked && fields(step.asked)],
       ...values(step),
@@ -51,21 +69,23 @@ const KINDS = {
   ],
   held: (step) => [
     tool(step),
-    [t("Held"), "wary"],
-    [[t("Reason"), t(step.text)], [t("Why it waits again"), step.cause && text(t(step.cause))], ...values(step)],
+    step.reasons?.includes("over_cap") ? [t("Held: over the cap"), "bad"] : [t("Held"), "wary"],
+    [...why(step), [t("Why it waits again"), step.cause && text(t(step.cause))], ...values(step)],
   ],
   decision: (step) => [
     tool(step),
-    step.approved ? [t("Approved by {by}", step), "good"] : [t("Denied by {by}", step), "bad"],
+    verdictOf(step),
     [
+      ...why(step),
       [t("By"), step.by],
+      [t("Remembered"), step.remember && t("Untrusted content no longer holds this tool's calls in this conversation.")],
       [t("Reason"), text(step.text)],
       [t("Edited to"), step.input && fields(step.input)],
     ],
   ],
   settled: (step) => [
     tool(step),
-    [step.happened ? t("Settled: it took effect") : t("Settled: it took no effect"), "good"],
+    [settlement(step.happened, step), "good"],
     [
       [t("By"), step.by],
       [t("Result"), text(step.result)],

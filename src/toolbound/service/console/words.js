@@ -7,12 +7,18 @@ export const DOUBTS = {
     "An earlier call of this tool has an unknown outcome. If that one took effect, this may do it twice.",
   ),
   repeated_write: t("It exactly repeats a write that the user has not been told of."),
+  over_cap: t("It would go over a cap. If you approve, it runs all the same."),
   untrusted_content: t(
     "The model has read untrusted content, which may have steered it. Check that the user asked for this.",
   ),
   restored: t("The journal was restored from a backup, and this write may have been made since."),
   external: t("It was handed out, and waits for its result."),
 };
+
+export const UNTRUSTED_PROMPT = [t("Untrusted prompt"), "wary"];
+
+export const settlement = (happened, step) =>
+  happened ? t("Settled by {by}: it took effect", step) : t("Settled by {by}: it took no effect", step);
 
 /** Why a write was skipped. */
 export const SKIPS = {
