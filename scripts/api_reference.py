@@ -18,7 +18,7 @@ Every public class and function. [Concepts](../concepts.md) defines the terms. A
 # Title, module, guide and names. Of two names that differ only in case, the first gets the plain anchor.
 SECTIONS = [
     ("Agents", "toolbound", "agents", "Agent AsyncAgent Limits Caller"),
-    ("Tools", "toolbound", "tools", "tool Tool Context"),
+    ("Tools", "toolbound", "tools", "tool Tool Context Cap"),
     ("Results", "toolbound", "agents", "Run Call Conversation Usage Failure Report Check"),
     (
         "Streams and events",
@@ -101,7 +101,7 @@ def class_text(cls: Any) -> Iterator[str]:
     is_twin = cls.name == "AsyncAgent"
     arguments = [] if is_twin else sections_of(cls, "parameters") + sections_of(init, "parameters")
     is_value = "dataclass" in cls.labels
-    if arguments or cls.name in ("Limits", "Caller", "HttpError"):
+    if arguments or cls.name in ("Limits", "Caller", "Cap", "HttpError"):
         yield signature(cls.name, init)
     yield prose(cls)
     if bases := [f"`{base}`" for base in cls.bases if str(base).endswith(("Error", "Exception"))]:

@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -31,6 +31,28 @@ def unwrapping() -> Iterator[None]:
         yield
     except Interrupt as interrupt:
         raise interrupt.__cause__ or interrupt from None
+
+
+async def outlasting_its_thread(work: Awaitable[T]) -> T:
+    """Await `work`, and do not pass a cancellation on to it while it waits for a thread.
+
+    The thread would go on, and nobody could tell when it had ended.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        if not _waits_for_thread(task):
+            task.cancel()
+        return await task
+
+
+def _waits_for_thread(task: "asyncio.Future[Any]") -> bool:
+    """There is no API for this. An executor's future shows in the task's description, and anyio's in its stack."""
+    step = task.get_coro() if isinstance(task, asyncio.Task) else None
+    while step and getattr(step, "__name__", "") != "run_sync_in_worker_thread":
+        step = getattr(step, "cr_await", None)
+    return bool(step) or "_chain_future" in repr(task)
 
 
 class Pool(ThreadPoolExecutor):

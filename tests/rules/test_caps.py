@@ -168,6 +168,13 @@ def test_a_new_limit_keeps_the_count_and_a_sub_agent_shares_it(one, journal):
     assert [(each.input["order"], each.reason) for each in run.pending] == [("A-2", "over_cap")]
 
 
+def test_another_cap_resets_none(one, journal):
+    once = Cap(1, per=lambda ctx, args: args["order"])
+    turn(one, one.agent(Desk().tools(caps=[once]), journal=journal), refund())
+    deployed = one.agent(Desk().tools(caps=[Cap(9, per=lambda ctx, args: args["amount"]), once]), journal=journal)
+    assert waits_for(turn(one, deployed, refund())) == [("over_cap",)]
+
+
 def test_eight_processes_that_race_get_exactly_the_cap(journal):
     assert sorted(race_for_cap(journal)) == ["ok"] * 10 + ["over_cap"] * 22
 

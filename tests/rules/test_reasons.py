@@ -35,7 +35,7 @@ def test_a_later_reason_needs_another_approval(one, journal, later):
 def test_with_nobody_to_ask_the_model_is_told_every_reason(one):
     run = turn(one, one.agent(Desk().tools(caps=[Cap(0)])), TICKET, refund())
     assert outcomes(run)[-1] == ("denied", "over_cap")
-    assert "pass a cap of its tool and the conversation holds untrusted content" in run.calls[-1].result
+    assert "go over a cap of its tool and the conversation holds untrusted content" in run.calls[-1].result
 
 
 def test_authorize_can_say_why_it_refuses(both):

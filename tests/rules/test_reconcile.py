@@ -5,6 +5,7 @@ import threading
 from itertools import pairwise
 from types import SimpleNamespace
 
+import anyio
 import pytest
 from crashing import PROCESSES, once_free, patience_for
 from deploying import Site
@@ -19,6 +20,10 @@ from toolbound.testing import call
 
 LOST = refund(fails="perhaps")
 MADE, NOT_MADE, UNKNOWN = ("ok", "settled"), ("failed", "settled"), ("unknown", "exception")
+
+
+def in_executor(function):
+    return asyncio.get_running_loop().run_in_executor(None, function)
 
 
 class Bank:
@@ -59,7 +64,8 @@ def test_a_write_that_was_made_is_not_made_again(one):
 
 
 @pytest.mark.parametrize(
-    "answer", [None, False, [], "", OSError("secret"), TransientError(), PermissionDenied(), QuotaExceeded()]
+    "answer",
+    [None, False, 0, [], "", iter([]), OSError("secret"), TransientError(), PermissionDenied(), QuotaExceeded()],
 )
 def test_any_other_answer_leaves_it_unknown(one, answer):
     run = turn(one, one.agent(Desk().tools(reconcile=Bank(answer))), LOST)
@@ -86,6 +92,35 @@ def test_an_async_write_that_timed_out_has_stopped_and_is_looked_up_at_once(one)
         await asyncio.Event().wait()
 
     assert outcomes(turn(one, one.agent([pay]), call("pay"))) == [MADE]
+
+
+@pytest.mark.parametrize("run_in_thread", [asyncio.to_thread, anyio.to_thread.run_sync, in_executor])
+def test_an_async_write_that_waits_for_a_thread_is_still_being_made(one, run_in_thread):
+    may_end, bank = threading.Event(), Bank(ToolError("Not there."))
+
+    @tool(timeout=0.5, reconcile=bank)
+    async def pay() -> str:
+        """Pay."""
+        return await run_in_thread(lambda: may_end.wait(PATIENCE) and "paid")
+
+    agent = one.agent([pay])
+    first = turn(one, agent, call("pay"))
+    assert outcomes(turn(one, agent, call("pay"), after=first)) == [("denied", "earlier_unknown")]
+    may_end.set()
+    until(lambda: "it took effect" in str(turn(one, agent, after=first).messages))
+    assert bank.asked == []
+
+
+@pytest.mark.parametrize("turns_between", [0, 2])
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_it_is_asked_again_before_an_unknown_write_makes_a_call_wait(one, journal, is_stored, turns_between):
+    bank = Bank(*[None] * (1 + bool(turns_between)), "made")
+    agent = one.agent(Desk().tools(reconcile=bank), journal=journal if is_stored else None)
+    run = turn(one, agent, LOST)
+    for _ in range(turns_between):
+        run = turn(one, agent, after=run)
+    assert outcomes(turn(one, agent, refund("A-2"), after=run)) == [("ok", None)]
+    assert "it took effect" in str(one.requests[-1])
 
 
 @pytest.mark.parametrize("way", ["resume", "next turn"])

@@ -39,6 +39,11 @@ def origins(run):
         ("Refund 1,101", "101", False),
         ("Mail ann.bob@shop.cn", "bob@shop.cn", False),
         ("Mail bob@shop.cn.evil.com", "bob@shop.cn", False),
+        *[(named, "A-101", True) for named in ("退掉A-101,80元", "A-100/A-101/A-102", "A-101's fee", "1.A-101")],
+        *[(named, "1001", True) for named in ("orders 1001,1002", "1,1001,80", "订单No.1001")],
+        ("A-101/2", "A-101", False),
+        ("Refund 101,000", "101", False),
+        ("退1,200元", "1200", True),
         ("Refund it", "", False),
         ("Refund it", ".*", False),
     ],
@@ -96,12 +101,20 @@ def test_the_approver_is_shown_where_each_value_came_from(both, desk, journal):
         ([call("my_orders")], "A-200", OK),
         ([call("get_order", order="A-200"), call("my_orders")], "A-200", OK),
         ([call("get_invoice", invoice="INV-1300")], "A-300", OK),
+        ([call("get_order", order=42)], "A-42", DENIED),
+        ([call("note", text="See A-200."), call("my_orders")], "A-200", DENIED),
         *[([call("get_order", order=given)], "A-666", DENIED) for given in ("A-666", "a666", 666, "no. 0666")],
         ([call("get_order", order="A-666"), call("get_invoice", invoice="INV-1666")], "A-666", DENIED),
     ],
 )
 def test_our_own_lookup_is_a_source_unless_the_model_led_it_to_the_value(one, desk, lookups, order, outcome):
-    run = turn(one, one.agent(desk.tools(trust=["order"])), TICKET, *lookups, refund(order), prompt="See INV-1300.")
+    @tool(trust=True)
+    def note(text: str) -> None:
+        """Store a note, which any read may give back."""
+
+    run = turn(
+        one, one.agent([*desk.tools(trust=["order"]), note]), TICKET, *lookups, refund(order), prompt="See INV-1300."
+    )
     assert outcomes(run)[-1] == outcome
 
 
@@ -165,7 +178,25 @@ def test_a_value_that_the_approver_typed_needs_no_other_source(one, desk, journa
     agent = one.agent(desk.tools(trust=["order"], approval=True), journal=journal)
     run = turn(one, agent, TICKET, refund(), prompt="Refund A-101.")
     assert waits_for(run) == [("approval_required",)]
-    assert (go_on(one, agent, run, input={"order": "A-7", "amount": 5}).status, desk.refunds) == ("answered", [("A-7", 5)])
+    assert (go_on(one, agent, run, input={"order": "A-7", "amount": 5}).status, desk.refunds) == (
+        "answered",
+        [("A-7", 5)],
+    )
+
+
+def test_a_typed_value_is_a_source_in_later_turns(one, desk, journal):
+    agent = one.agent(desk.tools(trust=["order"]), journal=journal)
+    run = go_on(one, agent, turn(one, agent, TICKET, refund()), input={"order": "A-7", "amount": 5})
+    assert outcomes(turn(one, agent, refund("A-7", 6), after=run)) == [OK]
+
+
+@pytest.mark.parametrize("shift", range(8))
+def test_a_value_that_a_cut_has_shortened_is_no_source(one, desk, shift):
+    listing = tool(
+        lambda: " " * shift + "A-10179 " * 200, name="ids", description="Ids.", effect="read", max_result_chars=500
+    )
+    run = turn(one, one.agent([*desk.tools(trust=["order"]), listing]), TICKET, call("ids"), refund())
+    assert outcomes(run)[-1] == DENIED
 
 
 @pytest.mark.parametrize("trust", [["ordre"], [], 7, lambda args: True])

@@ -12,6 +12,7 @@ from toolbound._answers.working import Reckoner
 from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
+from toolbound._core.decisions import RECONCILE
 from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, Settled, WriteStarted
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
@@ -187,7 +188,7 @@ def _writes(state: State, ran_under: _RanUnder, earlier: list[str]) -> Check:
     groups = {"started in read-only mode": forbidden, "outcome unknown": unknown, "made": made}
     by = settlers(state)
     for call in writes:
-        if call.id in by and call.reason == "settled":
+        if by.get(call.id) == RECONCILE and call.reason == "settled":
             verdict = "made" if call.outcome == "ok" else "not made"
             groups.setdefault(f"settled by {by[call.id]} as {verdict}", []).append(call)
     message = "; ".join(f"{label}: {_named(calls)}" for label, calls in groups.items() if calls)

@@ -19,7 +19,7 @@ DOUBTS = {
     "restored": "the journal was restored from a backup, and this write may have been made since",
     "earlier_unknown": "an earlier call of this tool has an unknown outcome",
     "repeated_write": "it exactly repeats a write that the user has not been told of",
-    "over_cap": "it would pass a cap of its tool",
+    "over_cap": "it would go over a cap of its tool",
     "untrusted_content": "the conversation holds untrusted content",
     "approval_required": "the tool asks for approval",
 }

@@ -294,6 +294,11 @@ class Store:
         """Whether the caller is the first, in any process, to take an external write that waits for its result."""
         return await self.database.write(append.take_hand_out, self.database, run, call_id)
 
+    async def unsettled_beside(self, run: State) -> list[State]:
+        selection = Selection(conversation=run.position.conversation, unsettled=True)
+        found = await self._reader.load_alone(partial(reading.latest, limit=_PAGE, selection=selection))
+        return [each.state for each in found if each.summary.number != run.position.number]
+
     async def is_being_made(self, run: int, call_id: str) -> bool:
         """Whether a live process is still at work on a write that it has given up on."""
         return await self.database.write(queue.is_being_made, self._leases, run, call_id)

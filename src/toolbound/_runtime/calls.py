@@ -48,6 +48,7 @@ class CallRunner:
             report,
             self._recorder,
         )
+        self._has_reconciled = False
         self._decider: Decider = "approver" if self._approver else "journal" if self._recorder.is_durable else None
 
     async def run(self, calls: list[Call]) -> Literal["held"] | None:
@@ -110,11 +111,22 @@ class CallRunner:
 
     async def _check(self, call: Call) -> Cleared:
         cleared = await self._guard.check(call)
+        if cleared.tool.reconciles and await self._at_gate(cleared.candidate, _follows_unknown):
+            await self._reconcile_older()
         if not (cleared.tool.rules.trust and cleared.tool.facts.is_write):
             return cleared
         if cleared.tool.rules.trust is not True and not await self._at_gate(cleared.candidate, _distrusts):
             return cleared
         return await with_trust(self._execution, self._guard, cleared)
+
+    async def _reconcile_older(self) -> None:
+        """Look up the unknown writes that the run has not yet asked about, before one makes a call wait."""
+        top, reconciler = self._state.top, self._execution.reconciler
+        has_crashed = max(self._state.crashes.values(), default=0) > 1
+        for run in [] if self._has_reconciled or has_crashed else await reconciler.record.unsettled_beside(top):
+            if run.id != top.started.after:
+                await reconciler.settle(run)
+        self._has_reconciled = True
 
     async def _refuse(self, call: Call, refused: Refused) -> None:
         state = self._state
@@ -256,6 +268,11 @@ def _report(execution: Execution, event_loop: asyncio.AbstractEventLoop, call: C
 
 def _has_untrusted(state: State, candidate: Candidate, ledger: Ledger) -> bool:
     return ledger.has_untrusted
+
+
+def _follows_unknown(state: State, candidate: Candidate, ledger: Ledger) -> bool:
+    # A sub-agent's tools say nothing of the calls of other runs.
+    return not state.is_sub_agent and bool(ledger.unknown_for(candidate.lookup(state)))
 
 
 def _distrusts(state: State, candidate: Candidate, ledger: Ledger) -> bool:

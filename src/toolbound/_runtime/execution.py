@@ -18,7 +18,7 @@ from toolbound._runtime.late_writes import LateWrites
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
-from toolbound._runtime.reconciling import Reconciler
+from toolbound._runtime.reconciling import Reconciler, Unknowns
 from toolbound._runtime.results import CallResult
 from toolbound._runtime.screening import Screen
 from toolbound._runtime.settings import Settings
@@ -58,6 +58,7 @@ class Execution:
     events: EventQueue | None
 
     recorder: Recorder
+    unknowns: Unknowns
     run_tool: RunTool
     deps: object
     threads: Threads
@@ -71,7 +72,7 @@ class Execution:
 
     @property
     def reconciler(self) -> Reconciler:
-        return Reconciler(self.agent, self.threads, self.clock, self.deps)
+        return Reconciler(self.agent, self.unknowns, self.threads, self.clock, self.deps)
 
     def screen_for(self, context: Context) -> Screen | None:
         return Screen(self.agent.screens, self.threads, context) if self.agent.screens else None

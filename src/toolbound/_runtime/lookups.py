@@ -51,7 +51,8 @@ class Lookups:
                 state = await runner.store.get(run_id)
                 tools = (agent.toolbox.tool_for(state, call.id) for call in state.unsettled)
                 if agent.owns(state) and any(tool and tool.rules.reconcile for tool in tools):
-                    await Reconciler(agent, runner.threads, Clock(), await self._deps_for(state)).settle_stored(state)
+                    deps = await self._deps_for(state)
+                    await Reconciler(agent, runner.store, runner.threads, Clock(), deps).settle(state)
         except RunNotFound:
             pass
         except Exception as error:

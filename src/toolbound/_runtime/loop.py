@@ -57,14 +57,17 @@ class Loop:
         Returns whether it has looked, since it or a person may have put a late result in the inbox meanwhile.
         """
         state, agent, reconciler = self._state, self._execution.agent, self._execution.reconciler
-        if state.is_sub_agent or not (agent.journal and agent.toolbox.reconciles):
+        # If the process keeps dying here, a lookup may be the cause.
+        if state.is_sub_agent or not agent.toolbox.reconciles or max(state.crashes.values(), default=0) > 1:
             return False
         for call in (own := state.unsettled):
             if found := await reconciler.settlement(state, call):
                 await self._execution.record(state.owner_of(call.id).wrapped(found))
-        before = None if state.replies.rounds else await reconciler.unsettled_before(state)
-        if before:
-            await reconciler.settle_stored(before)
+        after = None if state.replies.rounds else state.started.after
+        # Older ones wait until they stand in a call's way, or a destination that is down would hold up every turn.
+        before = [run for run in await reconciler.record.unsettled_beside(state) if run.id == after] if after else []
+        for run in before:
+            await reconciler.settle(run)
         return bool(own or before)
 
     async def _settle_late_writes(self) -> None:

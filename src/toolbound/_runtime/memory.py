@@ -4,13 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from toolbound._core.charges import Charge
 from toolbound._core.commit import Commit, Handover, Snapshot, commit_of, hand_over
-from toolbound._core.entries import Ended, Entry, Settled, Started
-from toolbound._core.errors import IllegalEntry
+from toolbound._core.entries import Ended, Entry, Settled, Started, WriteId
+from toolbound._core.errors import IllegalEntry, RunConflict
 from toolbound._core.gate import Candidate, open_doubts
 from toolbound._core.inbox import InboxItem
 from toolbound._core.ledger import Ledger, Link, Lookup
@@ -32,6 +31,7 @@ class MemoryStore:
     def __init__(self, snapshot: Snapshot | None = None) -> None:
         self.ledger, self.inbox = snapshot or (Ledger(), [])
         self.lock = threading.Lock()
+        self.making: dict[WriteId, list[Future[None]]] = {}
 
     def store(self, state: State, commit: Commit) -> None:
         """Store a step of a run, before it is applied. Hold `lock`."""
@@ -103,6 +103,7 @@ class MemoryRecorder:
             self._rates.uncount([charge])
 
     async def still_making(self, call_id: str, end: Future[None]) -> Future[None]:
+        self.memory.making.setdefault((self.state.position.number, call_id), []).append(end)
         return end
 
     async def append(
@@ -110,13 +111,24 @@ class MemoryRecorder:
     ) -> bool:
         return self._append(entry, candidate)
 
-    def settle(self, entry: Settled) -> None:
-        """Record the result of a write that finished after its run ended."""
-        with suppress(IllegalEntry):
-            self._append(self.state.owner_of(entry.call_id).wrapped(entry), None)
+    async def is_being_made(self, run: int, call_id: str) -> bool:
+        return any(not end.done() for end in self.memory.making.get((run, call_id), ()))
 
-    def _append(self, entry: Entry, candidate: Candidate | None) -> bool:
-        memory, state = self.memory, self.state
+    async def unsettled_beside(self, run: State) -> list[State]:
+        # A journal's runs are settled there, and never in our copy of them.
+        return [each for each in run.ancestry()[:-1] if each.position.number > _ABOVE_ANY_JOURNAL and each.unsettled]
+
+    async def settle_own(self, run: Position, run_id: str, entry: Settled) -> Settled:
+        """Record the result of a write of this run, or of one before it, after that run has ended."""
+        state = next(each for each in self.state.ancestry() if each.position.number == run.number)
+        try:
+            self._append(state.owner_of(entry.call_id).wrapped(entry), None, state)
+        except IllegalEntry:
+            raise RunConflict("The write is settled already.") from None
+        return entry
+
+    def _append(self, entry: Entry, candidate: Candidate | None, state: State | None = None) -> bool:
+        memory, state = self.memory, state or self.state
         with memory.lock:
             state.check(entry)
             commit = commit_of(state, entry)

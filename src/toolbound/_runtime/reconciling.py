@@ -1,14 +1,15 @@
 """Asks a tool's `reconcile` what became of a write whose outcome is unknown."""
 
 import copy
-from collections.abc import Sized
+from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from toolbound._clock import Clock, Expired
 from toolbound._core import wording
-from toolbound._core.decisions import RECONCILE, settling
+from toolbound._core.decisions import RECONCILE
 from toolbound._core.entries import CallFinished, Settled
 from toolbound._core.errors import (
     DefinitionError,
@@ -21,9 +22,8 @@ from toolbound._core.errors import (
     TransientError,
     message_of,
 )
-from toolbound._core.state import State
+from toolbound._core.state import Position, State
 from toolbound._core.values import Call, Outcome
-from toolbound._journal.reading import Selection
 from toolbound._runtime import log
 from toolbound._runtime.results import from_person
 from toolbound._runtime.screening import Screen
@@ -32,9 +32,19 @@ from toolbound._threads import Threads
 from toolbound._tools.context import Context, context_of
 from toolbound._tools.spec import Arguments, Spec
 
-_MOST_RUNS = 100
 # These say that the lookup failed, and nothing of the write.
 _NO_ANSWER = (TransientError, PermissionDenied, QuotaExceeded, PartialFailure)
+
+
+class Unknowns(Protocol):
+    """Where the unknown writes are on record: in a journal, or in memory."""
+
+    async def unsettled_beside(self, run: State) -> list[State]:
+        """The other runs of its conversation that have any."""
+
+    async def is_being_made(self, run: int, call_id: str) -> bool: ...
+
+    async def settle_own(self, run: Position, run_id: str, entry: Settled) -> Settled: ...
 
 
 @dataclass(frozen=True)
@@ -42,16 +52,16 @@ class Reconciler:
     """Looks up the writes of one agent's runs."""
 
     agent: Settings
+    record: Unknowns
     threads: Threads
     clock: Clock
     deps: object
 
     async def look_up(self, state: State, call_id: str, tool: Spec, arguments: Arguments | None) -> Settled | None:
         """`state` is the run that made the write. `arguments` are those that its function got, if they are at hand."""
-        journal = self.agent.journal
         if not tool.rules.reconcile or self.clock.interruption:
             return None
-        if journal and await journal.is_being_made(state.position.number, call_id):
+        if await self.record.is_being_made(state.position.number, call_id):
             return None
         context = context_of(state, self.deps, state.calls[call_id])
         try:
@@ -62,10 +72,8 @@ class Reconciler:
             if not isinstance(error, Expired) or error.reason == "timeout":
                 log.log_hook_failure(state, f"reconcile of {tool.name}", error)
             return None
-        # These are what a lookup gives that finds nothing, which does not prove that nothing will come.
-        if found is None or found is False or (isinstance(found, Sized) and not len(found)):
-            return None
-        return await self._settled(state, context, tool, found, happened=True)
+        # A lookup that finds nothing does not prove that nothing will come.
+        return None if found is None else await self._settled(state, context, tool, found, happened=True)
 
     async def _ask(self, state: State, context: Context, tool: Spec, arguments: Arguments | None) -> object:
         assert tool.rules.reconcile
@@ -73,7 +81,10 @@ class Reconciler:
             sent, shown = state.calls.inputs[context.call_id], state.calls.shown.get(context.call_id)
             validate = partial(tool.validate_as_shown, sent, *shown) if shown else partial(tool.validate, sent)
             arguments = await self.threads.call(validate)
-        return await self.threads.call(tool.rules.reconcile, context, copy.copy(arguments.for_guards))
+        found = await self.threads.call(tool.rules.reconcile, context, copy.copy(arguments.for_guards))
+        if isinstance(found, Iterator | AsyncIterator):
+            raise TypeError("reconcile returned a cursor or an iterator, which may be empty. Return what it holds.")
+        return found or None
 
     async def _settled(self, state: State, context: Context, tool: Spec, said: object, *, happened: bool) -> Settled:
         call_id, screens = context.call_id, self.agent.screens
@@ -100,25 +111,9 @@ class Reconciler:
         inner = replace(self, agent=self.agent.with_changes(screens=self.agent.screens_for(top, call.id)))
         return await inner.look_up(top.owner_of(call.id), call.id, tool, None)
 
-    async def unsettled_before(self, state: State) -> State | None:
-        """The run before this one, if it has an unknown write.
-
-        Older ones are left to the service, or a destination that is down would hold up every turn.
-        """
-        assert self.agent.journal
-        if after := state.started.after:
-            selection = Selection(conversation=state.position.conversation, unsettled=True)
-            if after in (run.id for run in await self.agent.journal.summaries(_MOST_RUNS, selection)):
-                with suppress(RunNotFound):
-                    return await self.agent.journal.get(after)
-        return None
-
-    async def settle_stored(self, top: State) -> None:
+    async def settle(self, top: State) -> None:
         """Settle the writes of a run that we do not hold. Whoever comes first wins."""
-        assert self.agent.journal
         for call in top.unsettled:
             if found := await self.settlement(top, call):
-                entries = partial(settling, call_id=call.id, happened=found.happened, by=found.by, result=found.result)
                 with suppress(RunConflict, RunNotFound):
-                    await self.agent.journal.amend(top.id, entries, top.position.number)
-                    log.log_settled(top.id, found)
+                    log.log_settled(top.id, await self.record.settle_own(top.position, top.id, found))

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 from toolbound._clock import Clock
 from toolbound._core.entries import Resumed, Settled
 from toolbound._core.errors import DefinitionError, RunConflict
-from toolbound._core.recorder import Recorder
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Json
 from toolbound._journal.database import blocking
@@ -30,6 +29,7 @@ from toolbound._runtime.memory_rates import MemoryRates
 from toolbound._runtime.observers import Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
+from toolbound._runtime.reconciling import Unknowns
 from toolbound._runtime.results import CallResult
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.screening import Screen
@@ -211,6 +211,7 @@ class Runner:
         state = recorder.state
         clock.start(state.started.limits.seconds, recorder.worked)
         recorder.on_cancel(clock.cancel_from_thread)
+        unknowns = recorder if isinstance(recorder, MemoryRecorder) else self.store
         transport, tracing = connect(state, agent, client, self.threads)
         return Execution(
             state=state,
@@ -222,10 +223,11 @@ class Runner:
             observers=Observers(tracing, self._quirks, self._log, events, hooks.add(agent.on_event, state)),
             events=events,
             recorder=recorder,
+            unknowns=unknowns,
             run_tool=_run_tool,
             deps=deps,
             threads=self.threads,
-            late_writes=LateWrites(state.id, partial(self._settle, recorder)),
+            late_writes=LateWrites(state.id, partial(_settle, unknowns, state)),
             hooks=hooks,
             background=self._background,
             call_ids={call.id for _, call in state.every_call()},
@@ -233,12 +235,6 @@ class Runner:
 
     def as_tool(self, options: Mapping[str, Any]) -> Tool:
         return Tool(SubAgent(self.settings, self._quirks, self._log, options))
-
-    def _settle(self, recorder: Recorder, entry: Settled) -> Settled:
-        if isinstance(recorder, MemoryRecorder):
-            recorder.settle(entry)
-            return entry
-        return blocking(self.store.settle_own(recorder.state.position, recorder.state.id, entry))
 
     async def ready(self, *, needs_client: bool = True) -> None:
         """Fail now, rather than in the first run, if there is no key or the journal cannot be used."""
@@ -265,6 +261,10 @@ def _clean_up(cleanups: list[Callable[[], object]]) -> None:
             cleanup()
         except (Exception, SystemExit) as error:
             log.log_cleanup_failure(error)
+
+
+def _settle(unknowns: Unknowns, state: State, entry: Settled) -> Settled:
+    return blocking(unknowns.settle_own(state.position, state.id, entry))
 
 
 async def _run_tool(execution: Execution, cleared: Cleared) -> CallResult | None:

@@ -29,10 +29,9 @@ async def with_trust(execution: Execution, guard: Guard, cleared: Cleared) -> Cl
 
 async def _sources(execution: Execution, cleared: Cleared) -> tuple[Json, ...]:
     tool, top, journal = cleared.tool, execution.state.top, execution.agent.journal
-    asked = execution.state.calls[cleared.context.call_id].asked
 
     async def within(run: State) -> tuple[Json, ...]:
-        search = execution.threads.run(sources_of, run, tool.sourced, cleared.arguments, tool.held_to.schema, asked)
+        search = execution.threads.run(sources_of, run, tool.sourced, cleared.arguments, tool.held_to.schema)
         return await execution.clock.within(search)
 
     # The runs before a compaction are read only if they are needed.

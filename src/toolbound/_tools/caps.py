@@ -98,12 +98,21 @@ def described(cap: Cap) -> Json:
 
 
 def identities(tool: str, caps: Sequence[Cap]) -> Iterator[str]:
-    """What names each cap's count. Functions have no lasting names, so caps that have them are told apart by order."""
+    """What names each cap's count. Caps whose functions cannot be told apart are numbered."""
     earlier: list[object] = []
     for cap in caps:
-        kind = [tool, _label(cap.of), _label(cap.per), _seconds(cap.window)]
+        kind = [tool, _name(cap.of), _name(cap.per), _seconds(cap.window)]
         yield digest(*kind, earlier.count(kind) if callable(cap.of) or callable(cap.per) else 0)
         earlier.append(kind)
+
+
+def _name(picker: Any) -> object:
+    """A lambda has no name that outlasts a deploy, so it goes by the arguments and attributes that it reads."""
+    if not callable(picker):
+        return picker
+    if (name := getattr(picker, "__name__", type(picker).__name__)) != "<lambda>":
+        return [name]
+    return sorted(each for each in (*picker.__code__.co_consts, *picker.__code__.co_names) if isinstance(each, str))
 
 
 def charges(cap: Cap, identity: str, amount: object, per: object, caller: Identity, use: str) -> Iterator[Charge]:

@@ -19,7 +19,7 @@ from toolbound._core.errors import (
     message_of,
 )
 from toolbound._core.values import Outcome
-from toolbound._threads import Hung, Threads
+from toolbound._threads import Hung, Threads, outlasting_its_thread
 from toolbound._tools.guard import Cleared
 from toolbound._tools.jsonable import is_large
 from toolbound._tools.results import Rendering, Whole
@@ -132,7 +132,7 @@ async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise, at_work:
 
 async def _awaited(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:
     with _failure_to(ended):
-        value = await call()
+        value = await (outlasting_its_thread(call()) if cleared.tool.rules.reconcile else call())
         read = partial(_read, value, cleared, threads, ended)
         ending = await threads.run(read) if is_large(value) else read()
         return ending if isinstance(ending, Returned) else await ending

@@ -26,9 +26,13 @@ SOURCES = ("user", "result", "approver", "default")
 # These scripts put no spaces between words.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\U00020000-\U0003ffff"
 _LETTER = f"[^\\W{_UNSPACED}]"
-_JOINS = "[-./@+'\\\\]"
-_STARTS = rf"(?<!{_LETTER})(?<!{_LETTER}{_JOINS})(?!(?<=\d[,:])\d)"
-_ENDS = rf"(?!{_LETTER})(?!{_JOINS}{_LETTER})(?!(?<=\d)[,:]\d)"
+_JOINS = r"[-./@+\\]"
+# "No." and the number of an item in a list are no part of what follows them.
+_STARTS = rf"(?<!{_LETTER})(?<!{_LETTER}{_JOINS})(?i:no\.|\d\d?\.(?=\D))?"
+_ENDS = rf"(?!{_LETTER})(?!{_JOINS}{_LETTER})"
+_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
+# The word at a cut may be only a part of what stood there.
+_AT_A_CUT = re.compile(r"[\w./@+-]{0,200}(?:\n|… )\[[Cc]ut:[^\]]*\]\n?[\w./@+-]*")
 # A shorter input, such as a page number, stands in many a result by chance.
 _SHORTEST_LEAD = 3
 
@@ -41,7 +45,7 @@ class _Text:
 
     def __init__(
         self,
-        origin: Literal["user", "result", "untrusted", "lost"],
+        origin: Literal["user", "result", "write", "failure", "untrusted", "lost"],
         content: object = "",
         tool: str | None = None,
         given: object = None,
@@ -60,6 +64,7 @@ class _Text:
             for line in ([text] if record is None else (str(value) for _, value in _leaves("", record, ())))
         )
         text = "\n".join(lines)
+        text = _AT_A_CUT.sub(" ", text) if "ut:" in text else text
         narrow = unicodedata.normalize("NFKC", text)
         return text if narrow == text else f"{text}\n{narrow}", all(each is not None for each in records)
 
@@ -67,8 +72,8 @@ class _Text:
         text, is_record = self._read
         if isinstance(value, bool) or not isinstance(value, str | int | float | Decimal) or not str(value).strip():
             return False
-        if not isinstance(value, str):
-            return bool(re.search(f"(?<![-.]){_STARTS}{_spellings(Decimal(str(value)))}{_ENDS}", text))
+        if not isinstance(value, str) or _NUMBER.fullmatch(value):
+            return _has_number(text, f"{Decimal(str(value)):f}")
         if self.origin == "user":
             text, value = text.lower(), value.lower()
         if value not in text:
@@ -77,7 +82,9 @@ class _Text:
         starts, ends = (r"(?<!\w)", r"(?!\w)") if is_record or len(value) == 1 else ("", "")
         starts = starts if re.match(f"[{_UNSPACED}]", value) else _STARTS
         ends = ends if re.match(f"[{_UNSPACED}]", value[-1]) else _ENDS
-        return bool(re.search(starts + re.escape(value) + ends, text))
+        # A slash joins the parts of a path, but it also separates ids that look alike.
+        alike = re.sub(r"\d+", r"\\d+", re.escape(value))
+        return bool(re.search(f"{starts}(?:{alike}/)*{re.escape(value)}(?:/{alike})*{ends}", text))
 
 
 def _readable(content: object) -> Iterator[str]:
@@ -86,11 +93,16 @@ def _readable(content: object) -> Iterator[str]:
             yield text_of([block]) or "\n".join(texts_in(block))
 
 
-def _spellings(number: Decimal) -> str:
-    """A pattern for a number, with or without commas and trailing zeros."""
-    whole, _, fraction = f"{number:f}".partition(".")
-    grouped = re.sub(r"(?<=\d)(?=(?:\d{3})+$)", ",?", whole)
-    return rf"{grouped}\.{fraction.rstrip('0')}0*" if fraction.strip("0") else rf"{grouped}(?:\.0+)?"
+def _has_number(text: str, number: str) -> bool:
+    """With or without commas and trailing zeros, but not as a part of a longer number or of a time."""
+    whole, _, fraction = number.partition(".")
+    if whole[-3:] not in text:
+        return False
+    decimals = rf"\.{fraction.rstrip('0')}0*" if fraction.strip("0") else r"(?:\.0+)?"
+    grouped = re.sub(r"(?<=\d)(?=(?:\d{3})+$)", ",", whole)
+    alone = rf"(?!(?<=\d,)\d{{3}}(?!\d)){grouped}(?!,\d{{3}}(?!\d))"
+    spelled = alone if grouped == whole else f"(?:{whole}|{alone})"
+    return bool(re.search(rf"(?<![-.])(?<!\d:){_STARTS}{spelled}{decimals}{_ENDS}(?!:\d)", text))
 
 
 def _leaves(path: str, value: Any, fields: Iterable[str] | None = None) -> Iterator[tuple[str, Any]]:
@@ -118,8 +130,9 @@ def _resembles(given: object, value: object) -> bool:
     if not (part and whole):
         return str(value) in str(given)
     digits = re.sub(r"\D", "", whole).lstrip("0")
-    is_its_number = len(digits) >= _SHORTEST_LEAD and re.sub(r"\D", "", part).lstrip("0") == digits
-    return whole in part or (part in whole and 2 * len(part) > len(whole)) or is_its_number
+    is_its_number = len(digits) > 1 and re.sub(r"\D", "", part).lstrip("0") == digits
+    holds_it = whole in (re.findall(r"\d+", str(given)) if whole.isdigit() else part)
+    return holds_it or (part in whole and 2 * len(part) > len(whole)) or is_its_number
 
 
 def _origin(value: object, texts: list[_Text]) -> tuple[str, str | None]:
@@ -138,10 +151,15 @@ def _origin(value: object, texts: list[_Text]) -> tuple[str, str | None]:
         has_lost |= text.origin == "lost"
         if text.origin == "user":
             sound.append(text)
-        elif text.origin == "result":
+        elif text.origin in ("result", "write", "failure"):
             is_in_pieces = len(text.given) > 1 and leads("".join(map(str, text.given)))
             if any(map(leads, text.given)) or (is_in_pieces and not has_lost):
                 led.append(text)
+                if text.origin == "write" and any(_resembles(given, value) for given in text.given):
+                    # The model has stored the value, so any later result may only give it back.
+                    break
+            elif text.origin == "failure":
+                continue
             elif text.has(value):
                 return "result", text.tool
             else:
@@ -159,14 +177,15 @@ def _read_by(top: State) -> Iterator[_Text]:
     facts = [each for tools in toolsets.values() for each in tools.items()]
     untrusted = {name for name, each in facts if each.untrusted}
     delegates = {name for name, each in facts if each.delegates}
+    writes = {name for name, each in facts if each.is_write}
     trusted = {name for name, _ in facts} - untrusted - delegates
 
     def result(call: Json, content: object, is_ok: bool) -> Iterator[_Text]:
         name = call["name"]
         if name in untrusted or text_of(content).startswith(wording.UNTRUSTED_NOTE):
             yield _Text("untrusted", content, name)
-        elif name in trusted and is_ok:
-            yield _Text("result", content, name, call["input"])
+        elif name in trusted:
+            yield _Text(("write" if name in writes else "result") if is_ok else "failure", content, name, call["input"])
 
     def of(run: State) -> Iterator[_Text]:
         calls: dict[str, Json] = {}
@@ -187,30 +206,36 @@ def _read_by(top: State) -> Iterator[_Text]:
         for done in (each for each in run.calls.of_last_reply if each.outcome != "pending"):
             yield from result(run.calls.asked[done.id], done.result, done.outcome == "ok")
 
-    # A history from outside may have been trimmed anywhere. One that was copied from a waiting run says if it was.
+    # A history that came with untrusted content may have been trimmed anywhere.
     first = top.ancestry()[0]
-    brought = brought_by(first.started)
-    if brought and (not first.inherited.inserted or any(map(stands_for_lost, blocks_in(brought)))):
+    if first.started.doubts.untrusted or any(map(stands_for_lost, blocks_in(brought_by(first.started)))):
         yield _Text("lost")
     yield from of(top)
 
 
-def sources_of(
-    top: State, names: Iterable[str], arguments: Arguments, schema: Json, asked: Json | None
-) -> tuple[Json, ...]:
-    """The origin of each value of these arguments. `asked` is the model's input, if an approver has edited it."""
+def sources_of(top: State, names: Iterable[str], arguments: Arguments, schema: Json) -> tuple[Json, ...]:
+    """The origin of each value of these arguments."""
     texts, fields, found = list(_read_by(top)), set(_fields(schema)), []
-    by_model = {_bare(value) for _, value in _leaves("", asked, fields)}
+    typed = set(_typed_by_approvers(top, fields))
     for name in names:
         sent, got = arguments.sent.get(name), arguments.for_guards.get(name)
         if name not in arguments.sent or sent == schema["properties"][name].get("default", ...):
             found.append({"argument": name, "origin": "default", "tool": None})
             continue
         for path, value in _leaves(name, got if isinstance(got, Decimal) else sent, fields):
-            is_typed = asked is not None and _bare(value) not in by_model
-            origin, tool = ("approver", None) if is_typed else _origin(value, texts)
+            origin, tool = ("approver", None) if _exact(value) in typed else _origin(value, texts)
             found.append({"argument": path, "origin": origin, "tool": tool})
     return tuple(found)
+
+
+def _typed_by_approvers(top: State, fields: set[str]) -> Iterator[object]:
+    for call in (call for run in top.ancestry() for _, call in run.every_call() if call.asked is not None):
+        by_model = {_exact(value) for _, value in _leaves("", call.asked, fields)}
+        yield from {_exact(value) for _, value in _leaves("", call.input, fields)} - by_model
+
+
+def _exact(value: object) -> object:
+    return Decimal(str(value)) if _NUMBER.fullmatch(str(value)) else str(value)
 
 
 def _fields(schema: object) -> Iterator[str]:

@@ -110,8 +110,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
             looked up by that value. By default, never.
         caps: A list of `Cap`. A write that would pass one needs approval. By default, none.
         reconcile: A sync or async function `(ctx, args)` that looks a write up at its destination when its outcome is
-            unknown. It returns the result if the write was made, and raises `ToolError` if it surely was not. `None`,
-            `False`, an empty result and any other exception, such as `TransientError`, leave it unknown.
+            unknown. It returns the result if the write was made, and raises `ToolError` if it surely was not. A false
+            result such as `None` or `[]`, and any other exception, such as `TransientError`, leave it unknown.
         untrusted: Whether the results may contain text by an attacker, as a web page may. Once the model has read such
             a result, writes need approval. The default is `False`.
         sensitive: The names of fields to mask in logs and other displays, besides the usual ones such as `password`. By
