@@ -224,12 +224,12 @@ def take_apart(agent, watcher, require_alive):
     runner.threads.run = on_the_spot
 
     def in_memory(recorder, *args, execution=runner._execution):
-        def tell(entry):
-            watcher.committed([(recorder.state.id, json.loads(encode(Record(entry, 0.0), None)))])
+        def tell(entry, state=None):
+            watcher.committed([((state or recorder.state).id, json.loads(encode(Record(entry, 0.0), None)))])
             return True
 
         append = recorder._append
-        recorder._append = lambda entry, candidate: append(entry, candidate) and tell(entry)
+        recorder._append = lambda entry, candidate, *state: append(entry, candidate, *state) and tell(entry, *state)
         tell(recorder.state.started)
         return execution(recorder, *args)
 

@@ -6,9 +6,23 @@ Each is judged at the moment of its commit, by the method named after its kind, 
 from dataclasses import replace
 from itertools import takewhile
 
-from machine import doubts, reader
-from machine.doubts import SURE
-from machine.facts import ALWAYS_ASKS, EXTERNAL, HELPER, IDEMPOTENT, INVALID, READS, WAIT, Call, Conversation, Run
+from machine import caps, doubts, elsewhere, reader
+from machine.doubts import REASONS, ahead_of
+from machine.facts import (
+    ALWAYS_ASKS,
+    CAPS,
+    EXTERNAL,
+    HELPER,
+    IDEMPOTENT,
+    INVALID,
+    READS,
+    SURE,
+    TRUSTS,
+    WAIT,
+    Call,
+    Conversation,
+    Run,
+)
 from machine.ledger import MOST_DEATHS, MOST_STARTS
 
 
@@ -32,8 +46,9 @@ class Claims:
         top = self.ledger.runs[run_id]
         run = above.child or Run(run_id, top.conversation, None, above=above) if above else top
         kind, call = entry["kind"], self.ledger.calls.get(entry.get("call_id"))
-        names = ("doubt", "approved", "edit", "happened", "content" * (kind == "joined"), "outcome", "status")
+        names = ("approved", "edit", "happened", "content" * (kind == "joined"), "outcome", "status", "by")
         words = (run.above and f"in {run.above}:", kind, call, *map(entry.get, names), entry.get("reason"))
+        words += (*(entry["why"]["reasons"] if kind == "held" else ()), "and remembers" if intent.remembers else None)
         self.ledger.note(run_id, " ".join(str(word) for word in words if word is not None))
         self.require(top.owner in (None, intent), run_id, "it is changed while another holds it")
         is_open = top.is_resumable and run.is_resumable
@@ -55,10 +70,13 @@ class Claims:
         else:
             conversation = Conversation(intent.conversation, intent.name, intent.journal, origin, {*origin.lacked})
             conversation.story += origin.story
+            conversation.uses = ledger.uses.setdefault(intent.agent if intent.journal is None else intent.journal, [])
             if origin.way:
                 self.counts[f"begun by {origin.way}, in {'no' if intent.journal is None else 'a'} journal"] += 1
         run = ledger.runs[intent.run_id] = Run(intent.run_id, conversation, intent, rounds=intent.rounds)
         run.knows, run.told_here = {*origin.knows}, origin.told
+        run.is_untrusted = intent.is_untrusted
+        conversation.named_by[run.id] = None if intent.is_untrusted else intent.names
         if parent:
             run.go_on_from(parent)
         self._take_up(run)
@@ -68,7 +86,9 @@ class Claims:
         ledger.conversations[conversation.id], conversation.end = conversation, run
         conversation.runs.append(run)
         way = "after=" if intent.after else "conversation="
-        conversation.story.append(f"{run.id} started after {parent and parent.id}, by {way}")
+        prompt = ", untrusted" * intent.is_untrusted + f", naming {intent.names}" * bool(intent.names)
+        conversation.story.append(f"{run.id} started after {parent and parent.id}, by {way}{prompt}")
+        intent.follows = parent
         # These are what it has taken from the inbox, after a copy of what a waiting run has said.
         inserted = entry.get("footing", {}).get("inserted", [])
         self._read_results(run, inserted)
@@ -101,6 +121,10 @@ class Claims:
         if run.owner_died:
             reads = list(takewhile(lambda call: call.tool in READS, run.open_calls))
             run.deaths.update(reads or run.open_calls[:1] or [None])
+        if run.deaths.total() >= MOST_DEATHS - 1:
+            # Its last try may do without the lookups, in case they are what kills it.
+            for each in [each for each in run.all_calls if each.outcome == "unknown"]:
+                each.given_up_by = intent
         self.require(not any(map(self.ledger.is_stranded, run.all_calls)), run.id, "an approved call's tool is gone")
         run.owner, run.status = intent, "running"
         self._take_up(run)
@@ -210,6 +234,7 @@ class Claims:
         self.require(is_new and intent.if_busy == "join", conversation.end.id, f"{name} is stored without cause")
         conversation.messages.append(name)
         conversation.told_at[name] = intent.told
+        conversation.named_by[name] = intent.names
 
     def _joined(self, intent, run, call, entry):
         (name,) = reader.prompts_in([{"role": "user", "content": entry["content"]}])
@@ -223,6 +248,7 @@ class Claims:
         run.conversation.messages = [other for other in run.conversation.messages if other != name]
         self.ledger.readers[name] = run
         run.prompts.append(name)
+        run.own_prompts.append(name)
 
     def _told(self, intent, run, call, entry):
         self._read_results(run, entry["messages"])
@@ -241,34 +267,60 @@ class Claims:
     # Calls
 
     def _held(self, intent, run, call, entry):
-        allowed = self._verdicts(call)
-        # Whoever decides sees all of a reply's calls at once, so the twin of a write that waits is a repeat already.
-        twins = {other for other in _ahead_of(call) if other.is_same_as(call)}
-        call.known_twins = twins | doubts.untold_twins(call)
-        if doubts.can_be_doubted(call) and twins:
-            allowed.add("repeated_write")
-        reason = entry["doubt"]
-        self.require(reason in allowed, run.id, f"{call} is held as {reason}, and the ledger says {_say(allowed)}")
+        verdict, reasons = self._verdict(call), tuple(entry["why"]["reasons"])
+        call.known_twins = {other for other in ahead_of(call) if other.is_same_as(call)} | doubts.untold_twins(call)
+        self.require(verdict.allows_hold(reasons), run.id, f"{call} is held for {reasons}. The ledger: {verdict}")
         self.require(SURE not in doubts.already_waiting(call), run.id, f"{call} is held, and its twin waits already")
         self.require(doubts.trouble_ahead(call) in (None, "denial"), run.id, f"{call} is held, and can never run")
-        self.counts[f"held: {reason}"] += 1
-        self.counts["held elsewhere, where the journal would let it run"] += None in allowed and not call.held_for
-        self.counts["held after a compaction"] += run.top.is_compacted and reason in doubts.DOUBTS
-        self.counts["held again for a new default"] += bool(call.decision) and call.currency != call.currency_shown
-        self.counts["held again after an approval"] += call.decision is True
-        call.held_for, call.decision, call.until = reason, None, self.ledger.now + WAIT
+        passed = caps.passed(call, self.ledger.now)
+        self._judge_caps(call, entry["why"].get("caps", ()))
+        self._judge_sources(call, entry["why"].get("sources", ()), reasons)
+        self._count_hold(call, verdict, reasons, passed)
+        call.held_for, call.caps_shown, call.decision, call.until = reasons, passed, None, self.ledger.now + WAIT
         call.currency_shown = call.currency
 
+    def _judge_caps(self, call, shown):
+        seen = [(caps.read(each), each["is_passed"]) for each in shown]
+        true = [(each, each.is_passed) for each in caps.standings(call, self.ledger.now)]
+        self.require(seen == true, call.run.id, f"{call} is shown with the caps {seen}, and not {true}")
+
+    def _judge_sources(self, call, shown, reasons):
+        if call.tool != TRUSTS or "untrusted_content" not in reasons or call.held_for:
+            return
+        origins = [(each["argument"], each["origin"]) for each in shown]
+        is_right = origins in ([("order", "untrusted")], [("order", "unknown")])
+        self.require(is_right, call.run.id, f"{call} waits for want of a source, and is shown with {origins}")
+
+    def _count_hold(self, call, verdict, reasons, passed):
+        counts, conversation = self.counts, call.run.conversation
+        counts.update(f"held: {reason}" for reason in reasons)
+        counts["held for several reasons"] += len(reasons) > 1
+        counts["held elsewhere, where the journal would let it run"] += verdict.may_run and not call.held_for
+        counts["held after a compaction"] += call.run.top.is_compacted and reasons != ("approval_required",)
+        counts["held for an untrusted prompt"] += conversation.has_untrusted_prompt and "untrusted_content" in reasons
+        counts["held though a summary names its order"] += call.tool == TRUSTS and call.run.top.is_compacted
+        counts["held for another reason than the one remembered"] += call.tool in conversation.remembered
+        if call.decision:
+            counts["held again after an approval"] += 1
+            counts["held again for a new default"] += call.currency != call.currency_shown
+            counts["held again for another cap"] += bool(call.caps_shown and passed - call.caps_shown)
+            counts.update(f"held again for {reason}" for reason in reasons if reason not in call.held_for)
+        if passed:
+            holders = [other for other in conversation.uses if other.is_same_as(call) and other.outcome != "failed"]
+            counts["over a cap, by an unknown write"] += any(other.is_unknown for other in holders)
+            counts["over a cap, by an erased write"] += any(other.id not in self.ledger.calls for other in holders)
+            counts["over a cap, by an edited write"] += any(len(other.orders) > 1 for other in [call, *holders])
+
     def _deferred(self, intent, run, call, entry):
-        is_behind = call.is_write and any(other.held_for or other.is_out or other.child for other in _ahead_of(call))
+        is_behind = call.is_write and any(other.held_for or other.is_out or other.child for other in ahead_of(call))
         self.require(is_behind, run.id, f"{call} is deferred, and is no write behind a call that waits")
 
-    def _verdicts(self, call):
-        allowed, way = doubts.verdicts(call), call.run.conversation.origin.way
+    def _verdict(self, call):
+        verdict, way = doubts.verdict(call, self.ledger.now), call.run.conversation.origin.way
         if way and doubts.can_be_doubted(call) and call.tool != ALWAYS_ASKS and not call.held_for:
-            verdict = "must hold" if None not in allowed else "either" if allowed != {None} else "must run"
-            self.counts[f"after {way}, {verdict}"] += 1
-        return allowed
+            kind = "must hold" if not verdict.may_run else "either" if verdict.may_hold else "must run"
+            self.counts[f"after {way}, {kind}"] += 1
+        return verdict
 
     def _decided(self, intent, run, call, entry):
         self._require_said(intent, "decide", call, entry["approved"])
@@ -276,11 +328,14 @@ class Claims:
         self.counts["denied after its tool had gone"] += self.ledger.is_stranded(call)
         call.decision, call.edit_twins = intent.says_yes, set()
         call.is_edited = intent.edit not in (None, call.order)
+        call.typed |= {intent.edit} - {None}
+        if intent.remembers:
+            run.conversation.remembered.add(call.tool)
         if call.is_edited:
             call.order = intent.edit
             call.orders.add(intent.edit)
-            call.edit_twins = doubts.untold_twins(call) | set(_ahead_of(call))
-        if call.decision and call.held_for == "earlier_unknown":
+            call.edit_twins = doubts.untold_twins(call) | set(ahead_of(call))
+        if call.decision and "earlier_unknown" in call.held_for:
             doubts.approve_past(call)
 
     def _require_said(self, intent, kind, call, says_yes):
@@ -290,11 +345,14 @@ class Claims:
     def _write_started(self, intent, run, call, entry):
         self._require_cleared(intent, run, call)
         self.require(run.open_calls[0] is call, run.id, f"{call} starts out of order")
-        most = MOST_STARTS if call.tool == IDEMPOTENT else 1
+        most = MOST_STARTS if call.tool in IDEMPOTENT else 1
         self.require(call.starts < most, run.id, f"{call} starts once too often")
         is_superseded = not call.starts and (run.top.has_news or run.top.messages)
         self.require(not is_superseded, run.id, f"{call} starts, and the user has written since it was asked for")
         self._count_start(call)
+        if call.tool in CAPS and not call.starts:
+            call.started_at = self.ledger.now
+            run.conversation.uses.append(call)
         call.starts, call.may_enter, call.approved_past = call.starts + 1, True, set()
 
     def _handed_out(self, intent, run, call, entry):
@@ -307,8 +365,8 @@ class Claims:
         call.is_out, call.until = True, self.ledger.now + WAIT
 
     def _require_cleared(self, intent, run, call):
-        allowed, trouble = self._verdicts(call), doubts.trouble_ahead(call)
-        self.require(None in allowed, run.id, f"{call} starts, and the ledger says {_say(allowed)}")
+        verdict, trouble = self._verdict(call), doubts.trouble_ahead(call)
+        self.require(verdict.may_run, run.id, f"{call} starts, and the ledger says {verdict}")
         is_excused = trouble == "denial" and call.decision
         self.require(not trouble or is_excused, run.id, f"{call} starts after a write that did not succeed")
         self.counts["approved after a denial"] += bool(is_excused)
@@ -325,20 +383,31 @@ class Claims:
         if call.starts:
             self.counts["allowed: again under its key"] += 1
         elif call.decision:
-            self.counts[f"approved: {call.held_for}"] += 1
+            self.counts.update(f"approved: {reason}" for reason in call.held_for)
         elif doubts.can_be_doubted(call):
+            self._count_waivers(call)
             same_tool = [other for other in call.run.conversation.calls if other.tool == call.tool]
             repeats = {other.outcome for other in same_tool if other.is_same_as(call) and other.starts}
             self.counts["allowed: repeat after an answer"] += "ok" in repeats
             self.counts["allowed: repeat of a failure"] += "failed" in repeats
             self.counts["allowed: unknown was approved past"] += any(other.is_unknown for other in same_tool)
 
+    def _count_waivers(self, call):
+        conversation = call.run.conversation
+        if doubts.has_untrusted(conversation):
+            is_remembered = call.tool in conversation.remembered
+            self.counts["allowed: remembered" if is_remembered else "allowed: a source"] += 1
+            self.counts["allowed: a source, after a compaction"] += not is_remembered and call.run.top.is_compacted
+        for other in conversation.uses:
+            if other.is_same_as(call) and other.outcome == "failed":
+                self.counts[f"allowed: a share came back by a {'settlement' if other.is_settled else 'failure'}"] += 1
+
     def _call_finished(self, intent, run, call, entry):
         outcome, reason = entry["outcome"], entry["reason"]
         self.require(call.outcome == "pending", run.id, f"{call} gets a second result")
         trouble = doubts.trouble_ahead(call)
         # After a person's denial, a write that needs approval gets a decision of its own.
-        is_skipped = trouble == "denial" and call.decision is None and None in doubts.verdicts(call)
+        is_skipped = trouble == "denial" and call.decision is None and doubts.verdict(call, self.ledger.now).may_run
         for_reason = {
             "earlier_unknown": {"not_run"} if trouble == "earlier_unknown" else set(),
             "earlier_failed": {"not_run"} if trouble == "earlier_failed" else set(),
@@ -349,10 +418,13 @@ class Claims:
             "superseded": {"not_run"} if run.top.has_news and _can_be_superseded(call) else set(),
             "already_waiting": {"denied"} if doubts.already_waiting(call) else set(),
         }
-        if run.conversation.journal is None and outcome == "denied" and reason in doubts.DOUBTS:
+        if run.conversation.journal is None and outcome == "denied" and reason in REASONS:
             # There is nobody to ask.
-            for_reason[reason] = {"denied"} if reason in self._verdicts(call) else set()
-        if "by" in entry:
+            for_reason[reason] = {"denied"} if self._verdict(call).allows_first(reason) else set()
+        if entry.get("by") == "reconcile":
+            self.require(reason == "settled", run.id, f"{call} is reconciled, and recorded as {reason}")
+            self._require_looked_up(intent, call, outcome, "at once" if call.ended else "after a crash")
+        elif "by" in entry:
             self._require_said(intent, "respond", call, outcome == "ok")
             self.counts[f"responded: {outcome}"] += 1
         else:
@@ -367,6 +439,8 @@ class Claims:
         if reason in for_reason:
             self.counts[f"{reason}: {outcome}"] += 1
         self.counts["given up after three deaths"] += run.deaths[call] >= MOST_DEATHS
+        if any(run.top.deaths[each] >= MOST_DEATHS for each in (call, run.above or call)):
+            call.given_up_by = intent
         call.outcome = outcome
         call.is_refused_by_a_person = reason in ("not_approved", "earlier_denied")
         if call.is_shown:
@@ -374,6 +448,12 @@ class Claims:
             run.conversation.late.append(run.late[call.id])
         elif not run.open_calls:
             run.show_reply()
+
+    def _require_looked_up(self, intent, call, outcome, when):
+        said = call.looked_up.get(intent)
+        self.require(said == outcome, call.run.id, f"{call} is reconciled as {outcome}, and its lookup said {said}")
+        self.counts[f"reconciled {when}: {outcome}"] += 1
+        call.is_settled = True
 
     def _outcomes(self, intent, call):
         run = call.run.top
@@ -389,7 +469,7 @@ class Claims:
             yield "unknown" if call.is_write and (call.ended == "breaks" or call.starts > 1) else "failed"
         elif call.starts:
             is_over = is_closing or is_given_up or intent.kind == "settle"
-            if call.tool != IDEMPOTENT or call.starts == MOST_STARTS or is_over:
+            if call.tool not in IDEMPOTENT or call.starts == MOST_STARTS or is_over:
                 yield "unknown"
         else:
             if is_closing or not _can_run(call):
@@ -400,9 +480,14 @@ class Claims:
                 yield "denied"
 
     def _settled(self, intent, run, call, entry):
-        self._require_said(intent, "settle", call, entry["happened"])
-        call.outcome = "ok" if intent.says_yes else "failed"
-        self.counts[f"settled: {call.outcome}"] += 1
+        outcome = "ok" if entry["happened"] else "failed"
+        if entry.get("by") == "reconcile":
+            self.require(call.is_unknown, run.id, f"{call} is reconciled, and was {call.outcome} already")
+            self._require_looked_up(intent, call, outcome, "later")
+        else:
+            self._require_said(intent, "settle", call, entry["happened"])
+            self.counts[f"settled: {outcome}"] += 1
+        call.outcome, call.is_settled = outcome, True
         if call.is_shown:
             news = call.shown(late="settlement")
             if run.above:
@@ -410,10 +495,9 @@ class Claims:
                 news = replace(run.above.shown(late="settlement"), outcome="ok", about=call.id)
             call.told_as = run.top.late[call.id] = news
             run.conversation.late.append(news)
-
-
-def _ahead_of(call):
-    return takewhile(lambda other: other is not call, call.run.open_calls)
+        if run.conversation.journal is None:
+            elsewhere.share_settlement(call, self.ledger.conversations.values())
+            self.ledger.run_of(intent).knows |= call.told_as.tells
 
 
 def _is_out(run):
@@ -434,7 +518,3 @@ def _endings_by_reply(run):
 
 def _fate_of(child):
     return set() if child.status in ("running", "waiting") else {"ok" if child.status == "answered" else "failed"}
-
-
-def _say(verdicts):
-    return " or ".join(sorted(f"hold it as {verdict}" if verdict else "let it run" for verdict in verdicts))

@@ -21,14 +21,18 @@ class Clients:
         # The `Run` of each run that has no journal, by its id.
         self._kept = {}
 
-    def ask(self, on, script, *faults, rounds=None, **place):
+    def ask(self, on, script, *faults, rounds=None, names=None, is_untrusted=False, **place):
         """Start a run, in which the model follows `script`. `place` is `after`, or `conversation` and `if_busy`.
 
         The request meets the first fault. If its process dies, the client repeats it, and meets the next.
         """
+        fields = {"rounds": rounds, "names": names, "is_untrusted": is_untrusted}
         if not place:
-            return self._begin(on, script, faults, rounds=rounds)
-        intent = Intent("start", self._new_id("run"), rounds=rounds, **place)
+            return self._begin(on, script, faults, **fields)
+        intent = Intent("start", self._new_id("run"), **fields, **place)
+        if is_untrusted and intent.if_busy == "join":
+            # An outsider's message never joins a run.
+            intent.if_busy = "queue"
         parent = self._ledger.parent_for(intent)
         intent.journal = parent.conversation.journal
         if intent.conversation:
@@ -71,7 +75,8 @@ class Clients:
             options["limits"] = replace(LIMITS, rounds=intent.rounds, wrap_up=True)
 
         def call(process):
-            return process.agent.run(prompt_named(intent.run_id), run_id=intent.run_id, **options)
+            prompt = prompt_named(intent.run_id, intent.names)
+            return process.agent.run(prompt, run_id=intent.run_id, untrusted=intent.is_untrusted, **options)
 
         if intent.journal is not None:
             return self._persist(on, intent, call, faults)
@@ -83,16 +88,20 @@ class Clients:
     def resume(self, on, run_id, *faults):
         return self._persist(on, self._on("resume", run_id), lambda process: process.agent.resume(run_id), faults)
 
-    def decide(self, on, call, approved=True, fault=None, *, edit=None):
+    def decide(self, on, call, approved=True, fault=None, *, edit=None, remember=False):
         # An edit that only spells the input anew is not modelled.
         edit = None if self._world.asked[call.id].is_respelled and edit == call.order else edit
 
         def decide(process):
             if not approved:
                 return process.agent.deny(call.run.id, call.id, by="ops")
-            return process.agent.approve(call.run.id, call.id, by="ops", input=edit and {"order": edit})
+            return process.agent.approve(
+                call.run.id, call.id, by="ops", input=edit and {"order": edit}, remember=remember
+            )
 
-        return self._world.perform(on, _about(call, "decide", approved, edit if approved else None), decide, fault)
+        intent = _about(call, "decide", approved, edit if approved else None)
+        intent.remembers = approved and remember
+        return self._world.perform(on, intent, decide, fault)
 
     def decide_all(self, on, run_id, says_yes=True, *, edit=None):
         """Give each of the run's calls what it waits for: a decision, or its result."""

@@ -4,9 +4,39 @@ In a conversation that began in its journal, there is one right verdict. One tha
 that the journal would let run, if a call over there gives it a cause.
 """
 
-from machine.facts import ALWAYS_ASKS, ELSEWHERE, NEVER_ASKS, UNTRUSTED
+from dataclasses import dataclass
+from itertools import takewhile
 
-SURE, MAYBE = "sure", "maybe"
+from machine import caps, sources
+from machine.facts import ALWAYS_ASKS, ELSEWHERE, MAYBE, NEVER_ASKS, SURE, TRUSTS, UNTRUSTED
+
+# The gravest first.
+REASONS = ("earlier_unknown", "repeated_write", "over_cap", "untrusted_content", "approval_required")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the gate may do with a call now. A hold must give every reason in `must`, and none that is not in `may`."""
+
+    may_run: bool
+    may_hold: bool
+    must: set
+    may: set
+
+    def allows_hold(self, reasons):
+        is_in_order = list(reasons) == [reason for reason in REASONS if reason in reasons]
+        return self.may_hold and bool(reasons) and is_in_order and self.must <= set(reasons) <= self.may
+
+    def allows_first(self, reason):
+        return self.allows_hold([reason, *(each for each in REASONS if each in self.must - {reason})])
+
+    def __str__(self):
+        hold = f"hold it for {sorted(self.must)}, and perhaps {sorted(self.may - self.must)}"
+        return " or ".join(["let it run"] * self.may_run + [hold] * self.may_hold)
+
+
+def ahead_of(call):
+    return list(takewhile(lambda other: other is not call, call.run.open_calls))
 
 
 def _of_its_tool(call):
@@ -33,9 +63,22 @@ def untold_twins(call):
     return {other for other in twins if (other.told_as or other.id) not in call.run.top.told}
 
 
-def _has_read_untrusted(call):
-    shown = (other for other in call.run.conversation.known_calls if other.is_shown)
-    return any(other.tool in UNTRUSTED and other.outcome in ("ok", "failed") for other in shown)
+def has_untrusted(conversation):
+    shown = (other for other in conversation.known_calls if other.is_shown)
+    has_read = any(other.tool in UNTRUSTED and other.outcome in ("ok", "failed") for other in shown)
+    return has_read or conversation.has_untrusted_prompt
+
+
+def _untrusted(call, may_doubt):
+    conversation = call.run.conversation
+    is_sure = has_untrusted(conversation)
+    is_possible = is_sure or "untrusted_content" in may_doubt or conversation.origin.may_be_untrusted
+    if not is_possible or call.tool in conversation.remembered:
+        return None
+    source = sources.source_of(call) if call.tool == TRUSTS else None
+    if source == SURE:
+        return None
+    return SURE if is_sure and not source else MAYBE
 
 
 def _waiting_twins(call):
@@ -50,7 +93,9 @@ def already_waiting(call):
     if call.held_for or call.was_passed or call.starts or call.is_plain_read:
         return set()
     is_sure = (other.orders == {call.order} and other.run is not ELSEWHERE for other in _waiting_twins(call))
-    return {SURE if each else MAYBE for each in is_sure}
+    # Away from the journal, a call that was held may look as if it waits, though its run was cut off before it ended.
+    held = (other for other in _of_its_tool(call) if other.was_open and (other.held_for or other.is_out))
+    return {SURE if each else MAYBE for each in is_sure} | {MAYBE for other in held if call.order in other.orders}
 
 
 def _may_doubt(call):
@@ -68,45 +113,59 @@ def _may_doubt(call):
     return {doubt for doubt, excuse in excuses.items() if excuse}
 
 
-# The gravest first.
-DOUBTS = {"earlier_unknown": _unknown_before, "repeated_write": untold_twins, "untrusted_content": _has_read_untrusted}
-
-
 def can_be_doubted(call):
     # To start an idempotent write again under its key is no new write.
-    return call.is_write and call.tool != NEVER_ASKS and not call.starts
+    return call.is_write and call.tool not in NEVER_ASKS and not call.starts
 
 
-def _gravest(call):
-    last = "approval_required" if call.tool == ALWAYS_ASKS else None
+def _reasons(call, now):
+    found = {"over_cap": caps.passed(call, now) and SURE, "approval_required": call.tool == ALWAYS_ASKS and SURE}
+    if can_be_doubted(call):
+        may_doubt = _may_doubt(call)
+        found |= dict.fromkeys(may_doubt, MAYBE) | {"untrusted_content": _untrusted(call, may_doubt)}
+        if _unknown_before(call):
+            found["earlier_unknown"] = SURE
+        if untold_twins(call):
+            found["repeated_write"] = SURE
+        # Whoever decides sees all of a reply's calls at once, so the twin of a write that waits is a repeat already.
+        elif any(other.is_same_as(call) for other in ahead_of(call)) or _waits_elsewhere(call):
+            found["repeated_write"] = MAYBE
+    return {reason: certainty for reason, certainty in found.items() if certainty}
+
+
+def _waits_elsewhere(call):
+    """The journal would deny the twin of a call that waits. Away from it, a hold for any reason will do."""
+    twins = _waiting_twins(call) if can_be_doubted(call) else ()
+    return any(other.run is ELSEWHERE and other.order == call.order for other in twins)
+
+
+def _new_repeat(call):
     if not can_be_doubted(call):
-        return {last}
-    allowed, may_doubt = set(), _may_doubt(call)
-    for doubt, evidence in DOUBTS.items():
-        if evidence(call):
-            return allowed | {doubt}
-        allowed |= may_doubt & {doubt}
-    # The journal would deny the twin of a call that waits. Away from it, a hold for any reason will do.
-    waits_elsewhere = any(other.run is ELSEWHERE and other.order == call.order for other in _waiting_twins(call))
-    return allowed | {last or ("repeated_write" if waits_elsewhere else None)}
-
-
-def verdicts(call):
-    """The reasons that the gate may hold this call for now. None among them means that it may let the call run."""
-    gravest = _gravest(call)
-    if not call.decision:
-        return {doubt or call.held_for for doubt in gravest}
-    # An approval covers what was known when it was asked for, and the values that were shown.
-    twins = untold_twins(call) - call.known_twins if can_be_doubted(call) else set()
-    lesser = {"repeated_write" if twins else None}
+        return None
+    twins = untold_twins(call) - call.known_twins
+    if twins - call.edit_twins:
+        return SURE
     # An edit needs no second approval, but the gate cannot tell what its author knew of other runs.
-    if twins and twins <= call.edit_twins:
-        lesser = {None} if all(twin.run is call.run for twin in twins) else {None, "repeated_write"}
-    if call.is_edited and can_be_doubted(call):
-        lesser |= _may_doubt(call) & {"repeated_write"}
-    if None in lesser and call.currency_shown != call.currency:
-        lesser = lesser - {None} | {doubt or call.held_for for doubt in gravest}
-    return set().union(*({doubt} if doubt == "earlier_unknown" != call.held_for else lesser for doubt in gravest))
+    is_far = any(twin.run is not call.run for twin in twins)
+    return MAYBE if is_far or (call.is_edited and "repeated_write" in _may_doubt(call)) else None
+
+
+def _not_covered(call, reasons, now):
+    """An approval covers the reasons, the twins, the caps and the values that were shown, and no later ones."""
+    later = {reason: certainty for reason, certainty in reasons.items() if reason not in call.held_for}
+    later["repeated_write"] = _new_repeat(call)
+    later["over_cap"] = caps.passed(call, now) - call.caps_shown and SURE
+    later["values"] = call.currency_shown != call.currency and SURE
+    return {certainty for certainty in later.values() if certainty}
+
+
+def verdict(call, now):
+    reasons = _reasons(call, now)
+    must, may = {reason for reason in reasons if reasons[reason] == SURE}, {*reasons, *call.held_for}
+    if call.decision:
+        later = _not_covered(call, reasons, now)
+        return Verdict(SURE not in later, bool(later), must, may)
+    return Verdict(not (must or call.held_for or _waits_elsewhere(call)), bool(may), must, may)
 
 
 def trouble_ahead(call):

@@ -7,6 +7,7 @@ Such a run gets a copy of the conversation's calls, as they would stand had it g
 from dataclasses import replace
 
 from machine.facts import ELSEWHERE, Origin
+from machine.sources import given_by_people
 
 
 def origin_of(run, way, *, is_copy=False):
@@ -18,11 +19,22 @@ def origin_of(run, way, *, is_copy=False):
         way=way,
         calls=[_left_behind(call, run) for call in calls],
         may_doubt=[(call.tool, {*call.orders}) for call in conversation.calls] + conversation.origin.may_doubt,
+        named=given_by_people(run),
+        has_untrusted_prompt=conversation.origin.has_untrusted_prompt or any(each.is_untrusted for each in runs),
+        may_be_untrusted=conversation.origin.may_be_untrusted or conversation.has_untrusted_prompt,
         knows=run.knows_after(is_closed=run.status != "waiting").union(*(each.tells for each in conversation.late)),
         told=run.told_after,
         lacked={*conversation.lacked},
         story=[*conversation.story, f"A new conversation goes on from {run.id}, by {way}{' a copy' * is_copy}"],
     )
+
+
+def share_settlement(call, conversations):
+    """Without a journal, a run that goes on by `after=` has the earlier runs themselves, and no copy of them."""
+    for conversation in conversations:
+        for copy in conversation.origin.calls if conversation.origin.way == "after=" else ():
+            if copy.id == call.id and conversation.journal is None:
+                copy.outcome, copy.told_as = call.outcome, call.told_as
 
 
 def _left_behind(call, continued):
@@ -41,6 +53,7 @@ def _left_behind(call, continued):
         run=ELSEWHERE,
         outcome=outcome,
         orders={*call.orders},
+        typed={*call.typed},
         approved_past={*call.approved_past},
         was_open=call.was_open or (call.outcome == "pending" and not is_closed),
         was_passed=call.was_passed or is_passed,

@@ -3,8 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-READS, UNTRUSTED, EXTERNAL = ("lookup", "browse", "inspect"), ("browse", "inspect"), ("inspect", "ship")
-IDEMPOTENT, ALWAYS_ASKS, NEVER_ASKS = "charge", "wire", "note"
+READS, UNTRUSTED, EXTERNAL = ("lookup", "browse", "inspect"), ("browse", "inspect"), ("inspect", "ship", "send")
+IDEMPOTENT, ALWAYS_ASKS, NEVER_ASKS = ("charge", "tip"), "wire", ("note", "tip")
+# One tool trusts an order that has a source, and one can look its writes up.
+TRUSTS, RECONCILES = "pay", "book"
+# Only these orders are ever named in a text.
+ORDER, OTHER_ORDER, PART_OF_ORDER = 77007, 88008, 7700
 # A sub-agent that has all the other tools. Its call is neither a read nor a write, and its prompt is an order.
 HELPER = "helper"
 # A deploy may give two tools their other names, or change the default currency of `ALWAYS_ASKS`.
@@ -14,6 +18,26 @@ CURRENCIES = ("JPY", "USD")
 INVALID = 0
 # The seconds that a call may wait.
 WAIT = 3600
+# Whether the gate must find something, or only may.
+SURE, MAYBE = "sure", "maybe"
+
+
+@dataclass(frozen=True)
+class Cap:
+    limit: str
+    is_of_amounts: bool = False
+    is_per_order: bool = False
+    seconds: int | None = None
+
+
+CAPS = {
+    "grant": (Cap("0.3", is_of_amounts=True, seconds=WAIT), Cap("2", is_per_order=True, seconds=WAIT)),
+    "book": (Cap("1", is_per_order=True),),
+    "send": (Cap("1", is_per_order=True),),
+    "tip": (Cap("1", is_per_order=True, seconds=WAIT),),
+}
+# The amount of each order that "grant" is called with.
+TENTHS = {1: 1, 2: 2, 3: -5}
 
 
 @dataclass(frozen=True)
@@ -24,12 +48,17 @@ class Origin:
         way: "history=" or "after=".
         calls: The copies of the calls that it must know of.
         may_doubt: The tool and the orders of every call over there, each of which can excuse an extra hold.
+        named: The orders that the user named on the way.
+        has_untrusted_prompt: As in `Conversation`. `may_be_untrusted` also counts the runs that it cannot know of.
         knows: As in `Run`, like `told`. `lacked` and `story` are as in `Conversation`.
     """
 
     way: str | None = None
     calls: list = field(default_factory=list)
     may_doubt: list = field(default_factory=list)
+    named: set = field(default_factory=set)
+    has_untrusted_prompt: bool = False
+    may_be_untrusted: bool = False
     knows: set = field(default_factory=set)
     told: set = field(default_factory=set)
     lacked: set = field(default_factory=set)
@@ -44,12 +73,15 @@ class Intent:
         kind: "start", "resume", "decide", "respond", "settle", "cancel", "set_aside", "erase" or "look".
         run_id: For a start, it also names the prompt, which another run may come to read.
         journal: The number of the journal that it goes to, or None for an agent that has none.
+        agent: What stands for the agent object that gets it.
         name: As in `Conversation`, for a start that begins one.
+        names: The order that its prompt names.
         rounds: The most replies of a new run, of which the last is a closing message.
         told: What the user had been told of when this prompt arrived, if it has a conversation to queue in.
         says_yes: The call is approved, its external result is no error, or its write has happened.
         edit: The order that is approved instead.
         began: The time of day at which it was asked for.
+        follows: The run before the one that it has started.
         reply: The calls in the model's last reply to this operation, as (id, tool, order). `stop` is its stop reason.
     """
 
@@ -59,14 +91,19 @@ class Intent:
     if_busy: str = "queue"
     after: str | None = None
     journal: int | None = 0
+    agent: object = None
     name: str | None = None
+    names: int | None = None
+    is_untrusted: bool = False
     origin: Origin = Origin()
     rounds: int | None = None
     told: set | None = None
     call_id: str | None = None
     says_yes: bool = False
     edit: int | None = None
+    remembers: bool = False
     began: int = 0
+    follows: "Run | None" = field(default=None, repr=False)
     reply: list | None = None
     stop: str | None = None
     met_outage: bool = False
@@ -104,15 +141,20 @@ class Call:
 
     Attributes:
         order: What it runs with. `orders` has every one that it has had, through the edits.
-        held_for: The reason that it was last held for.
+        typed: The orders that its approvers have typed.
+        held_for: The reasons that it was last held for. `caps_shown` has the numbers of the caps that it passed then.
         decision: True or False, once someone has decided on that.
         until: When it expires, if it still waits then.
         is_out: It was handed out.
         is_shown: The messages have a result for it, if only that it waits. Whatever follows is a late result.
         was_passed: It had been asked for when the conversation went on without its run.
         was_open: It had no result in the journal that this conversation came from, though it may count as unknown.
+        given_up_by: The operation that need not look it up, after so many deaths that the lookup may be the cause.
         may_enter: Its start is on record, and its function has not been entered since.
+        is_running: Its function has been entered and not left, in a process that is alive.
         ended: How its function ended, unless that was lost with its run's owner.
+        found: The order that its function's result names. `found_at` puts the results in order.
+        looked_up: What the destination last told each operation that asked about it: "ok", "failed" or None.
         approved_past: The tools of the calls that someone approved, who was told of its unknown outcome.
         currency_shown: The currency that its approver was shown.
         is_refused_by_a_person: A person denied it, or denied a write ahead of it and so kept it from running.
@@ -129,18 +171,27 @@ class Call:
     run: "Run"
     orders: set[int]
     outcome: str = "pending"
-    held_for: str | None = None
+    typed: set[int] = field(default_factory=set)
+    held_for: tuple[str, ...] = ()
+    caps_shown: set[int] = field(default_factory=set)
     decision: bool | None = None
     until: int = 0
     is_out: bool = False
     is_shown: bool = False
     was_passed: bool = False
     was_open: bool = False
+    is_settled: bool = False
+    given_up_by: Intent | None = None
     starts: int = 0
+    started_at: int | None = None
     may_enter: bool = False
+    is_running: bool = False
     key: str | None = None
     effects: int = 0
     ended: str | None = None
+    found: int | None = None
+    found_at: int = 0
+    looked_up: dict = field(default_factory=dict)
     approved_past: set[str] = field(default_factory=set)
     currency_shown: str | None = None
     is_refused_by_a_person: bool = False
@@ -188,7 +239,7 @@ class Call:
 
     @property
     def awaits_decision(self):
-        return self.outcome == "pending" and self.held_for is not None and self.decision is None
+        return self.outcome == "pending" and bool(self.held_for) and self.decision is None
 
     @property
     def awaits_result(self):
@@ -226,10 +277,11 @@ class Run:
         heard: The results in its messages, since the conversation began.
         is_compacted: Some of those may be gone from its history.
         late: The last late result of each of its own calls.
-        prompts: The names of the user's messages among what it has heard.
+        prompts: The names of the user's messages among what it has heard. It read `own_prompts` itself.
         knows: The ids of the calls whose outcome an answer of this run would tell the user, besides its own.
         told: The ids of those that the user had been told of when this run's prompt arrived.
         told_here: The same, had the prompt arrived as the run took its present place.
+        is_untrusted: Its prompt is an outsider's.
         has_news: It has taken a joined message, and the model has not replied since.
         is_passed: The conversation has gone on without it.
         deaths: How often it was taken up after a death, by the call that was next, or by None.
@@ -252,9 +304,11 @@ class Run:
     is_compacted: bool = False
     late: dict[str, Shown] = field(default_factory=dict)
     prompts: list[str] = field(default_factory=list)
+    own_prompts: list[str] = field(default_factory=list)
     knows: set[str] = field(default_factory=set)
     told: set[str] = field(default_factory=set)
     told_here: set[str] = field(default_factory=set)
+    is_untrusted: bool = False
     has_news: bool = False
     is_passed: bool = False
     owner_died: bool = False
@@ -357,6 +411,9 @@ class Conversation:
         id: It is unique among all journals.
         name: Its id in its `journal`. A run that is continued in another journal takes that along.
         lacked: The tools that any of its runs was without.
+        uses: The capped writes that have started in its journal, or without one, by its agent. It is a shared list.
+        named_by: The order that each of the user's own messages names, by the message's name.
+        remembered: The tools for which an approver has waived untrusted content.
         end: The run that started or moved last.
         messages: The names of the joined messages that are stored, and that no run has read.
         told_at: What the user had been told of when each of those arrived.
@@ -370,6 +427,9 @@ class Conversation:
     journal: int | None
     origin: Origin
     lacked: set[str] = field(default_factory=set)
+    uses: list[Call] = field(default_factory=list)
+    named_by: dict[str, int] = field(default_factory=dict)
+    remembered: set[str] = field(default_factory=set)
     runs: list[Run] = field(default_factory=list)
     end: Run | None = None
     messages: list[str] = field(default_factory=list)
@@ -385,6 +445,10 @@ class Conversation:
     @property
     def known_calls(self):
         return self.origin.calls + self.calls
+
+    @property
+    def has_untrusted_prompt(self):
+        return self.origin.has_untrusted_prompt or any(run.is_untrusted for run in self.runs)
 
     @property
     def is_busy(self):

@@ -7,7 +7,7 @@ journal says is judged in `claims.py`.
 from collections import Counter
 
 from machine import pairing, reader
-from machine.facts import CURRENCIES, EXTERNAL, OTHER_NAME, Call, Conversation, Run
+from machine.facts import CURRENCIES, EXTERNAL, OTHER_NAME, RECONCILES, Call, Conversation, Run
 
 MOST_DEATHS = MOST_STARTS = 3
 
@@ -15,7 +15,8 @@ MOST_DEATHS = MOST_STARTS = 3
 class Ledger:
     """`readers` has the run that has read each of the user's messages, by the message's name.
 
-    `lacks` are the names that no tool has since the last deploy, and `currency` is the default since then.
+    `lacks` are the names that no tool has since the last deploy, and `currency` is the default since then. `uses` has
+    each `Conversation.uses`, by the journal or the agent that counts them.
     """
 
     def __init__(self, counts: Counter):
@@ -25,6 +26,7 @@ class Ledger:
         self.runs: dict[str, Run] = {}
         self.calls: dict[str, Call] = {}
         self.readers: dict[str, Run] = {}
+        self.uses: dict[object, list[Call]] = {}
         # They are not raised, since the loop would take that for the failure of a tool or a request.
         self.violations: list[str] = []
 
@@ -131,7 +133,7 @@ class Ledger:
             self.note(run.id, "loses its process" if died else "is handed back")
             run.owner, run.owner_died = None, died
             for call in run.at_work.open_calls:
-                call.ended, call.may_enter = None, False
+                call.ended, call.may_enter, call.is_running = None, False, False
 
     def returned(self, intent, given):
         """The operation gave its client this `Run`."""
@@ -159,6 +161,11 @@ class Ledger:
         for shown, call in zip(given.pending, run.waiting_calls, strict=False):
             values = {"order": call.order, "currency": call.currency_shown}
             self.require(call.is_out or shown.arguments == values, run.id, f"{call} is shown as {shown.arguments}")
+            reasons = ("external",) if call.is_out else call.held_for
+            is_right = (shown.reasons, shown.reason) == (reasons, reasons[0])
+            self.require(is_right, run.id, f"{call} is shown to wait for {shown.reasons}, and not {reasons}")
+        has_reasons = any(call.reasons for call in given.calls if call.outcome != "pending")
+        self.require(not has_reasons, run.id, "a call that has ended is shown with reasons to wait")
         is_overdue = run.status == "waiting" and any(call.is_overdue(intent.began) for call in run.all_calls)
         self.require(not is_overdue, run.id, "it was touched, and an overdue call still waits")
         if intent.kind == "cancel":
@@ -178,6 +185,7 @@ class Ledger:
         self.require(run.deaths[None] < MOST_DEATHS, run.id, "a request that keeps killing is sent again")
         for objection in pairing.objections(messages):
             self.require(False, run.id, f"its request is invalid: {objection}")
+        self._require_reconciled(intent, run)
         run = run.at_work
         own = {call.id for call in conversation.calls}
         told = [result for result in reader.results_in(messages) if result[0] in own or not conversation.origin.way]
@@ -194,6 +202,24 @@ class Ledger:
         ]
         self.require(_is_left_of(read, run.prompts, run), run.id, f"the model reads {read}, and not {run.prompts}")
 
+    def _require_reconciled(self, intent, run):
+        """Before the model hears that a write of this run or the one before is unknown, its destination is asked."""
+        for call in [*run.all_calls, *(intent.follows.all_calls if intent.follows else ())]:
+            # It may be the lookup that keeps killing.
+            if call.tool == RECONCILES and call.outcome == "unknown" and call.given_up_by is not intent:
+                said = call.looked_up.get(intent, "nothing, as nobody asked")
+                self.require(said is None, run.id, f"{call} stays unknown, and the destination said {said}")
+                self.counts["unknown, as the destination is silent"] += 1
+
+    def looked_up(self, call_id, order, key):
+        """`reconcile` is asked. An answer that came while the write could still be made might be wrong."""
+        call = self.calls[call_id]
+        self.note(call.run.id, f"looks up {call}")
+        self.require(not (call.is_running or call.may_enter), call.run.id, f"{call} is looked up while it is made")
+        is_in_doubt = call.outcome == "unknown" or (call.is_under_way and call.ended in (None, "breaks"))
+        self.require(is_in_doubt or call.is_settled, call.run.id, f"{call} is looked up, and was never in doubt")
+        self.require(order == call.order and call.key in (None, key), call.run.id, f"{call} is looked up as another")
+
     def entered(self, call_id, order, currency, key):
         call = self.calls[call_id]
         run = call.run.top
@@ -207,14 +233,19 @@ class Ledger:
             self.require(call.key in (None, key), run.id, f"{call} runs again under another key")
             is_shared = any(other.key == key for other in run.conversation.calls if other is not call)
             self.require(not is_shared, run.id, f"{call} has the key of another call")
-            call.may_enter, call.key = False, key
+            call.may_enter, call.is_running, call.key = False, True, key
 
     def took_effect(self, call_id):
         self.calls[call_id].effects += 1
 
-    def left(self, call_id, how):
+    def left(self, call_id, how, found):
         """`how` is "ok", "refuses" for a `ToolError`, or "breaks" for any other exception."""
-        self.calls[call_id].ended = how
+        call = self.calls[call_id]
+        call.ended, call.is_running = how, False
+        if found and how == "ok":
+            self.counts["orders found"] += 1
+            call.found, call.found_at = found, self.counts["orders found"]
+            self.note(call.run.id, f"{call} finds {found}")
 
 
 def _is_left_of(sent, whole, run):

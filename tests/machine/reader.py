@@ -7,8 +7,12 @@ from machine.pairing import blocks_in
 _GISTS = {"Outcome unknown": "unknown", "is waiting for": "waits", "has yet to go on": "due"}
 
 
-def prompt_named(name):
-    return f"Please do {name}."
+def prompt_named(name, order=None):
+    return naming(f"Please do {name}.", order)
+
+
+def naming(text, *orders):
+    return "".join([text, *(f" See {order}." for order in orders if order)])
 
 
 def order_in(given):
@@ -18,7 +22,7 @@ def order_in(given):
 def prompts_in(messages):
     """The names of the user's messages."""
     texts = (block["text"] for block in blocks_in([m for m in messages if m["role"] == "user"], "text"))
-    return [found[1] for text in texts if (found := re.fullmatch(r"Please do (\w+)\.", text))]
+    return [found[1] for text in texts if (found := re.fullmatch(r"Please do (\w+)\.( See \d+\.)?", text))]
 
 
 def results_in(messages):

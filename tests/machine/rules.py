@@ -6,14 +6,27 @@ To add an operation, give `Clients` a method for it, call that from a rule here,
 from collections import Counter
 from functools import partial
 
-from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
-from machine import helpers, people, upkeep
+from machine import business, helpers, people, upkeep
 from machine.clients import Clients
 from machine.stage import Ask
 from machine.stories import STORIES
-from machine.strategies import approved, back, brief_fault, edit, fault, faults, if_busy, on, scripts, sizes, stretches
+from machine.strategies import (
+    approved,
+    back,
+    brief_fault,
+    edit,
+    fault,
+    faults,
+    if_busy,
+    on,
+    prompts,
+    scripts,
+    sizes,
+    stretches,
+)
 from machine.world import PROCESSES, World
 
 
@@ -50,10 +63,10 @@ class Machine(RuleBasedStateMachine):
     def begin(self, on, script, faults):
         self.clients.ask(on, script, *faults)
 
-    @rule(on=on, back=back, script=scripts, faults=faults, if_busy=if_busy)
-    def go_on(self, on, back, script, faults, if_busy):
+    @rule(on=on, back=back, script=scripts, faults=faults, if_busy=if_busy, prompt=prompts)
+    def go_on(self, on, back, script, faults, if_busy, prompt):
         conversation = _pick(self.runs(), back).conversation.id
-        self.clients.ask(on, script, *faults, conversation=conversation, if_busy=if_busy)
+        self.clients.ask(on, script, *faults, conversation=conversation, if_busy=if_busy, **prompt)
 
     @rule(on=on, back=back, script=scripts, faults=faults)
     def go_on_after(self, on, back, script, faults):
@@ -86,13 +99,13 @@ class Machine(RuleBasedStateMachine):
         self.clients.resume(on, _pick(self.unfinished() or self.runs(), back).id, *faults)
 
     @precondition(waiting_calls)
-    @rule(on=on, back=back, approved=approved, edit=edit, fault=brief_fault)
-    def decide_or_respond(self, on, back, approved, edit, fault):
+    @rule(on=on, back=back, approved=approved, edit=edit, fault=brief_fault, remember=st.booleans())
+    def decide_or_respond(self, on, back, approved, edit, fault, remember):
         call = _pick(self.waiting_calls(), back)
         if call.is_out:
             self.clients.respond(on, call, approved, fault)
         else:
-            self.clients.decide(on, call, approved, fault, edit=edit)
+            self.clients.decide(on, call, approved, fault, edit=edit, remember=remember)
 
     @precondition(waiting_calls)
     @rule(on=on, back=back, approved=approved, edit=edit, faults=faults)
@@ -167,6 +180,10 @@ class Machine(RuleBasedStateMachine):
     def play_through_upkeep(self, on, story, data):
         story(self.world, self.clients, on, data.draw)
 
+    @rule(on=on, story=st.sampled_from(business.STORIES), data=st.data())
+    def play_by_the_rules(self, on, story, data):
+        story(self.world, self.clients, on, data.draw)
+
     @rule(on=on, story=st.sampled_from(STORIES), data=st.data())
     def play(self, on, story, data):
         story(self.world, self.clients, on, data.draw)
@@ -190,18 +207,39 @@ class Machine(RuleBasedStateMachine):
             self.counts["conversations answered at the end"] += 1
 
 
+# A failure tells its conversation, so none is shrunk.
+_SETTINGS = settings(
+    # Past ten, Hypothesis turns to slight variations of its earlier examples. A new seed finds more.
+    max_examples=10,
+    stateful_step_count=50,
+    phases=[Phase.generate],
+    database=None,
+    derandomize=False,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+
 def explore(number):
-    """Run the machine from a seed, and count what happened. A failure tells its conversation, so none is shrunk."""
+    """Run the machine from a seed, and count what happened."""
     counts = Counter()
-    options = settings(
-        # Past ten, Hypothesis turns to slight variations of its earlier examples. A new seed finds more.
-        max_examples=10,
-        stateful_step_count=50,
-        phases=[Phase.generate],
-        database=None,
-        derandomize=False,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    run_state_machine_as_test(seed(number)(partial(Machine, counts)), settings=options)
+    run_state_machine_as_test(seed(number)(partial(Machine, counts)), settings=_SETTINGS)
+    return counts
+
+
+def play_alone(number, story):
+    """Play one story in new worlds, which reaches its rare turns much sooner than the whole machine does."""
+    counts = Counter()
+
+    @seed(number)
+    @_SETTINGS
+    @given(st.data())
+    def play(data):
+        machine = Machine(counts)
+        try:
+            story(machine.world, machine.clients, 0, data.draw)
+        finally:
+            machine.teardown()
+
+    play()
     return counts

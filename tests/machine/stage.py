@@ -2,16 +2,34 @@
 
 import json
 from contextvars import ContextVar
+from datetime import timedelta
+from decimal import Decimal
 from functools import cache
 from typing import Annotated, NamedTuple
 
 import anthropic
 import httpx2
-from machine.facts import ALWAYS_ASKS, CURRENCIES, EXTERNAL, HELPER, INVALID, OTHER_NAME, READS, WAIT
+from machine.facts import (
+    ALWAYS_ASKS,
+    CAPS,
+    CURRENCIES,
+    EXTERNAL,
+    HELPER,
+    INVALID,
+    ORDER,
+    OTHER_NAME,
+    OTHER_ORDER,
+    PART_OF_ORDER,
+    READS,
+    TENTHS,
+    TRUSTS,
+    WAIT,
+)
+from machine.reader import naming
 from pydantic import AfterValidator, Field
 from support import MODEL
 
-from toolbound import AsyncAgent, Context, Limits, ToolError, tool
+from toolbound import AsyncAgent, Cap, Context, Limits, ToolError, TransientError, tool
 
 operation = ContextVar("operation", default=None)
 # In seconds of the simulated clock, which must never cut anything short.
@@ -19,9 +37,11 @@ FOR_EVER = 1e7
 
 
 class Ask(NamedTuple):
-    """A call in a script. Its function is "ok", "refuses" before its effect, or "breaks" after it.
+    """A call in a script. Its function is "ok", "refuses" or "drops" before its effect, or "breaks" after it.
 
-    The helper has a `script` of its own. A call that `is_respelled` has the same input in other words.
+    The helper has a `script` of its own. A call that `is_respelled` has the same input in other words. Its result,
+    or the helper's answer, names the order that it `finds`. When a write is looked up, its destination `looks`
+    "truthful" or "silent". If it is "late" it is silent the first time, and if "later" twice.
     """
 
     tool: str
@@ -29,11 +49,43 @@ class Ask(NamedTuple):
     ending: str = "ok"
     script: tuple = ()
     is_respelled: bool = False
+    finds: int | None = None
+    looks: str = "truthful"
 
 
 async def _authorize(ctx, args):
     await operation.get().reach("authorize")
     return True
+
+
+# Each of these leaves a write unknown.
+_SILENCES = (None, False, "", TransientError("Try again."), TimeoutError())
+
+
+async def _reconcile(ctx, args):
+    at_work = operation.get()
+    ledger, looks = at_work.world.ledger, at_work.world.asked[ctx.call_id].looks
+    at_work.process.require_alive()
+    ledger.looked_up(ctx.call_id, args["order"], ctx.idempotency_key)
+    call = ledger.calls[ctx.call_id]
+    is_silent = looks == "silent" or len(call.looked_up) < ("truthful", "late", "later").index(looks)
+    truth = "Found." if call.effects else ToolError("No such booking.")
+    answer = _SILENCES[(call.order + len(call.looked_up)) % len(_SILENCES)] if is_silent else truth
+    await at_work.reach("reconcile")
+    call.looked_up[at_work.intent] = None if is_silent else "ok" if answer == "Found." else "failed"
+    if isinstance(answer, Exception):
+        raise answer
+    return answer
+
+
+async def _amount(ctx, args):
+    # As floats, 0.1 and 0.2 come to more than 0.3.
+    return TENTHS[args["order"]] / 10
+
+
+def _cap(cap):
+    of, per = _amount if cap.is_of_amounts else None, "order" if cap.is_per_order else None
+    return Cap(Decimal(cap.limit), of=of, per=per, window=cap.seconds and timedelta(seconds=cap.seconds))
 
 
 _Order = Annotated[Annotated[int, Field(gt=INVALID)] | str, AfterValidator(int)]
@@ -44,20 +96,22 @@ def _tool(name, default=CURRENCIES[0], **options):
     async def function(order: _Order, ctx: Context, currency: str = default) -> str:
         """Act on an order."""
         at_work = operation.get()
-        ledger, ending = at_work.world.ledger, at_work.world.asked[ctx.call_id].ending
+        ledger, ask = at_work.world.ledger, at_work.world.asked[ctx.call_id]
         at_work.process.require_alive()
         ledger.entered(ctx.call_id, order, currency, ctx.idempotency_key)
         await at_work.reach("before_effect")
-        if ending != "refuses":
+        if ask.ending in ("ok", "breaks"):
             ledger.took_effect(ctx.call_id)
         await at_work.reach("after_effect")
-        ledger.left(ctx.call_id, ending)
-        if ending != "ok":
-            raise ToolError("Not possible.") if ending == "refuses" else ConnectionResetError()
-        return f"Done: {ctx.call_id}."
+        ledger.left(ctx.call_id, "breaks" if ask.ending == "drops" else ask.ending, ask.finds)
+        if ask.ending != "ok":
+            raise ToolError(naming("Not possible.", ask.finds)) if ask.ending == "refuses" else ConnectionResetError()
+        return naming(f"Done: {ctx.call_id}.", ask.finds)
 
     function.__name__ = name
-    return tool(function, timeout=FOR_EVER, **options)
+    if name == TRUSTS:
+        options["trust"] = ["order"]
+    return tool(function, timeout=FOR_EVER, caps=[_cap(cap) for cap in CAPS.get(name, ())], **options)
 
 
 LIMITS = Limits(seconds=FOR_EVER, repeats=100, wait=WAIT)
@@ -77,6 +131,11 @@ def tools_of(lacks, currency, *, can_wait, has_helper):
         _tool("note", effect="write", approval=False),
         _tool("inspect", effect="read", external=can_wait, untrusted=True),
         _tool("ship", effect="write", external=can_wait),
+        _tool("pay", effect="write"),
+        _tool("grant", effect="write"),
+        _tool("book", effect="write", reconcile=_reconcile),
+        _tool("tip", effect="idempotent", approval=False),
+        _tool("send", effect="write", external=can_wait),
     ]
     helper = AsyncAgent(MODEL, tools, limits=LIMITS).as_tool(HELPER, "Acts on an order.")
     return [*tools, helper] if has_helper else tools
@@ -108,7 +167,7 @@ async def _reply(request):
     world, intent = at_work.world, at_work.intent
     at_work.process.require_alive()
     if b"Write that summary now" in request.content:
-        return _message([], "end_turn")
+        return _message([], "end_turn", ORDER, OTHER_ORDER, PART_OF_ORDER)
     world.ledger.requested(intent, body["messages"])
     if (action := await at_work.reach("request")) in _ERRORS:
         intent.met_outage = True
@@ -121,7 +180,8 @@ async def _reply(request):
     intent.reply = [(call_id, ask.tool, ask.order) for call_id, ask in asks.items()]
     intent.stop = _STOPS.get(action, "tool_use" if asks else "end_turn")
     calls = [{"type": "tool_use", "id": id, "name": ask.tool, "input": _input(ask)} for id, ask in asks.items()]
-    return _message(calls, intent.stop)
+    above = world.ledger.run_of(intent).at_work.above
+    return _message(calls, intent.stop, above and world.asked[above.id].finds)
 
 
 _STOPS = {"refuse": "refusal", "cut": "max_tokens"}
@@ -132,13 +192,13 @@ _ERRORS = {
 API_FAULTS = (*_STOPS, *_ERRORS)
 
 
-def _message(calls, stop):
+def _message(calls, stop, *orders):
     message = {
         "id": "msg_1",
         "type": "message",
         "role": "assistant",
         "model": MODEL,
-        "content": calls or [{"type": "text", "text": "Done."}],
+        "content": calls or [{"type": "text", "text": naming("Done.", *orders)}],
         "stop_reason": stop,
         "usage": {"input_tokens": 1, "output_tokens": 1},
     }

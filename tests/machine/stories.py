@@ -82,6 +82,8 @@ def interfere_with_a_run(world, clients, on, draw):
         clients.ask(draw(strategies.on), [[REFUND]], draw(strategies.fault), conversation=conversation)
     if draw(_mostly):
         clients.cancel(draw(strategies.on), run_id)
+    elif first in world.cancellable and draw(st.booleans()):
+        world.cancel_task(first)
     if first.pause:
         world.proceed(first, Fault("die", "before_commit") if draw(_mostly) else None)
     if draw(_mostly):

@@ -1,7 +1,7 @@
 """What Hypothesis chooses from. What is listed more often is drawn more often."""
 
 from hypothesis import strategies as st
-from machine.facts import HELPER, INVALID, WAIT
+from machine.facts import HELPER, INVALID, ORDER, WAIT
 from machine.stage import Ask
 from machine.world import PROCESSES, Fault
 
@@ -32,6 +32,14 @@ asks = st.sampled_from(
     + [SHIP, SHIP, Ask("ship", 2), Ask("inspect"), WIRE, Ask("wire", 2)]
     + [each._replace(is_respelled=True) for each in (REFUND, REFUND, WIRE, SHIP)]
     + [Ask("refund", INVALID)]
+    + [
+        Ask("pay", ORDER),
+        Ask("lookup", finds=ORDER),
+        Ask("grant"),
+        Ask("grant", 2),
+        Ask("book", 1, "drops"),
+        Ask("tip"),
+    ]
 )
 
 
@@ -58,6 +66,7 @@ edit = st.sampled_from([None, None, None, 1, 2])
 # What a history is trimmed to.
 sizes = st.sampled_from([None, None, 0, 400, 10**6])
 if_busy = st.sampled_from(["queue", "queue", "join", "join", "refuse"])
+prompts = st.sampled_from([{}] * 5 + [{"names": ORDER}] * 2 + [{"names": ORDER, "is_untrusted": True}])
 # Two short stretches add up to more than a call may wait.
 stretches = st.sampled_from([WAIT * 2 // 3, WAIT * 2])
 # How far back to reach. Only recent runs are picked, so that one conversation meets many events.

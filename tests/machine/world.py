@@ -39,7 +39,8 @@ class Fault(NamedTuple):
     | "overload": the API gives a 529                   | "request"                                                   |
     | "overflow": it finds the history too long         | "request"                                                   |
     | "refuse", "cut": the reply stops like that        | "request"                                                   |
-    | "pause"                                           | "request", "authorize", "before_start", "…_effect"          |
+    | "pause"                                           | "request", "authorize", "before_start", "…_effect",         |
+    |                                                   | "reconcile"                                                 |
     """
 
     action: str
@@ -181,6 +182,7 @@ class World:
         """Have a process do `call(process)`, as far as that goes for now."""
         self.ledger.arrived(intent)
         new = Operation(self, self._process(number, intent.journal), intent, fault)
+        intent.agent = new.process
         new.task = self.loop.create_task(new.perform(call))
         self.operations.append(new)
         self.settle()
