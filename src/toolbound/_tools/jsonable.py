@@ -1,16 +1,16 @@
-"""Makes JSON data of any value, and reads no more of a lazy one than can be shown."""
+"""Makes JSON data of any value, and reads no more of a lazy one than can be kept."""
 
 import asyncio
 import base64
 import json
 import math
 import re
+import time
 from collections import UserString, deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from enum import Enum
-from functools import partial
 from inspect import isasyncgen, isgenerator
 from itertools import accumulate
 from typing import Any
@@ -20,15 +20,24 @@ from toolbound._core.values import Json
 from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, unwrapped
 
 UNREAD = "[cut: more items were not read]"
+_REST = r"\[cut: (?:more items were not read|\d[\d,]{0,30} more items)\]"
+_ENDS_A_LIST = re.compile(rf'"{_REST}"\]')
+# The most of one result that is kept, in bytes.
+MOST_KEPT = 20_000_000
+# Past the tool's own limit, these end an endless iterator: a fast one, and a slow one.
+MOST_ITEMS = 250_000
+MOST_SECONDS_WAITED = 3.0
+_SECONDS_ON_LOOP = 0.005
 _DEEPEST_OBJECT = 32
-# Once the limit is reached, each further iterator still gives this many items, since it may be a small field.
+# Once there is no more room, each further iterator still gives this many items, since it may be a small field.
 _FEW = 5
 # The limit is on text, so an image counts only a little: just enough to end an endless series of images.
-_PICTURE_CHARS = 500
+PICTURE_CHARS = 500
 # Converting more than this takes over a few milliseconds. The unit is one plain value.
 _MOST_WORK_IN_PLACE = 5000
 _WORK_OF_AN_OBJECT = 10
 _CHARS_FOR_ONE = 100
+_END, _LATE = object(), object()
 
 
 def jsonable(value: Any) -> Any:
@@ -75,18 +84,72 @@ def more_items(count: int) -> str:
     return f"[cut: {count:,} more items]"
 
 
+def is_rest(item: Any) -> bool:
+    """Whether this is the note that ends a list in place of its other items."""
+    return isinstance(item, str) and re.fullmatch(_REST, item) is not None
+
+
+def has_rest(text: str) -> bool:
+    """Whether JSON has a list that ends with such a note."""
+    return _ENDS_A_LIST.search(text) is not None
+
+
+def is_picture(item: Any) -> bool:
+    match item:
+        case {"type": "image" | "document", "source": {"type": "base64", "data": str()}}:
+            return True
+    return False
+
+
+class _Room:
+    """How much more the iterators of one result may give. Up to the tool's limit, only its timeout stops them."""
+
+    def __init__(self, limit: float, ends_at: float) -> None:
+        self.to_show, self.to_keep = limit, max(limit, MOST_KEPT)
+        self._items, self._patience = MOST_ITEMS, MOST_SECONDS_WAITED
+        # Leave time to write down what was read, before the call times out.
+        self._stops_at, self._ends_at = math.inf, ends_at
+
+    @property
+    def seconds(self) -> float:
+        """How long the next item may take."""
+        return math.inf if self.to_show >= 0 else min(self._patience, self._stops_at - time.monotonic())
+
+    @property
+    def is_full(self) -> bool:
+        return self.to_keep < 0 or self._items <= 0 or self.seconds <= 0
+
+    def take(self, item: Any, before: tuple[float, float], waited: float) -> None:
+        """`before` is the room before the item was converted, so that an iterator within it counts only once."""
+        size = len(to_json(item)) + 1
+        if before[0] < 0:
+            self._items -= 1
+            self._patience -= waited
+        self.to_show, self.to_keep = before[0] - (PICTURE_CHARS if is_picture(item) else size), before[1] - size
+        if self.to_show < 0 and self._stops_at == math.inf:
+            self._stops_at = (time.monotonic() + self._ends_at) / 2
+
+
 class Walk:
-    """Reads iterators until, together, they have given `limit` characters.
+    """Reads iterators until, together, they have given `limit` characters, and then on while there is `_Room`.
 
     An async iterator cannot be read in a tool's thread. `convert` leaves a list in its place, and `finish` fills that.
+    With `on_loop` the same goes for every iterator, so that other tasks get their turns. `ends_at` is when the call
+    times out, by `time.monotonic`.
     """
 
-    def __init__(self, limit: float) -> None:
-        self._left = limit
-        self.waiting: list[tuple[AsyncIterator[Any], list[Any]]] = []
+    def __init__(self, limit: float, *, ends_at: float = math.inf, on_loop: bool = False) -> None:
+        self._room, self._on_loop = _Room(limit, ends_at), on_loop
+        self.waiting: list[tuple[Iterator[Any] | AsyncIterator[Any], Any, list[Any]]] = []
+        self._turn_ends = 0.0
         self._enclosing: list[int] = []
         # Keep a reference to each object, so that its `id` cannot be reused.
         self._seen: dict[int, object] = {}
+        self._limit, self._repeated, self._in_repeat = limit, 0, False
+
+    @property
+    def is_past_limit(self) -> bool:
+        return self._room.to_show < 0
 
     def convert(self, value: Any) -> Any:
         if isinstance(value, Enum):
@@ -129,7 +192,7 @@ class Walk:
         if isinstance(value, Iterable):
             return self._read(iter(value), value)
         if isinstance(value, AsyncIterable):
-            self.waiting.append((aiter(value), kept := [UNREAD]))
+            self.waiting.append((aiter(value), value, kept := [UNREAD]))
             return kept
         return self._object(value, record) if (record := attributes(value)) else _text(value)
 
@@ -148,28 +211,44 @@ class Walk:
     def _object(self, value: Any, record: RowOfPairs) -> Any:
         """Convert an object's fields.
 
-        Cycles, depth and repeats are cut short, or linked objects could take for ever.
+        Cycles, depth and repeats are cut short, or linked objects could take for ever. Rows may share an object, as
+        orders do a customer, so past the limit it is only the repeats within a repeat that go.
         """
-        name, is_repeat, before = type(value).__name__, id(value) in self._seen, self._left
+        name, is_repeat, before, was_in_repeat = (
+            type(value).__name__,
+            id(value) in self._seen,
+            self._repeated,
+            self._in_repeat,
+        )
         if id(value) in self._enclosing:
             return f"[the enclosing {name}]"
-        if len(self._enclosing) >= _DEEPEST_OBJECT or (is_repeat and before < 0 and self._enclosing):
+        is_too_much = before > (self._limit if was_in_repeat else max(self._limit, MOST_KEPT))
+        if len(self._enclosing) >= _DEEPEST_OBJECT or (is_repeat and is_too_much and self._enclosing):
             return f"[cut: {name}]"
         self._seen[id(value)] = value
         self._enclosing.append(id(value))
+        self._in_repeat |= is_repeat
         data = self._fields(record)
+        self._in_repeat = was_in_repeat
         self._enclosing.pop()
         if is_repeat:
-            self._left = before - len(to_json(data))
+            self._repeated = before + len(to_json(data))
         return data
 
     def _read(self, items: Iterator[Any], source: Any) -> list[Any]:
-        kept: list[Any] = []
-        at_least = _FEW if self._left < 0 else 0
+        # Within an object, the objects around it must be known while it is read.
+        if self._on_loop and not (self._enclosing and isinstance(source, Sized)):
+            self.waiting.append((items, source, kept := [UNREAD]))
+            return kept
+        kept = []
+        at_least = _FEW if self._room.is_full else 0
         try:
+            asked = time.monotonic()
             for item in items:
-                if not self._keep(item, kept, at_least):
+                if self._room.is_full and len(kept) >= at_least:
                     return [*kept, _rest(source, len(kept))]
+                self._keep(item, kept, 0 if isinstance(source, Sized) else time.monotonic() - asked)
+                asked = time.monotonic()
             return kept
         finally:
             # Close the generator in this thread, because its `finally` may release a connection that belongs here.
@@ -178,35 +257,53 @@ class Walk:
 
     async def finish(self) -> None:
         waiting, self.waiting = self.waiting, []
-        for items, kept in waiting:
+        for items, source, kept in waiting:
             kept.clear()
-            at_least = _FEW if self._left < 0 else 0
             try:
-                async for item in items:
-                    keep = partial(self._keep, item, kept, at_least)
-                    if not (await asyncio.to_thread(keep) if is_large(item) else keep()):
-                        kept.append(UNREAD)
-                        break
-                    # An iterator within this item may be valid only until the next item is taken.
-                    await self.finish()
+                if not await self._fill(items, kept, is_timed=not isinstance(source, Sized)):
+                    kept.append(_rest(source, len(kept)))
             finally:
                 if isasyncgen(items):
                     await items.aclose()
+                elif isgenerator(items):
+                    items.close()
 
-    def _keep(self, item: Any, kept: list[Any], at_least: int) -> bool:
-        """Adds an iterator's item to `kept`, and says whether there was room for it."""
-        if (before := self._left) < 0 and len(kept) >= at_least:
-            return False
+    async def _fill(self, items: Iterator[Any] | AsyncIterator[Any], kept: list[Any], *, is_timed: bool) -> bool:
+        """Read on the event loop, in turns. Returns whether the iterator came to its end."""
+        at_least = _FEW if self._room.is_full else 0
+        while True:
+            asked = time.monotonic()
+            item = next(items, _END) if isinstance(items, Iterator) else await self._next(items)
+            if item is _END or item is _LATE or (self._room.is_full and len(kept) >= at_least):
+                return item is _END
+            waited = time.monotonic() - asked if is_timed else 0
+            if is_large(item):
+                await asyncio.to_thread(self._keep, item, kept, waited)
+            else:
+                self._keep(item, kept, waited)
+            # An iterator within this item may be valid only until the next item is taken.
+            if self.waiting:
+                await self.finish()
+            if time.monotonic() > self._turn_ends:
+                await asyncio.sleep(0)
+                self._turn_ends = time.monotonic() + _SECONDS_ON_LOOP
+
+    async def _next(self, items: AsyncIterator[Any]) -> Any:
+        if (seconds := self._room.seconds) == math.inf:
+            return await anext(items, _END)
+        try:
+            async with asyncio.timeout(max(seconds, _SECONDS_ON_LOOP)) as timeout:
+                return await anext(items, _END)
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            self._room.to_keep = -1
+            return _LATE
+
+    def _keep(self, item: Any, kept: list[Any], waited: float) -> None:
+        before = self._room.to_show, self._room.to_keep
         kept.append(self.convert(item))
-        self._left = before - _size(kept[-1])
-        return True
-
-
-def _size(item: Any) -> int:
-    match item:
-        case {"type": "image" | "document", "source": {"type": "base64"}}:
-            return _PICTURE_CHARS
-    return len(to_json(item)) + 1
+        self._room.take(kept[-1], before, waited)
 
 
 def _rest(source: Any, shown: int) -> str:

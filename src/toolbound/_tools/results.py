@@ -3,17 +3,28 @@
 import base64
 import json
 import math
-import re
-from bisect import bisect_left
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Iterator
-from itertools import islice
-from typing import Any, TypeAlias
+from itertools import accumulate, islice
+from typing import Any, NamedTuple, TypeAlias
 
 from toolbound._core.blocks import text_block
 from toolbound._core.text import to_json, whole_characters
 from toolbound._core.values import Content, Json
-from toolbound._tools.jsonable import UNREAD, Walk, is_large, more_items
+from toolbound._tools.cutting import cut_blocks, cut_json, cut_text, first_fields, first_items
+from toolbound._tools.jsonable import (
+    MOST_KEPT,
+    PICTURE_CHARS,
+    UNREAD,
+    Walk,
+    has_rest,
+    is_large,
+    is_picture,
+    is_rest,
+)
+from toolbound._tools.sample import MOST_SHOWN, note, sample
 from toolbound._tools.search_results import unmixed
+from toolbound._tools.tables import parse, parse_data
 from toolbound.history._repairs.reply import mend_result
 from toolbound.history._rules.images import image_type
 from toolbound.history._values import is_sendable, plain
@@ -22,8 +33,9 @@ from toolbound.history._values import is_sendable, plain
 Whole: TypeAlias = str | list[Any]
 
 EMPTY = "(no output)"
-# Python's fast encoder keeps every other thread waiting until it is done. Going piece by piece does not.
-_in_pieces = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode
+# In bytes of the request, of which the API takes 32 MB. Every later request carries the result again.
+MOST_FOR_CODE = 8_000_000
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode
 _BLOCK_FIELDS = {
     "text": {"text", "citations"},
     "image": {"source"},
@@ -34,16 +46,16 @@ _BLOCK_FIELDS = {
 
 
 class Rendering:
-    """Reads a tool's result as text or blocks. Of an iterator, it reads about `limit` characters.
+    """Reads a tool's result as text or blocks. `Walk` says how much of an iterator, and what the arguments mean.
 
     The constructor reads the value. If `is_waiting` is then true, await `finish` before calling `whole`.
     """
 
-    def __init__(self, value: Any, limit: int) -> None:
+    def __init__(self, value: Any, limit: int, *, ends_at: float = math.inf, on_loop: bool = False) -> None:
         if isinstance(value, bytes | bytearray) and (media_type := image_type(bytes(value[:16]))):
             source = {"type": "base64", "media_type": media_type, "data": base64.b64encode(value).decode()}
             value = {"type": "image", "source": source}
-        self._limit, self._walk = limit, Walk(limit)
+        self._walk = Walk(limit, ends_at=ends_at, on_loop=on_loop)
         self._may_be_blocks = isinstance(value, Iterator | AsyncIterator)
         self.is_large = is_large(value)
         if are_blocks(value):
@@ -68,61 +80,175 @@ class Rendering:
             return _listed(self._data)
         if isinstance(self._data, str):
             return str.__str__(self._data)
-        return "".join(_in_pieces(self._data)) if self.is_large else to_json(self._data)
+        is_large = self.is_large or self._walk.is_past_limit
+        return _in_pieces(self._data) if is_large else to_json(self._data)
+
+
+def _in_pieces(data: Any) -> str:
+    """Python's fast encoder keeps every other thread waiting until it is done, and so does one join of millions."""
+    pieces = _encode(data)
+    return "".join(iter(lambda: "".join(islice(pieces, 10_000)), ""))
+
+
+class Shown(NamedTuple):
+    """`content` is for the model. `whole` is what to keep if that is only a part, and `is_complete` is about `whole`."""
+
+    content: Content
+    whole: Content | None
+    is_complete: bool
+
+
+def show(whole: Whole, limit: int, *, call_id: str, reader: str) -> Shown:
+    """The result itself if it has at most `limit` characters. Otherwise a sample, and how to use the tool `reader`."""
+    is_complete = _was_read_to_its_end(whole)
+    content = whole if isinstance(whole, str) else _blocks(whole)
+    if is_complete and (len(content) <= limit if isinstance(content, str) else _fits(content, limit)):
+        return Shown(_sendable(content), None, True)
+    kept = _kept_text(whole_characters(content)) if isinstance(content, str) else _kept_blocks(mend_result(content))
+    is_complete = is_complete and kept.is_complete
+    blocks = [] if isinstance(kept.content, str) else kept.content
+    pictures = [block for block in blocks if not _texts(block)]
+    # Documents and search results stay blocks, so that they can be cited.
+    citable = [block for block in blocks if block["type"] != "text" and _texts(block)]
+    text, room = as_text(kept.content), min(limit, MOST_SHOWN)
+    parsed = parse(text)
+    first = note(text, parsed.table, room, call_id=call_id, reader=reader, is_complete=is_complete)
+    room -= len(first) + 1
+    if citable:
+        # Each level of blocks may end with a note of its own.
+        shown = [text_block(first), *cut_blocks([block for block in blocks if _texts(block)], room - 180)[0]]
+    else:
+        shown = [text_block(whole_characters(f"{first}\n{sample(text, parsed, room)}".removesuffix("\n")))]
+    most = max(limit // PICTURE_CHARS, 1)
+    shown += pictures[:most]
+    if len(pictures) > most:
+        shown.append(text_block(f"[Cut: {len(pictures) - most:,} more blocks are not shown.]"))
+    return Shown(_sendable(shown) if len(shown) > 1 else shown[0]["text"], kept.content, is_complete)
+
+
+def for_code(whole: Whole) -> str | None:
+    """All of a result as text for the model's own code, which would take a part for the whole. None if it cannot be."""
+    if not _was_read_to_its_end(whole):
+        return None
+    if not isinstance(whole, str):
+        whole = "\n".join(b.get("text", f"[A {b['type']} cannot be given to code.]") for b in _blocks(whole))
+    if len(whole) > MOST_FOR_CODE:
+        return None
+    text = whole_characters(whole) if whole.strip() else EMPTY
+    return text if _bytes(to_json(text)) <= MOST_FOR_CODE else None
 
 
 def fit(whole: Whole, limit: int, *, text_only: bool = False) -> Content:
-    """Cut a result to `limit` characters, in a form that the API takes. `text_only` is for the model's own code."""
-    return _render_text(whole, limit) if isinstance(whole, str) else _render_blocks(whole, limit, text_only)
+    """Cut to `limit` characters what nobody can read on in, such as an error. `text_only` is for the model's code."""
+    if isinstance(whole, str):
+        if len(whole) > limit:
+            data = parse_data(whole)
+            whole = (
+                cut_text(whole, limit)
+                if data is None
+                else cut_json(data, limit) or to_json(cut_text(whole, limit // 2))
+            )
+        return _sendable(whole)
+    blocks = _blocks(whole)
+    if text_only:
+        blocks = [b if b["type"] == "text" else text_block(f"[A {b['type']} cannot be given to code.]") for b in blocks]
+    return _sendable(cut_blocks(blocks, limit)[0])
 
 
 def is_slow_to_fit(whole: Whole, limit: int) -> bool:
-    """Whether `fit` has JSON to parse, much to copy or an image to scale, which would hold up an event loop."""
+    """Whether there is JSON to parse, much to copy or an image to scale, which would hold up an event loop."""
     if isinstance(whole, str):
         return len(whole) > limit
     return is_large(whole) or any(isinstance(block, dict) and block.get("type") == "image" for block in whole)
 
 
-def _render_blocks(items: list[Any], limit: int, text_only: bool) -> Content:
+def as_text(content: Content) -> str:
+    """All the text of a result, with that of its documents and search results."""
+    return content if isinstance(content, str) else "\n".join(text for block in content for text in _texts(block))
+
+
+def _texts(block: Any) -> list[str]:
+    match block:
+        case str(text) | {"text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
+            return [text]
+        case {"type": "search_result", "content": inner}:
+            return [f"{block.get('title')} ({block.get('source')})", *_texts(inner)]
+        case {"source": {"content": inner}}:
+            return _texts(inner)
+        case list():
+            return [text for inner in block for text in _texts(inner)]
+    return []
+
+
+def _fits(blocks: list[Json], limit: int) -> bool:
+    return sum(map(len, _texts(blocks))) <= limit
+
+
+def _was_read_to_its_end(whole: Whole) -> bool:
+    """The result itself says so, since it passes through a screen as plain text or blocks."""
+    return not (has_rest(whole) if isinstance(whole, str) else any(map(is_rest, _texts(whole[-1:]))))
+
+
+def _blocks(items: list[Any]) -> list[Json]:
     blocks = [text_block(item) if isinstance(item, str) else item for item in items]
     # Drop cache markers. One in every result would soon exceed the API's limit of four.
-    blocks = [{key: item for key, item in block.items() if key != "cache_control"} for block in blocks]
-    if text_only:
-        blocks = [b if b["type"] == "text" else text_block(f"[A {b['type']} cannot be given to code.]") for b in blocks]
+    return [{key: item for key, item in block.items() if key != "cache_control"} for block in blocks]
+
+
+def _sendable(content: Content) -> Content:
+    if isinstance(content, str):
+        return whole_characters(content) if content.strip() else EMPTY
     # Call `unmixed` twice, because mending may replace a search result with a text note.
-    return unmixed(mend_result(unmixed(_fit_blocks(blocks, limit)[0]))) or EMPTY
+    return unmixed(mend_result(unmixed(content))) or EMPTY
 
 
-def _render_text(text: str, limit: int) -> str:
-    if len(text) > limit:
-        data = _parsed(text)
-        text = cut_text(text, limit) if data is None else _cut_json(data, limit) or to_json(cut_text(text, limit // 2))
-    return whole_characters(text) if text.strip() else EMPTY
+class _Kept(NamedTuple):
+    content: Content
+    is_complete: bool
 
 
-def _parsed(text: str) -> Any:
-    """The list or object in a text, if it is JSON that can be written again. Otherwise None.
+def _bytes(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))
 
-    The parser calls our functions as it goes. Without those calls, every other thread would wait until it is done.
-    """
 
-    def finite(number: str) -> float:
-        if not math.isfinite(value := float(number)):
-            raise ValueError(f"{number} is not JSON")
-        return value
+def _kept_text(text: str) -> _Kept:
+    """At most `MOST_KEPT` bytes. Rows are dropped whole, so that the others can still be queried."""
+    if _bytes(text) <= MOST_KEPT:
+        return _Kept(text, True)
+    parsed = parse(text)
+    if parsed.table and parsed.data is not None:
+        root = holder = [parsed.data]
+        key: Any = 0
+        for step in parsed.table.path:
+            holder, key = holder[key], step
+        rows, holder[key] = holder[key], None
+        room = MOST_KEPT - _bytes(_in_pieces(root) + parsed.before + parsed.after) - 100
+        sizes = (_bytes(to_json(row)) + 1 for row in (rows.items() if isinstance(rows, dict) else rows))
+        count = bisect_right(list(accumulate(sizes)), room)
+        if count > 1:
+            holder[key] = first_fields(rows, count) if isinstance(rows, dict) else first_items(rows, count)
+            kept = "\n".join(filter(None, [parsed.before, _in_pieces(root[0]), parsed.after]))
+            return _Kept(whole_characters(kept), count == len(rows))
+    start = text[:MOST_KEPT].encode()[: MOST_KEPT - 100].decode(errors="ignore")
+    end = start.rfind("\n", len(start) // 2) + 1
+    # A cell of CSV may hold line breaks, and the last row must not end within one.
+    while parsed.table and end and start.count('"', 0, end) % 2 and len(start) - end < 2000:
+        end = start.rfind("\n", 0, end - 1) + 1
+    start = start[: end or None]
+    return _Kept(f"{start}\n[cut: {len(text) - len(start):,} more characters]", False)
 
-    if not text.lstrip().startswith(("[", "{")):
-        return None
-    try:
-        return json.loads(
-            text,
-            object_hook=lambda fields: fields,
-            parse_int=lambda number: int(number),
-            parse_float=finite,
-            parse_constant=finite,
-        )
-    except (ValueError, RecursionError):
-        return None
+
+def _kept_blocks(blocks: list[Json]) -> _Kept:
+    sizes = list(accumulate(_bytes(to_json(block)) + 1 for block in blocks))
+    if not sizes or sizes[-1] < MOST_KEPT:
+        return _Kept(blocks, True)
+    # Only text can be read on in, so that is what stays.
+    text = _kept_text(as_text(blocks))
+    room = MOST_KEPT - _bytes(to_json(text.content)) - 100
+    pictures = [block for block in blocks if is_picture(block)]
+    count = bisect_right(list(accumulate(len(to_json(block)) + 1 for block in pictures)), room)
+    kept = [text_block(str(text.content)), *pictures[:count]] if count else text.content
+    return _Kept(kept, text.is_complete and count == len(pictures))
 
 
 def _is_block(value: Any) -> bool:
@@ -149,72 +275,3 @@ def _listed(value: Any) -> list[Any]:
 def are_blocks(value: Any) -> bool:
     items = _listed(value)
     return all(isinstance(item, str) or _is_block(item) for item in items) and any(map(_is_block, items))
-
-
-def _fit_blocks(blocks: list[Any], limit: int) -> tuple[list[Json], int]:
-    """The blocks that fit, and what is left of the limit."""
-    kept: list[Json] = []
-    for n, block in enumerate(blocks):
-        if limit <= 0:
-            return [*kept, text_block(f"[Cut: {len(blocks) - n:,} more blocks are not shown.]")], limit
-        block = block if isinstance(block, dict) else text_block(block if isinstance(block, str) else to_json(block))
-        source = block["source"] if isinstance(block.get("source"), dict) else {}
-        places = [(block, "text"), (block, "content"), (source, "content")]
-        for holder, key in [*places, (source, "data")] if source.get("type") == "text" else places:
-            if isinstance(inner := holder.get(key), str):
-                holder[key] = cut_text(inner, limit)
-                limit -= len(inner)
-            elif isinstance(inner, list):
-                holder[key], limit = _fit_blocks(inner, limit)
-        if block.get("type") == "search_result":
-            limit -= len(f"{block.get('title')}{block.get('source')}")
-        kept.append(block)
-    return kept, limit
-
-
-def cut_text(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    note = f"\n[Cut: the result has {len(text):,} characters, and only the start is shown.]"
-    return text[: max(limit - len(note), 0)] + note
-
-
-def _cut_json(data: Any, limit: int) -> str | None:
-    """The most of `data` that fits, found by doubling and halving so that a huge value is never walked whole."""
-
-    def too_long(size: int) -> bool:
-        return len(to_json(_shrink(data, size))) > limit
-
-    high = 1
-    while high < limit and not too_long(high):
-        high *= 2
-    # Each try walks all the kept data, so stop the search when it is within 1%.
-    sizes = range(high // 2, high + 1, max(high // 128, 1))
-    fitting = bisect_left(sizes, True, key=too_long)
-    return to_json(_shrink(data, sizes[fitting - 1])) if fitting else None
-
-
-def _shrink(value: Any, size: int) -> Any:
-    """Keep `size` items of each list and four times as many characters of each string, and all small fields."""
-    if isinstance(value, str) and len(value) > (chars := max(size * 4, 60)) + 40:
-        return f"{value[:chars]}… [cut: {len(value) - chars:,} more characters]"
-    if isinstance(value, list):
-        return _shrink_list(value, size)
-    if not isinstance(value, dict):
-        return value
-    # A dict with more than 100 keys is treated as an index and cut. A smaller one is a record, and keeps its fields.
-    if len(value) <= max(100, size):
-        return {key: _shrink(item, size) for key, item in value.items()}
-    kept = {key: _shrink(item, size) for key, item in islice(value.items(), size)}
-    return kept | {"[cut]": f"{len(value) - size:,} more fields"}
-
-
-def _shrink_list(items: list[Any], size: int) -> list[Any]:
-    """Keep `size` items and count the rest in a note. The count of an earlier note is carried over."""
-    last = items[-1] if items and isinstance(items[-1], str) else ""
-    earlier = re.fullmatch(r"\[cut: (\d[\d,]{0,30}) more items\]", last)
-    count = len(items) - bool(earlier or last == UNREAD)
-    keep = count if count <= 5 and size else min(size, count)
-    missing = count - keep + (int(earlier[1].replace(",", "")) if earlier else 0)
-    rest = [UNREAD] if last == UNREAD else [more_items(missing)] if missing else []
-    return [*(_shrink(item, size) for item in items[:keep]), *rest]
