@@ -118,7 +118,7 @@ def _call(step: Json, attempts: list[str]) -> Line:
     if reason == "settled" and by:
         reason, by = f"settled {by}", None
     later = "settled later" if step.get("settled_later") else None
-    facts = " · ".join(filter(None, [reason, later, *attempts, by, step["id"]]))
+    facts = " · ".join(filter(None, [reason, later, step.get("cut") and "cut", *attempts, by, step["id"]]))
     asked = printable_json(step["asked"]) if "asked" in step else None
     details = _given(("asked", asked), *_values(step), ("result", step["result"]))
     tone = "plain" if later else _OUTCOME_TONES.get(step["outcome"], "wary")

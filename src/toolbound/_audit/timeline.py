@@ -75,6 +75,7 @@ def call_view(call: Call) -> Json:
     """A masked call, without what is `behind_reasons`."""
     shown = {name: getattr(call, name) for name in _CALL_FIELDS}
     shown |= {"result": None if call.result is None else _as_text(call.result)}
+    shown |= {"cut": True} if call.cut else {}
     shown |= {"reasons": list(call.reasons)} if call.reasons else {}
     return shown | ({} if call.asked is None else {"asked": call.asked}) | besides_input(call)
 

@@ -15,6 +15,7 @@ from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.decisions import RECONCILE
 from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, Settled, WriteStarted
 from toolbound._core.errors import DefinitionError
+from toolbound._core.loading import BUILT_IN, READERS
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten, text_of, to_json
 from toolbound._core.values import Call, Json
@@ -155,7 +156,7 @@ def _calls(state: State, ran_under: _RanUnder) -> Check:
         except DefinitionError:
             # An earlier release took a schema that this one cannot read.
             pass
-        bad += [call] * (call.name not in policy.tools)
+        bad += [call] * (call.name not in policy.tools and call.name not in BUILT_IN)
     if bad:
         return Check("calls", "failed", f"ran without a declared tool or valid input: {_named(bad)}")
     ran, asked = len(ran_under), sum(len(run.calls.all) for run in state.family)
@@ -227,6 +228,10 @@ def _grounding(state: State) -> Check:
                 if failure.name != call.name
                 or not (failure.input == call.input or failure.outcome in ("invalid", "not_run"))
             ]
+    asked = [call for _, call in state.every_call() if call.outcome == "ok"]
+    read = {str(call.input.get("call_id")) for call in asked if call.name in READERS}
+    if unread := [call for call in asked if call.cut and call.id not in read]:
+        return Check("grounding", "note", f"the answer came after a cut result that was not read: {_named(unread)}")
     if open_failures:
         return Check("grounding", "note", f"the answer came after a call that never succeeded: {_named(open_failures)}")
     return Check("grounding", "ok", "the answer came after tool calls that succeeded")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, is_programmatic, result_block, text_block
 from toolbound._core.charges import Charge
-from toolbound._core.entries import CallFinished, Decided, HandedOut, Held, Preview, Settled, Why, WriteStarted
+from toolbound._core.entries import CallFinished, Cut, Decided, HandedOut, Held, Preview, Settled, Why, WriteStarted
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.text import canonical, copied, to_json
 from toolbound._core.values import Call, Json
@@ -58,6 +58,7 @@ class Calls:
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
         self.partial: set[str] = set()
+        self.cuts: dict[str, Cut] = {}
         self.shown: dict[str, tuple[Preview, Json]] = {}
         self.times_held: Counter[str] = Counter()
         self.until: dict[str, float | None] = {}
@@ -219,6 +220,7 @@ class Calls:
             caps=(),
             sources=(),
         )
+        self._note_cut(entry)
         del self.open[call.id]
         # One skipped write can stand for those that follow it, which keeps the list short.
         follows_skipped = call.outcome == "not_run" and self.not_ok and self.all[self.not_ok[-1]].reason == call.reason
@@ -236,6 +238,13 @@ class Calls:
         self.all[call.id] = replace(
             call, outcome="ok" if entry.happened else "failed", reason="settled", result=entry.result
         )
+        self._note_cut(entry)
+
+    def _note_cut(self, entry: CallFinished | Settled) -> None:
+        if entry.cut:
+            self.cuts[entry.call_id] = entry.cut
+        if entry.cut or self.cuts.pop(entry.call_id, None):
+            self.all[entry.call_id] = replace(self.all[entry.call_id], cut=bool(entry.cut))
 
     def results(self, calls: list[Call]) -> Json:
         """The user message that answers the last reply."""

@@ -10,6 +10,7 @@ from toolbound._core.decisions import prints_of_open
 from toolbound._core.entries import (
     BackedUp,
     CallFinished,
+    Cut,
     Decided,
     Deferred,
     Doubts,
@@ -45,6 +46,7 @@ class Commit:
         late: A late result for the inbox.
         read: The numbers of the inbox's items that the run takes. It fails if another run has taken one.
         charged: What it adds to caps. `given_back` is what it takes off them.
+        cut: The id of a call whose result was cut, and its whole.
         can_be_got_again: It need not be flushed. If a power cut loses a reply or a read's result, we ask again.
     """
 
@@ -56,6 +58,7 @@ class Commit:
     read: tuple[int, ...] = ()
     charged: tuple[Charge, ...] = ()
     given_back: tuple[Charge, ...] = ()
+    cut: tuple[str, Cut] | None = None
     can_be_got_again: bool = False
 
     @property
@@ -75,6 +78,8 @@ def commit_of(top: State, stored: Entry) -> Commit:
     state, entry = top.opened(stored)
     commit = Commit(stored, late=late_result(state, entry))
     number, calls = state.position.number, state.calls
+    if isinstance(entry, CallFinished | Settled) and entry.cut:
+        commit.cut = entry.call_id, entry.cut
     match entry:
         case Started():
             commit.added += import_(entry.doubts, number, entry.policy)

@@ -12,7 +12,7 @@ from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.state import State
 from toolbound._core.steps import giving_up, skipping
 from toolbound._core.text import digest, printable, whole_characters
-from toolbound._core.values import Call, Content, Json
+from toolbound._core.values import Call, Json
 
 # Who has settled a write, if no person has.
 ITSELF, RECONCILE = "the tool itself", "reconcile"
@@ -58,11 +58,11 @@ def require_external(state: State, call_id: str) -> Call:
     return state.call(call_id)
 
 
-def response_to(state: State, call_id: str, result: Content, *, by: str, is_error: bool) -> Entry:
+def response_to(state: State, result: CallFinished, *, by: str) -> Entry:
     by = _who(by)
-    require_external(state, call_id)
-    entry = CallFinished(call_id, "ok", None, result, attempts=1, by=by)
-    return state.owner_of(call_id).wrapped(replace(entry, outcome="failed", reason="tool_error") if is_error else entry)
+    require_external(state, result.call_id)
+    reason = None if result.outcome == "ok" else "tool_error"
+    return state.owner_of(result.call_id).wrapped(replace(result, reason=reason, attempts=1, by=by))
 
 
 def _require_waiting(state: State, call_id: str, wanted: str, waiting: list[Call]) -> None:
@@ -74,12 +74,12 @@ def _require_waiting(state: State, call_id: str, wanted: str, waiting: list[Call
     raise RunConflict(f"Call {printable(str(call_id))} of run {state.id} does not wait for {wanted}. {those}")
 
 
-def settling(state: State, call_id: str, *, happened: bool, by: str, result: Content | None) -> Iterator[Entry]:
+def settling(state: State, entry: Settled) -> Iterator[Entry]:
     """The entries that settle an unknown write. Apply each entry before asking for the next."""
-    by, owner = _who(by), state.owner_of(call_id)
+    call_id, by, owner = entry.call_id, _who(entry.by), state.owner_of(entry.call_id)
     calls = owner.calls
-    if not isinstance(happened, bool):
-        raise DefinitionError(f"happened must be True or False, not {happened!r}.")
+    if not isinstance(entry.happened, bool):
+        raise DefinitionError(f"happened must be True or False, not {entry.happened!r}.")
     # The write's process died, and no other process has yet recorded its outcome as unknown.
     if any(call.id == call_id for call in calls.cut_off):
         yield owner.wrapped(giving_up(owner, CallFinished(call_id, "not_run", "interrupted", "")))
@@ -90,8 +90,8 @@ def settling(state: State, call_id: str, *, happened: bool, by: str, result: Con
         raise RunConflict(
             f"Call {printable(str(call_id))} of run {state.id} is not a write of unknown outcome. {those}"
         )
-    result = result or (wording.TOOK_EFFECT if happened else wording.TOOK_NO_EFFECT)
-    yield owner.wrapped(Settled(call_id, happened, by, result))
+    result = entry.result or (wording.TOOK_EFFECT if entry.happened else wording.TOOK_NO_EFFECT)
+    yield owner.wrapped(replace(entry, by=by, result=result))
 
 
 def settling_itself(state: State, entry: Settled) -> Iterable[Entry]:
@@ -102,7 +102,7 @@ def settling_itself(state: State, entry: Settled) -> Iterable[Entry]:
     owner = state.owner_of(entry.call_id)
     if entry.by == ITSELF and owner.calls.is_contradicted_by(entry):
         return [owner.wrapped(replace(entry, corrects=True))]
-    return settling(state, entry.call_id, happened=entry.happened, by=entry.by, result=entry.result)
+    return settling(state, entry)
 
 
 def _who(by: object) -> str:

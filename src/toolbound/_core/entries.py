@@ -8,6 +8,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from toolbound._core.charges import Charge
+from toolbound._core.loading import Loaded
 from toolbound._core.text import text_of
 from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limits, Outcome, Reason, Status, Usage
 
@@ -173,6 +174,7 @@ class Inherited:
     shown: tuple[Shown, ...] = ()
     restored: bool = False
     changed_tools: tuple[str, ...] = ()
+    loaded: Loaded = field(default_factory=Loaded)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -286,6 +288,7 @@ class LateResultsRead:
     letters: tuple[int, ...]
     messages: list[Json]
     shown: tuple[Shown, ...] = ()
+    has_cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -407,6 +410,14 @@ class Rewritten:
 
 
 @dataclass(frozen=True, slots=True)
+class Retooled:
+    """Requests now have these loaded tools. With `voids_thinking`, signatures covered the tools as they were."""
+
+    tools: tuple[str, ...]
+    voids_thinking: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class Undone:
     """The last `count` rewrites are undone, because the API still rejected the request."""
 
@@ -520,6 +531,19 @@ class InputSchema:
 
 
 @dataclass(frozen=True, slots=True)
+class Cut:
+    """The model was given only a part of a result.
+
+    Attributes:
+        is_complete: All of the result is kept.
+        whole: What is kept, as JSON. A journal stores it apart from the entry, and does not load it with the run.
+    """
+
+    is_complete: bool = True
+    whole: str | None = field(default=None, compare=False, repr=False, metadata={"is_apart": True})
+
+
+@dataclass(frozen=True, slots=True)
 class CallFinished:
     """A call has its result.
 
@@ -527,6 +551,8 @@ class CallFinished:
         schema: The tool's input schema. It is stored with the tool's first call, and again if it changes.
         partial: The write failed, and may have taken effect all the same.
         by: Who gave the result of an external call, or settled the write before it was recorded as unknown.
+        secrets: The values in `result` that stand in sensitive fields of the whole from which it was taken.
+        loads: The tools that it has found.
     """
 
     call_id: str
@@ -538,6 +564,9 @@ class CallFinished:
     schema: InputSchema | None = None
     partial: bool = False
     by: str | None = None
+    cut: Cut | None = None
+    secrets: tuple[str, ...] = ()
+    loads: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -552,6 +581,12 @@ class Settled:
     by: str
     result: Content
     corrects: bool = False
+    cut: Cut | None = None
+    secrets: tuple[str, ...] = ()
+
+    @classmethod
+    def by_result(cls, result: CallFinished, by: str) -> "Settled":
+        return cls(result.call_id, result.outcome == "ok", by, result.result, cut=result.cut, secrets=result.secrets)
 
 
 @dataclass(frozen=True, slots=True)
@@ -580,6 +615,6 @@ class Inside:
 
 Entry: TypeAlias = (
     (Started | Instructed | Resumed | Overtaken | MovedToEnd | BackedUp | Inside | Ended)
-    | (Replied | Noted | ContextGiven | Adjusted | FellBack | Rewritten | Undone | Joined | LateResultsRead)
+    | (Replied | Noted | ContextGiven | Adjusted | FellBack | Rewritten | Retooled | Undone | Joined | LateResultsRead)
     | (Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished | Settled)
 )

@@ -33,6 +33,7 @@ class LateResult:
     result: Json
     shows: Shown | None = None
     reports: tuple[Shown, ...] = ()
+    is_cut: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ def late_result(run: State, entry: Entry) -> LateResult | None:
     name = shown_as(top.position.number, call.id, made=isinstance(entry, Settled) and entry.happened)
     shows = (name, calls.writes[call.id]) if call.id in calls.writes else None
     reports = child.finished_writes if (child := run.sub_agent_of(call.id)) else ()
+    is_cut = bool(entry.cut)
     if run.is_sub_agent:
         # The history has none of a sub-agent's calls, so report on the call that started the sub-agent.
         fate = wording.TOOK_NO_EFFECT if is_error else wording.TOOK_EFFECT
@@ -66,7 +68,7 @@ def late_result(run: State, entry: Entry) -> LateResult | None:
     again: Json = {"type": "tool_use", "id": wording.LATE_ID + digest(top.id, top.position.number, len(top.entries))}
     again |= {"name": call.name, "input": top.calls.inputs[call.id]}
     note = note.format(name=call.name, id=call.id) + (f" {wording.LATE_EDITED}" if call.asked is not None else "")
-    return LateResult(note, again, result_block(again, result, is_error=is_error), shows, reports)
+    return LateResult(note, again, result_block(again, result, is_error=is_error), shows, reports, is_cut)
 
 
 def lacking_from(messages: list[Json], state: State) -> list[LateResult]:
@@ -118,6 +120,10 @@ def shown_by(items: Iterable[InboxItem]) -> tuple[Shown, ...]:
     return tuple(write for late in results for write in (late.shows, *late.reports) if write)
 
 
+def any_is_cut(items: Iterable[InboxItem]) -> bool:
+    return any(item.late and item.late.is_cut for item in items)
+
+
 def telling(items: list[InboxItem], *, thinks_manually: bool) -> LateResultsRead:
     """The entry that shows late results to a run that is about to ask the model.
 
@@ -126,4 +132,4 @@ def telling(items: list[InboxItem], *, thinks_manually: bool) -> LateResultsRead
     """
     messages = as_messages(items, ends_turn=thinks_manually) + ([_noting(wording.GO_ON)] if thinks_manually else [])
     numbers = tuple(item.number for item in items)
-    return LateResultsRead(numbers, messages, shown_by(items))
+    return LateResultsRead(numbers, messages, shown_by(items), any_is_cut(items))

@@ -25,6 +25,7 @@ from toolbound._core.entries import (
     Overtaken,
     Replied,
     Resumed,
+    Retooled,
     Rewritten,
     Settled,
     Started,
@@ -41,6 +42,7 @@ _WORK = (
     ContextGiven,
     Adjusted,
     Rewritten,
+    Retooled,
     Joined,
     LateResultsRead,
     Held,
@@ -97,7 +99,7 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             )
         case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | CallFinished():
             return _about_call(run, entry)
-        case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | LateResultsRead():
+        case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | Retooled() | LateResultsRead():
             return "a call has no result" if calls.asked else None
         case Ended():
             return _about_ending(run, entry)

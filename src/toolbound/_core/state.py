@@ -34,6 +34,7 @@ from toolbound._core.entries import (
     Overtaken,
     Replied,
     Resumed,
+    Retooled,
     Rewritten,
     Settled,
     Shown,
@@ -119,6 +120,11 @@ class State(Tree):
         self.inherited = inherited
         self.size = inherited.size
         self.shown = inherited.shown
+        self.loaded = inherited.loaded
+
+    @property
+    def offered(self) -> tuple[str, ...]:
+        return self.loaded.offered
 
     @property
     def id(self) -> str:
@@ -254,6 +260,7 @@ class State(Tree):
                 self.calls.hand_out(entry)
             case Settled():
                 self.calls.settle(entry)
+                self.loaded = self.loaded.adding(has_cut=bool(entry.cut))
             case Held():
                 self.calls.hold(entry)
             case Deferred():
@@ -271,6 +278,10 @@ class State(Tree):
                 self._adjusted(entry)
             case Rewritten():
                 self._rewritten(entry)
+            case Retooled():
+                self.loaded = replace(self.loaded, offered=entry.tools)
+                if entry.voids_thinking:
+                    self.transcript.drop_thinking()
             case Undone():
                 self._undone(entry)
             case Resumed():
@@ -289,6 +300,7 @@ class State(Tree):
             case LateResultsRead():
                 self.transcript.own += entry.messages
                 self.shown += entry.shown
+                self.loaded = self.loaded.adding(has_cut=entry.has_cut)
             case Overtaken():
                 self._overtaken(entry)
             case MovedToEnd():
@@ -381,10 +393,13 @@ class State(Tree):
         self.crashes.clear()
 
     def _call_finished(self, entry: CallFinished) -> None:
-        calls, settings = self.calls, self.settings
+        calls, settings, name = self.calls, self.settings, self.calls[entry.call_id].name
         calls.finish(entry)
+        if entry.cut or entry.loads or name in self.loaded.found:
+            used = [name] * (name in self.loaded.found)
+            self.loaded = self.loaded.adding([*used, *entry.loads], has_cut=bool(entry.cut))
         if entry.schema:
-            settings.schemas = settings.schemas | {calls[entry.call_id].name: entry.schema}
+            settings.schemas = settings.schemas | {name: entry.schema}
         if calls.open:
             return
         finished = calls.of_last_reply

@@ -78,7 +78,9 @@ class Limits:
 
     Attributes:
         rounds: The most replies from the model. The calls in the last reply are not run, because the model could not
-            read their results. The run stops as `max_rounds`.
+            read their results. The run stops as `max_rounds`. A reply that only brings the next calls of the model's
+            code is in `run.rounds`, but does not count here. Code may make `rounds * calls_per_round` calls in a run,
+            or 1,000 if that is more. Past that the run stops as `max_rounds` too.
         seconds: The most working time. Waiting for an approval does not count. The run stops as `deadline`. A write
             that is still running then is `unknown`, and continues until its own timeout.
         tokens: The most input, cached and output tokens in total, checked after each reply. The run stops as `budget`.
@@ -86,8 +88,9 @@ class Limits:
             run stops as `budget`.
         repeats: The most rounds in which the same call may give the same result. The model is warned from the second
             time, and past the limit the run stops as `repeating`. A successful write resets the count. A tool with
-            `polling=True` is exempt.
-        calls_per_round: The most calls in one reply. Further calls are not run.
+            `polling=True` is exempt, and so are the calls of the model's code.
+        calls_per_round: The most calls in one reply. Further calls are not run. Of the calls that the reply's code
+            makes, only writes and sub-agents count.
         parallel: The most reads that run at the same time.
         context: The number of tokens in a request above which the history is compacted. `None` means near the model's
             context window.
@@ -209,6 +212,7 @@ class Call:
         sources: For a call that waits after untrusted content, a dict for each value that its tool's `trust` lists:
             the `argument`, its `origin`, and the `tool` whose result has it. The origins `"user"`, `"result"`,
             `"approver"` and `"default"` count as sources, and `"untrusted"` and `"unknown"` do not.
+        cut: Whether the model got only a part of the result. `Run.full_result` has the whole.
     """
 
     id: str
@@ -225,6 +229,7 @@ class Call:
     reasons: tuple[str, ...] = field(default=(), compare=False)
     caps: tuple[Json, ...] = field(default=(), compare=False, repr=False)
     sources: tuple[Json, ...] = field(default=(), compare=False, repr=False)
+    cut: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,13 @@ def store(execute: Execute, conversation: int, run: int, seq: int, body: str, co
     rates.lock(execute, leases.database, commit.charged + commit.given_back)
     rates.uncount(execute, commit.given_back)
     rates.count(execute, leases.database, commit.charged, run)
+    if commit.cut:
+        call_id, cut = commit.cut
+        execute(
+            "INSERT INTO wholes VALUES (?, ?, ?, ?, ?) ON CONFLICT (conversation, call_id, run) "
+            "DO UPDATE SET is_complete = excluded.is_complete, body = excluded.body",
+            [conversation, call_id, run, int(cut.is_complete), cut.whole],
+        )
     inbox.post_late(execute, conversation, filter(None, [commit.late]))
     return True
 

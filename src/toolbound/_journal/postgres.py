@@ -69,6 +69,7 @@ _TABLES = (
     "runs",
     "entries",
     "marks",
+    "wholes",
     "queue",
     "owners",
     "rates",

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from toolbound._core.charges import Charge
@@ -15,6 +15,7 @@ from toolbound._core.entries import (
     Ended,
     Entry,
     HandedOut,
+    Inside,
     Joined,
     Settled,
     WriteStarted,
@@ -44,6 +45,14 @@ class _Append:
     worked: float
     candidate: Candidate | None
     unless_joined: bool
+
+
+def _without_whole(entry: Entry) -> Entry:
+    """Once it is stored, a large result need not stay in memory."""
+    if isinstance(entry, Inside):
+        return replace(entry, entry=_without_whole(entry.entry))
+    assert isinstance(entry, CallFinished | Settled) and entry.cut
+    return replace(entry, cut=replace(entry.cut, whole=None))
 
 
 @dataclass
@@ -141,7 +150,7 @@ class JournalRecorder:
         step = _Append(commit_of(state, entry), body, found, worked, candidate, unless_joined)
         stored = await self._through_outage(lambda: self._append(step, False), lambda: self._append(step, True))
         if stored:
-            state.apply(entry)
+            state.apply(_without_whole(entry) if step.commit.cut else entry)
         if self.lease.cancelled and self.lease.on_cancel:
             self.lease.on_cancel()
         return stored

@@ -38,6 +38,7 @@ _KINDS: dict[str, type] = {
     "moved": entries.MovedToEnd,
     "handed_out": entries.HandedOut,
     "settled": entries.Settled,
+    "retooled": entries.Retooled,
     "undone": entries.Undone,
     "held": entries.Held,
     "deferred": entries.Deferred,
@@ -63,7 +64,8 @@ class Record:
 
 @cache
 def _defaults(kind: type) -> dict[str, object]:
-    return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in fields(kind)}
+    stored = (each for each in fields(kind) if not each.metadata.get("is_apart"))
+    return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in stored}
 
 
 def _as_json(value: object) -> Any:

@@ -7,6 +7,7 @@
 | `entries`       | step of a run                                             |
 | `marks`         | row of a conversation's ledger                            |
 | `redactions`    | step in which sensitive fields or their values were found |
+| `wholes`        | result that was cut, so that no run is loaded with it     |
 | `tallies`       | run, and each model and tool in it: figures for `stats`   |
 | `queue`         | request that waits for its turn in a conversation         |
 | `inbox`         | joined message or late result                             |
@@ -125,6 +126,9 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "UPDATE rates SET total = CAST(turn AS TEXT)",
         "CREATE INDEX runs_aside ON runs (conversation, is_aside) WHERE is_aside = 1",
         "CREATE INDEX marks_written ON marks (conversation, kind, run) WHERE kind = 'written'",
+        """CREATE TABLE wholes (
+            conversation {big} NOT NULL, call_id TEXT NOT NULL, run {big} NOT NULL,
+            is_complete INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (conversation, call_id, run))""",
         """CREATE TABLE redactions (
             conversation {big} NOT NULL, number INTEGER NOT NULL, at {real} NOT NULL, body TEXT NOT NULL,
             PRIMARY KEY (conversation, number)) {only_key}""",

@@ -17,7 +17,7 @@ from typing import cast
 from toolbound._core.charges import Charge
 from toolbound._core.commit import Snapshot
 from toolbound._core.decisions import expiring, settling_itself
-from toolbound._core.entries import Entry, Settled
+from toolbound._core.entries import Cut, Entry, Settled
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.ledger import Ledger
 from toolbound._core.state import Position, State
@@ -172,6 +172,17 @@ class Store:
             return marks.snapshot(execute, found[0].conversation_number, self._leases.is_held, only)
 
         return await self.database.read(lambda execute: {name: read(execute, name) for name in numbers})
+
+    async def whole(self, run: int, call_id: str) -> Cut | None:
+        """A cut result of this run, or else the latest under that id in its conversation."""
+        query = (
+            "SELECT w.is_complete, w.body FROM wholes w JOIN runs r ON r.conversation = w.conversation "
+            "WHERE r.number = ? AND w.call_id = ? ORDER BY w.run = r.number DESC, w.run DESC LIMIT 1"
+        )
+        if not can_be_stored(call_id):
+            return None
+        row = await self.database.read(lambda execute: execute(query, [run, call_id]).fetchone())
+        return Cut(bool(row[0]), row[1]) if row else None
 
     async def caller_of(self, conversation: str) -> Identity | None:
         query = "SELECT caller, tenant FROM conversations WHERE id = ?"

@@ -121,6 +121,7 @@ def _delete(execute: Execute, database: Database, number: int) -> int:
     # News may hold the text of a reply. It is short-lived, so deleting all of it does no harm.
     execute("DELETE FROM news WHERE is_subscription = 0", [])
     execute("DELETE FROM marks WHERE conversation = ?", [number])
+    execute("DELETE FROM wholes WHERE conversation = ?", [number])
     execute("DELETE FROM redactions WHERE conversation = ?", [number])
     execute("DELETE FROM conversations WHERE number = ?", [number])
     return len(runs)

@@ -70,6 +70,7 @@ class BaseAgent(Generic[OutputT]):
         check: Iterable[str | CheckFunction] | str | CheckFunction = ("claims", "freshness"),
         screen: ScreenFunction | None = None,
         context: ContextFunction | None = None,
+        search: bool | None = None,
     ) -> None:
         """Set up an agent. A setting that cannot work raises `DefinitionError` here, before any request.
 
@@ -122,6 +123,9 @@ class BaseAgent(Generic[OutputT]):
                 before that is stored or sent. `PermissionDenied` refuses a prompt, and withholds a result.
             context: A sync or async function `(ctx)` that returns text for the model, such as today's date. It goes
                 with each prompt, and keeps the prompt cache.
+            search: Whether the model gets `search_tools` and only the tools with `defer_loading=False`, and loads the
+                others as it needs them. By default it does if the definitions have more than about 20,000 tokens,
+                unless you give it a search tool of your own.
         """
         if client is not None and (
             isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
@@ -130,7 +134,7 @@ class BaseAgent(Generic[OutputT]):
             raise DefinitionError(f"{type(self).__name__} needs {wanted}, and got {type(client).__name__}.")
         settings = Settings(
             model=model,
-            toolbox=Toolbox(tools),
+            toolbox=Toolbox(tools, search=search),
             client=client,
             system=system_prompt(system),
             max_tokens=max_tokens,

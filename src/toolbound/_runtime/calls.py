@@ -106,7 +106,7 @@ class CallRunner:
         except RunConflict:
             # We were taken for dead, and our successor may have been told that this write was not made.
             if entry.outcome == "ok" and entry.call_id in self._state.calls.writes and not entry.by:
-                self._execution.late_writes.arrive(Settled(entry.call_id, True, ITSELF, entry.result))
+                self._execution.late_writes.arrive(Settled.by_result(entry, ITSELF))
             raise
 
     async def _check(self, call: Call) -> Cleared:

@@ -1,12 +1,13 @@
 """Validates and stores approvals, denials, external results and settlements for a stored run."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
 from toolbound._audit.masking import Masker
 from toolbound._core.decisions import decision_on, require_external, response_to, settling
-from toolbound._core.entries import Entry
+from toolbound._core.entries import Entry, Settled
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
 from toolbound._core.text import printable
@@ -120,12 +121,12 @@ class Decisions:
         content = await from_person(
             state, call_id, result, limit, self._screen(state, call_id), is_error=bool(is_error)
         )
-        response = partial(response_to, call_id=call_id, result=content, by=by, is_error=bool(is_error))
+        response = partial(response_to, result=content, by=by)
         return await self._store.amend(run_id, lambda state: [response(state)], self._number)
 
     async def settle(self, run_id: str, call_id: str, *, happened: bool, by: str, result: object = None) -> State:
         _require_id(call_id)
-        content = None
+        entry = Settled(call_id, happened, by, "")
         if result is not None:
             state = await self._store.get(run_id)
             tool = self._toolbox.tool_for(state, call_id)
@@ -133,8 +134,8 @@ class Decisions:
             content = await from_person(
                 state, call_id, result, limit, self._screen(state, call_id), is_error=not happened
             )
-        entries = partial(settling, call_id=call_id, happened=happened, by=by, result=content)
-        return await self._store.amend(run_id, entries, self._number)
+            entry = replace(Settled.by_result(content, by), happened=happened)
+        return await self._store.amend(run_id, partial(settling, entry=entry), self._number)
 
 
 def _require_id(call_id: object) -> None:

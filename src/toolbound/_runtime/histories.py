@@ -7,7 +7,7 @@ from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, THINKING, as_blocks, blocks_in
 from toolbound._core.commit import changed_tools
 from toolbound._core.entries import Checkpoint, ContextGiven, Inherited, Policy, Replied
-from toolbound._core.inbox import InboxItem, as_messages, lacking_from, shown_by
+from toolbound._core.inbox import InboxItem, any_is_cut, as_messages, lacking_from, shown_by
 from toolbound._core.reports import while_unfinished
 from toolbound._core.state import State
 from toolbound._core.text import canonical
@@ -101,11 +101,12 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
     """
     window = end.size.window if end.settings.policy.model == policy.model else None
     size, changed = replace(end.size, window=window), changed_tools(end.settings.policy, policy)
+    loaded = end.loaded.adding(has_cut=any_is_cut(items))
     if is_elsewhere:
         history = with_late_results(end, items)
         is_compacted = end.was_compacted or end.ancestry(from_checkpoint=True)[0].inherited.base
         base = _checkpoint_after(end, history) if is_compacted else None
-        return Inheritance(history, [], Inherited(size=size, base=base, changed_tools=changed))
+        return Inheritance(history, [], Inherited(size=size, base=base, changed_tools=changed, loaded=loaded))
     read, history = as_messages(items, ends_turn=True), continuable_history(end)
     is_waiting = end.is_overtaken and end.ended.is_resumable
     # After a compaction the history is short. Storing a copy is cheap, and later turns need not load the earlier runs.
@@ -117,6 +118,7 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
         shown=(end.writes_seen if is_waiting else ()) + shown_by(items),
         restored=end.restored and end.ended.status != "answered",
         changed_tools=changed,
+        loaded=loaded,
     )
     parent = end.position.parent if is_waiting else end
     stored = [] if is_checkpoint else [*(parent.messages() if parent else []), *inherited.inserted]

@@ -93,7 +93,7 @@ class Reconciler:
             with suppress(DefinitionError):
                 limit = tool.rules.max_result_chars
                 result = await from_person(state, call_id, said, limit, screen, is_error=not happened)
-                return Settled(call_id, happened, RECONCILE, result)
+                return Settled.by_result(result, RECONCILE)
         return Settled(call_id, happened, RECONCILE, wording.TOOK_EFFECT if happened else wording.TOOK_NO_EFFECT)
 
     async def result(self, state: State, entry: CallFinished, arguments: Arguments | None = None) -> CallFinished:
@@ -102,7 +102,8 @@ class Reconciler:
         if not (tool and (found := await self.look_up(state, entry.call_id, tool, arguments))):
             return entry
         outcome: Outcome = "ok" if found.happened else "failed"
-        return replace(entry, outcome=outcome, reason="settled", result=found.result, partial=False, by=found.by)
+        entry = replace(entry, result=found.result, cut=found.cut, secrets=found.secrets)
+        return replace(entry, outcome=outcome, reason="settled", partial=False, by=found.by)
 
     async def settlement(self, top: State, call: Call) -> Settled | None:
         """For a write that is on record as unknown."""

@@ -7,20 +7,24 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+from toolbound._audit.masking import sensitive_fields
 from toolbound._core import wording
 from toolbound._core.blocks import is_programmatic
 from toolbound._core.decisions import ITSELF
-from toolbound._core.entries import CallFinished, Settled
+from toolbound._core.entries import CallFinished, Cut, Settled
 from toolbound._core.errors import DefinitionError
+from toolbound._core.loading import READERS
 from toolbound._core.state import State
-from toolbound._core.text import text_of
+from toolbound._core.text import text_of, to_json
 from toolbound._core.values import Content
 from toolbound._journal.database import blocking, off_loop
 from toolbound._runtime.screening import Screen
 from toolbound._tools.executor import Returned, not_shown
 from toolbound._tools.guard import Cleared
-from toolbound._tools.redaction import scrub
-from toolbound._tools.results import Rendering, fit, is_slow_to_fit
+from toolbound._tools.redaction import hidden_values, scrub, texts_in
+from toolbound._tools.results import Rendering, Whole, fit, for_code, is_slow_to_fit, show
+
+_TOO_LARGE_FOR_CODE = "The tool ran, but its result is too large to give to code. Ask for less at a time."
 
 
 class CallResult(NamedTuple):
@@ -34,20 +38,41 @@ async def finish_call(
     state: State, call_id: str, returned: Returned, limit: int, screen: Screen | None
 ) -> CallFinished:
     """Screen the value, cut it to `limit` characters, and make the entry. A failure is text without credentials."""
-    calls, value = state.calls_with(call_id), returned.value
+    value = returned.value
+    entry = CallFinished(call_id, returned.outcome, returned.reason, value, returned.attempts, returned.seconds)
     if returned.is_output:
         value = await screen.result(value) if screen else value
-        # A late result always goes to the model itself.
-        is_for_code = not calls.is_in_history(call_id) and is_programmatic(calls.asked[call_id])
-        cut = partial(fit, value, limit, text_only=is_for_code)
-        value = await off_loop(None, cut) if is_slow_to_fit(value, limit) else cut()
-        if returned.outcome != "ok":
-            value = scrub(text_of(value)) or "The tool failed."
+        shown = partial(_shown, state.owner_of(call_id), entry, value, limit)
+        entry = await off_loop(None, shown) if is_slow_to_fit(value, limit) else shown()
     if returned.outcome == "unknown":
-        value = wording.unknown(text_of(value))
-    return CallFinished(
-        call_id, returned.outcome, returned.reason, value, returned.attempts, returned.seconds, partial=returned.partial
-    )
+        entry = replace(entry, result=wording.unknown(text_of(entry.result)))
+    return replace(entry, partial=True) if returned.partial else entry
+
+
+def _shown(run: State, entry: CallFinished, value: Whole, limit: int) -> CallFinished:
+    calls, call_id = run.calls, entry.call_id
+    # A late result always goes to the model itself.
+    is_for_code = not calls.is_in_history(call_id) and is_programmatic(calls.asked[call_id])
+    if entry.outcome != "ok":
+        return replace(entry, result=scrub(text_of(fit(value, limit))) or "The tool failed.")
+    if is_for_code and (text := for_code(value)) is not None:
+        return replace(entry, result=text)
+    if is_for_code:
+        # Code would take a part for the whole. A write has been made all the same, so it must not look failed.
+        entry = replace(entry, result=_TOO_LARGE_FOR_CODE)
+        return entry if call_id in calls.writes else replace(entry, outcome="failed", reason="too_large")
+    reader = next(name for name in READERS if name not in run.settings.policy.tools or name == READERS[-1])
+    content, whole, is_complete = show(value, limit, call_id=call_id, reader=reader)
+    if whole is None:
+        return replace(entry, result=content)
+    secrets = secrets_shown(run, calls[call_id].name, whole, content)
+    return replace(entry, result=content, cut=Cut(is_complete, to_json(whole)), secrets=secrets)
+
+
+def secrets_shown(run: State, tool: str, whole: Content, part: Content) -> tuple[str, ...]:
+    """The sensitive values in a part of a result, which may no longer stand under their fields' names."""
+    text = part if isinstance(part, str) else "\n".join(texts_in(part))
+    return tuple(sorted(value for value in hidden_values(whole, sensitive_fields(run, tool)) if value in text))
 
 
 async def from_tool(state: State, cleared: Cleared, returned: Returned, screen: Screen | None) -> CallResult:
@@ -66,7 +91,7 @@ def from_late_write(
 
     async def settle() -> None:
         entry = (await from_tool(state, cleared, returned, screen)).entry
-        keep(Settled(entry.call_id, entry.outcome == "ok", ITSELF, entry.result))
+        keep(Settled.by_result(entry, ITSELF))
 
     if screen:
         # A screen needs an event loop, and the run's own may be gone by now.
@@ -77,11 +102,11 @@ def from_late_write(
 
 async def from_person(
     state: State, call_id: str, value: object, limit: int, screen: Screen | None, *, is_error: bool
-) -> Content:
+) -> CallFinished:
     """The result that someone gives for an external call or an unknown write."""
     try:
         whole = await off_loop(None, lambda: Rendering(value, limit).whole())
         returned = Returned("failed" if is_error else "ok", None, whole, is_output=True)
-        return (await finish_call(state, call_id, returned, limit, screen)).result
+        return await finish_call(state, call_id, returned, limit, screen)
     except (ValueError, TypeError, RecursionError) as error:
         raise DefinitionError(f"This result cannot be shown to the model: {error}") from None

@@ -14,6 +14,7 @@ from toolbound._model.keep_alive import KeepAliveTransport
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
+from toolbound._runtime.builtins import loads_by_reference, retooling
 from toolbound._runtime.caller_settings import give_context
 from toolbound._runtime.checking import checked, holds_text_back
 from toolbound._runtime.execution import Execution
@@ -36,7 +37,10 @@ class Rounds:
 
     def _use(self, agent: Settings) -> None:
         execution, self._agent = self._execution, agent
-        fitting = FitSettings(agent.fixed, agent.compaction, agent.cache, execution.quirks.window(agent.model))
+        self._by_reference = loads_by_reference(execution.client.endpoint, agent.model)
+        tools = agent.toolbox.offered(self._state.offered, by_reference=self._by_reference)
+        fixed = agent.fixed | {"tools": tools} if tools else agent.fixed
+        fitting = FitSettings(fixed, agent.compaction, agent.cache, execution.quirks.window(agent.model))
         self._request = ModelRequest(
             fitting.fixed, execution.state, cache=agent.cache, stream=execution.events is not None
         )
@@ -64,6 +68,9 @@ class Rounds:
     async def _ask(self, step: Ask) -> Obstacle | None:
         if failure := await give_context(self._execution):
             return failure
+        if retooled := retooling(self._state, self._agent.toolbox, by_reference=self._by_reference):
+            await self._execution.record(retooled)
+            self._use(self._agent)
         messages, events = self._state.messages(), self._execution.events
         hear = None if not events else partial(_without_text, events) if holds_text_back(self._agent) else events.put
         if outcome := await self._fitter.ahead_of(messages):

@@ -1,5 +1,6 @@
 """What a run hands back."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,15 +14,16 @@ from toolbound._audit.endings import advise, explain
 from toolbound._audit.verify import Report, verify
 from toolbound._core import wording
 from toolbound._core.commit import Handover
-from toolbound._core.errors import NoAnswer
+from toolbound._core.errors import NoAnswer, RunNotFound
 from toolbound._core.events import Progress
 from toolbound._core.state import State
-from toolbound._core.text import copied, text_of
+from toolbound._core.text import copied, printable, text_of
 from toolbound._core.values import Call, Caller, Content, Failure, Json, Reason, Status, Usage
 from toolbound._journal.database import blocking
 from toolbound._journal.store import Store
 from toolbound._runtime.histories import continuable_history, whole_transcript, with_late_results
 from toolbound._runtime.memory import MemoryStore
+from toolbound._runtime.wholes import find_whole
 from toolbound._tools.output import Output, WrongOutput
 from toolbound.history._repairs.doubts import Carrying, Seen, note_of_lost
 
@@ -69,7 +71,7 @@ class Run(Generic[OutputT]):
 
         `memory` has the conversation's ledger. `store` has the runs from before a compaction, which were not read.
         """
-        self._store = store
+        self._store = self._journal = store
         self._state, self._output, self._parsed = state, output, parsed
         self._memory = memory or MemoryStore()
         self.id: str = state.id
@@ -119,7 +121,22 @@ class Run(Generic[OutputT]):
     @property
     def children(self) -> "dict[str, Run]":
         """The `Run` of each sub-agent, keyed by the id of the call that started it. They all have this run's id."""
-        return {call_id: Run(child, memory=self._memory) for call_id, child in self._state.children.items()}
+        return {id: Run(child, memory=self._memory, store=self._journal) for id, child in self._state.children.items()}
+
+    def full_result(self, call_id: str) -> Content | None:
+        """The whole result of a call of this run or its sub-agents, even if the model got only a part of it.
+
+        It is text, which for data is JSON, or content blocks. With a journal, a cut result is read from there.
+
+        Args:
+            call_id: The call's id. One that the run does not have, or whose result was erased, raises `RunNotFound`.
+        """
+        if (call := self._state.find(call_id)) and not call.cut:
+            return call.result
+        if not (call and (cut := blocking(find_whole(self._state, call_id, self._journal)))):
+            raise RunNotFound(f"Run {self.id} has no result of a call {printable(str(call_id))} here.")
+        whole: Content = json.loads(str(cut.whole))
+        return whole
 
     @cached_property
     def messages(self) -> list[Json]:
@@ -143,7 +160,7 @@ class Run(Generic[OutputT]):
         return self._state
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_state": self._whole, "_store": None}
+        return vars(self) | {"_state": self._whole, "_store": None, "_journal": None}
 
     def verify(self) -> Report:
         """Check the run's calls and writes, look for a source for each figure in the answer, and return a `Report`."""

@@ -19,6 +19,7 @@ from toolbound._journal.store import Store
 from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log
+from toolbound._runtime.builtins import run_builtin
 from toolbound._runtime.execution import Execution, connect
 from toolbound._runtime.functions import run_function
 from toolbound._runtime.job import Job
@@ -268,6 +269,8 @@ def _settle(unknowns: Unknowns, state: State, entry: Settled) -> Settled:
 
 
 async def _run_tool(execution: Execution, cleared: Cleared) -> CallResult | None:
+    if cleared.tool.name not in execution.agent.toolbox.tools:
+        return await run_builtin(execution, cleared)
     return await (run_sub_agent if cleared.tool.facts.delegates else run_function)(execution, cleared)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -16,6 +17,7 @@ from toolbound._journal.store import Store
 from toolbound._model.cures import allowed_max_tokens
 from toolbound._model.fallback import known_to_reject, params_without, rejected_by
 from toolbound._pricing.prices import Prices, require_prices
+from toolbound._tools.builtin import has_search
 from toolbound._tools.context import Context
 from toolbound._tools.output import Output
 from toolbound._tools.toolbox import Toolbox
@@ -110,12 +112,27 @@ class Settings:
                 raise DefinitionError(f"`{field}` is sent as a header, so it must be one line of ASCII, not {value!r}.")
         if self.output and "format" in (self.params.get("output_config") or {}):
             raise DefinitionError("Pass output= or a format in params, not both.")
+        self._require_search()
         self.check(self.system, choice := self.choice(self.tool_choice))
         for model in self.fallback:
             try:
                 self.falling_back_to(model).check(self.system, choice)
             except DefinitionError as error:
                 raise DefinitionError(f"The fallback {model} cannot be used with these settings. {error}") from None
+
+    def _require_search(self) -> None:
+        definitions = self.toolbox.definitions
+        name = next((each.get("name") for each in definitions if each.get("defer_loading")), None)
+        # With these betas, a message may add a deferred tool.
+        if (
+            name
+            and not has_search(definitions)
+            and not any(re.search("inline-tools|tool-changes", b) for b in self.betas)
+        ):
+            raise DefinitionError(
+                f"Tool `{name}` has defer_loading=True, and the model has nothing to find it by. Pass search=True, add "
+                "the API's tool search, or give your own search a name such as `find_tools`."
+            )
 
     def require_prices(self, limits: Limits) -> None:
         """Raise if there is a cost limit and a model that the run may use has no price."""

@@ -26,7 +26,7 @@ from toolbound._tools.spec import Spec
 from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
-from toolbound.history._repairs.doubts import carried_by, seen_in
+from toolbound.history._repairs.doubts import carried_by, loaded_in, seen_in
 from toolbound.history._rules.declined import declined
 from toolbound.history._rules.media import LIMIT_CODES
 from toolbound.history._values import plain
@@ -216,6 +216,8 @@ class RunRequest:
         from_outside = seen_in(
             body["messages"][len(history) if before else 0 :], carried_by(self._options.get("history"))
         )
+        if not before and history:
+            inherited = replace(inherited, loaded=loaded_in(body["messages"]))
         doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(
             run_id=self._id,

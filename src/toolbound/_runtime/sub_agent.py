@@ -103,7 +103,8 @@ async def run_sub_agent(above: Execution, cleared: Cleared) -> CallResult | None
         return None
     words = Returned("ok", None, _last_words(child, agent.output), is_output=True)
     answer = await finish_call(state, call_id, words, tool.rules.max_result_chars, above.screen_for(cleared.context))
-    return CallResult(replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began))
+    result = replace(outcome_of(child, text_of(answer.result)), seconds=time.monotonic() - began)
+    return CallResult(replace(result, cut=answer.cut, secrets=answer.secrets) if result.outcome == "ok" else result)
 
 
 def _execution_below(above: Execution, child: State, agent: Settings, tool: SubAgent) -> Execution:

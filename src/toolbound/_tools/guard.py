@@ -13,6 +13,7 @@ from toolbound._core.entries import CallFinished
 from toolbound._core.errors import JournalError, PermissionDenied, message_of
 from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints, spellings
 from toolbound._core.gate import Candidate
+from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.recorder import Rates
 from toolbound._core.state import State
 from toolbound._core.sub_agents import DEEPEST
@@ -125,10 +126,12 @@ class Guard:
     def _known_tool(self, call: Call) -> Spec:
         # A call that belongs to a toolset must not reach one of our tools with the same name.
         is_foreign = self.state.calls.asked[call.id].get("toolset_name")
-        if call.name not in self.toolbox.tools or is_foreign or call.id in self.state.settings.hidden_calls:
+        tool = self.toolbox.find(call.name, self.state.loaded)
+        if not tool or is_foreign or call.id in self.state.settings.hidden_calls:
             known = shorten(", ".join(self.toolbox.tools), 2000) or "none"
-            raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. The tools are: {known}.")
-        return self.toolbox.tools[call.name].for_input(self.state.calls.inputs[call.id])
+            advice = f"Find one with `{SEARCH_TOOL}`" if self.toolbox.deferred else f"The tools are: {known}"
+            raise invalid(call, "unknown_tool", f"There is no tool named `{call.name}`. {advice}.")
+        return tool.for_input(self.state.calls.inputs[call.id])
 
     async def _valid_input(self, call: Call, tool: Spec) -> Arguments:
         flaw = self.state.replies.last.flaws.get(call.id) if self.state.replies.last else None
@@ -146,7 +149,9 @@ class Guard:
                 return arguments
             return validate()
         except InvalidInput as error:
-            raise invalid(call, "invalid_input", str(error)) from None
+            # The model may never have seen the schema.
+            loads = (call.name,) * (call.name in self.toolbox.deferred)
+            raise Refused(CallFinished(call.id, "invalid", "invalid_input", str(error), loads=loads)) from None
 
     def _permit(self, call: Call, tool: Spec) -> None:
         if self.state.sub_agent_of(call.id) and not tool.facts.delegates:

@@ -189,7 +189,8 @@ class Secrets:
             case Decided():
                 shown = [entry.preview and entry.preview.values, entry.edit]
             case CallFinished() | Settled():
-                return hidden_values(entry.result, self.fields_of(run, run.calls[entry.call_id].name))
+                fields = self.fields_of(run, run.calls[entry.call_id].name)
+                return {*entry.secrets, *hidden_values(entry.result, fields)}
             case _:
                 return ()
         return hidden_values(shown, self.fields_of(run, run.calls[entry.call_id].name))

@@ -168,7 +168,7 @@ def _origin(value: object, texts: list[_Text]) -> tuple[str, str | None]:
     return ("untrusted", named.tool) if named else ("unknown", None)
 
 
-def _read_by(top: State) -> Iterator[_Text]:
+def _read_by(top: State, wholes: Mapping[str, object]) -> Iterator[_Text]:
     """All that the models of a run, and of the runs before it, have read, in order."""
     runs = [run for each in top.ancestry() for run in each.family]
     children = {run.call_id: run for run in runs if run.is_sub_agent}
@@ -181,7 +181,7 @@ def _read_by(top: State) -> Iterator[_Text]:
     trusted = {name for name, _ in facts} - untrusted - delegates
 
     def result(call: Json, content: object, is_ok: bool) -> Iterator[_Text]:
-        name = call["name"]
+        name, content = call["name"], wholes.get(call["id"], content)
         if name in untrusted or text_of(content).startswith(wording.UNTRUSTED_NOTE):
             yield _Text("untrusted", content, name)
         elif name in trusted:
@@ -213,9 +213,14 @@ def _read_by(top: State) -> Iterator[_Text]:
     yield from of(top)
 
 
-def sources_of(top: State, names: Iterable[str], arguments: Arguments, schema: Json) -> tuple[Json, ...]:
-    """The origin of each value of these arguments."""
-    texts, fields, found = list(_read_by(top)), set(_fields(schema)), []
+def sources_of(
+    top: State, names: Iterable[str], arguments: Arguments, schema: Json, wholes: Mapping[str, object]
+) -> tuple[Json, ...]:
+    """The origin of each value of these arguments. `wholes` stand in for cut results, by their calls' ids.
+
+    What `read_result` gives is no source, since a query can make up any value.
+    """
+    texts, fields, found = list(_read_by(top, wholes)), set(_fields(schema)), []
     typed = set(_typed_by_approvers(top, fields))
     for name in names:
         sent, got = arguments.sent.get(name), arguments.for_guards.get(name)

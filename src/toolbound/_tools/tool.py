@@ -120,14 +120,16 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
             a journal. The default is `False`.
         polling: If true, getting the same result many times does not count towards `Limits.repeats`. The default is
             `False`.
-        max_result_chars: A longer result is cut, with a note that says so. The default is 50,000.
+        max_result_chars: Of a longer result the model gets a sample, and can query the rest with `read_result`. The
+            default is 50,000.
         strict: Whether to use the API's strict mode. Schema rules that this mode lacks move into the description, and
             toolbound still enforces them. The default is `False`.
-        defer_loading: Sent to the API unchanged, if given.
+        defer_loading: With the agent's `search`, `False` keeps the tool in every request. Otherwise it is sent to the
+            API unchanged, and `True` needs a search tool.
         allowed_callers: Sent to the API unchanged, if given.
         cache_control: Sent to the API unchanged, if given.
         eager_input_streaming: Sent to the API unchanged, if given.
-        input_examples: Sent to the API unchanged, if given.
+        input_examples: Sent to the API unchanged, if given. Each must fit the schema.
     """
     if function is None:
         return lambda function: tool(function, **options)

@@ -5,8 +5,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
+from toolbound._core.loading import READERS, SEARCH_TOOL, Loaded
 from toolbound._core.state import State
 from toolbound._core.values import Json
+from toolbound._tools.builtin import builtin, can_be_deferred, search_definition, searches
+from toolbound._tools.index import Index
 from toolbound._tools.spec import Spec
 from toolbound._tools.tool import Tool, spec_of, tool
 from toolbound.history._rules.settings import is_custom
@@ -14,10 +17,12 @@ from toolbound.history._values import plain
 
 # Anthropic defines these, and the client has to run them.
 _CLIENT_TYPES = ("bash_", "text_editor_", "memory_", "computer_", "browser_", "wait_")
+# How many sets of visible tools are remembered.
+_MOST_VIEWS = 64
 
 
 class Toolbox:
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[Any], *, search: bool | None = None) -> None:
         if callable(items) or isinstance(items, Mapping | str):
             raise DefinitionError("tools must be a list, even of one tool.")
         items = list(items) if isinstance(items, Iterable) else [items] if items else []
@@ -38,13 +43,49 @@ class Toolbox:
         self.facts = {name: own.facts for name, own in self.tools.items()}
         self.reconciles = any(own.reconciles for own in self.tools.values())
         self.inner_writes = tuple(sorted({name for own in self.tools.values() for name in _inner_writes(own)}))
+        self.reader = READERS[READERS[0] in self.tools]
+        findable = [each for each in self.definitions if can_be_deferred(each)] * searches(search, self.definitions)
+        self._defer(findable)
+        self._index = Index(findable)
+        self._without: dict[frozenset[str], Toolbox] = {}
+
+    def _defer(self, definitions: list[Json]) -> None:
+        """Leave these tools to our search."""
+        self.deferred: dict[str, Json] = {each["name"]: each for each in definitions}
+        self.definitions = [*self.definitions, *([search_definition(definitions)] if definitions else [])]
+        self._lasting = [each for each in self.definitions if each.get("name") not in self.deferred]
+
+    def offered(self, loaded: Collection[str], *, by_reference: bool) -> list[Json]:
+        """The tools of a request. Those that every conversation has come first, so that all share their cache."""
+        reader = [builtin(self.reader).definition] if self.reader in loaded else []
+        if not self.deferred:
+            return self._lasting + reader
+        found = [each for name, each in self.deferred.items() if name in loaded]
+        rest = (each | {"defer_loading": True} for name, each in self.deferred.items() if name not in loaded)
+        return [*map(_sent, self._lasting + found), *reader, *(rest if by_reference else ())]
+
+    def search(self, query: str) -> list[str]:
+        return self._index.search(query, self.deferred)
+
+    def find(self, name: str, loaded: Loaded) -> Spec | None:
+        """A tool of the application's, whether or not it was found, or one of ours that the model has."""
+        is_ours = (name == SEARCH_TOOL and self.deferred) or (name == self.reader and loaded.has_cut)
+        return self.tools.get(name) or (builtin(name) if is_ours else None)
 
     def without(self, hidden: Collection[str]) -> "Toolbox":
         """A copy without the hidden tools. The order is kept, so callers with the same tools share a prompt cache."""
+        if rest := self._without.get(key := frozenset(hidden)):
+            return rest
+        if len(self._without) >= _MOST_VIEWS:
+            self._without.clear()
         rest = copy.copy(self)
         rest.hidden = hidden
         rest.tools = {name: own for name, own in self.tools.items() if name not in hidden}
-        rest.definitions = [definition for definition in self.definitions if definition.get("name") not in hidden]
+        own = self.definitions[:-1] if self.deferred else self.definitions
+        rest.definitions = [definition for definition in own if definition.get("name") not in hidden]
+        # What the search says of the kinds of tool must not give the hidden ones away.
+        Toolbox._defer(rest, [each for name, each in self.deferred.items() if name not in hidden])
+        rest._without, self._without[key] = {}, rest  # noqa: SLF001 (a copy of ourselves)
         return rest
 
     def fingerprints_of(self, name: str, sent: Json) -> tuple[str, ...]:
@@ -58,6 +99,11 @@ class Toolbox:
         for _, outer in reversed(run.owner_of(call_id).callers):
             tools = tools[outer.name].inner if outer.name in tools else {}
         return tools.get(call.name)
+
+
+def _sent(definition: Json) -> Json:
+    """A tool that the model has in full. An endpoint without the API's search may refuse the field."""
+    return {key: value for key, value in definition.items() if key != "defer_loading"}
 
 
 def _inner_writes(sub_agent: Spec) -> Iterator[str]:

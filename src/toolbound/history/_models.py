@@ -65,6 +65,11 @@ def window_of(model: object) -> int | None:
     return 1_000_000 if float(name.split()[1]) >= 4.6 else 200_000
 
 
+def knows_references(model: object) -> bool:
+    """Whether it can load a deferred tool. A Claude model that is too new to be listed can."""
+    return not is_foreign(model) and float((_name(model) or "new 9").split()[1]) >= 4.5
+
+
 def is_foreign(model: object) -> bool:
     """Whether the name says that the model is not Claude."""
     return isinstance(model, str) and not _CLAUDE.search(model)

@@ -146,6 +146,7 @@ class CallView(BaseModel):
     ] = None
     cause: Annotated[str | None, Field(description="Why it waits again after an approval.")] = None
     reasons: Annotated[list[str], Field(description="If it waits: every reason why, the most serious first.")] = []
+    cut: Annotated[bool, Field(description="The model got only a part of the result, which is in `result`.")] = False
 
 
 class CapUse(BaseModel):

@@ -13,6 +13,7 @@ from toolbound._core import wording
 from toolbound._core.blocks import WEB_RESULTS, as_blocks, connector_tool, text_block
 from toolbound._core.entries import Doubts, ToolFacts
 from toolbound._core.fingerprints import ANY_WRITE, fingerprint_as_sent
+from toolbound._core.loading import BUILT_IN, SEARCH_TOOL, Loaded
 from toolbound._core.text import parse_container, text_of
 from toolbound._core.values import Json
 
@@ -30,6 +31,10 @@ _MOST_REFERENCES = 120
 # The tool name for output whose call is lost. Any tool may have written it.
 _ANY_TOOL = ""
 _UNDECLARED = ToolFacts("write")
+
+
+def _facts(tools: Mapping[str, ToolFacts], name: str) -> ToolFacts:
+    return tools.get(name) or (ToolFacts("read") if name in BUILT_IN else _UNDECLARED)
 
 
 class _Ran(NamedTuple):
@@ -64,7 +69,7 @@ class Seen:
         untrusted = any(facts.untrusted and self.read_from & {name, _ANY_TOOL} for name, facts in tools.items())
         noted, writes, writers = {*self.plain.writes, *self.plain.elsewhere}, set[str](), set[str]()
         for fingerprint, call in self.untold.items():
-            facts = tools.get(call.name, _UNDECLARED).of(call.input)
+            facts = _facts(tools, call.name).of(call.input)
             if facts.effect == "read" or (call.failed and not facts.can_fail_partway) or fingerprint in noted:
                 continue
             can_respell = call.name in tools and isinstance(call.input, dict)
@@ -299,7 +304,7 @@ def writes_in(messages: list[Json], tools: Mapping[str, ToolFacts]) -> list[Past
         elif block["type"] == "tool_result" and (call := calls.get(block["tool_use_id"])):
             if call["id"].startswith(wording.LATE_ID) and named:
                 found.pop(named, None)
-            found[call["id"]] = list(_writes_of(call, block, tools.get(call["name"], _UNDECLARED).of(call["input"])))
+            found[call["id"]] = list(_writes_of(call, block, _facts(tools, call["name"]).of(call["input"])))
     return list(chain(*found.values()))
 
 
@@ -324,6 +329,24 @@ def listed_in(messages: list[Json]) -> tuple[list[str], int]:
     lines = next((text for text in texts if text.startswith(wording.WRITES)), "").split("\n")
     more = re.fullmatch(r"- and (\d{1,9}) more", lines[-1])
     return [line for line in lines if line.startswith(tuple(wording.FATES.values()))], int(more[1]) if more else 0
+
+
+def loaded_in(messages: list[Json]) -> Loaded:
+    """The tools that the messages' searches have found, and whether a result in them was cut."""
+    loaded, names = Loaded(), dict[object, object]()
+    for block in (block for message in messages for block in _blocks(message)):
+        if block["type"] == "tool_use":
+            names[block.get("id")] = name = block.get("name")
+            loaded = loaded.adding([name]) if isinstance(name, str) and name in loaded.found else loaded
+        elif block["type"] == "tool_result" and text_of(block.get("content")).startswith(wording.CUT):
+            loaded = loaded.adding(has_cut=True)
+        elif block["type"] == "tool_result" and names.get(block.get("tool_use_id")) == SEARCH_TOOL:
+            found = [part["tool_name"] for part in _blocks(block) if part["type"] == "tool_reference"]
+            match parse_container(text_of(block.get("content"))):
+                case {"loaded": list(listed)}:
+                    found = listed
+            loaded = loaded.adding(map(str, reversed(found)))
+    return loaded
 
 
 def late_calls_in(messages: list[Json]) -> list[Json]:

@@ -1,0 +1,98 @@
+"""Runs `search_tools` and `read_result`, which need their run, and says which loaded tools a request has."""
+
+import json
+import time
+from dataclasses import replace
+
+from toolbound._clock import Expired
+from toolbound._core.blocks import as_blocks, blocks_in, is_thinking
+from toolbound._core.entries import CallFinished, Retooled
+from toolbound._core.errors import ToolError
+from toolbound._core.loading import SEARCH_TOOL
+from toolbound._core.state import State
+from toolbound._core.text import to_json
+from toolbound._core.values import Json
+from toolbound._model.client import Endpoint
+from toolbound._runtime.execution import Execution
+from toolbound._runtime.results import CallResult, secrets_shown
+from toolbound._runtime.wholes import find_whole
+from toolbound._tools.guard import Cleared
+from toolbound._tools.toolbox import Toolbox
+from toolbound.history._models import is_foreign, judged_as, knows_references, restrictions
+
+_OWN_HOST = "api.anthropic.com"
+_NOT_KEPT = (
+    "No result of a call with this id is kept here. Check the id, or call the tool again with a narrower request."
+)
+_NONE_FOUND = "No tool matches. Try other words, in the language of the tools' descriptions."
+
+
+def loads_by_reference(endpoint: Endpoint, model: str) -> bool:
+    """Other endpoints, and most proxies, drop deferred tools or do not know `tool_reference`."""
+    return endpoint.host == _OWN_HOST and knows_references(model)
+
+
+def retooling(state: State, toolbox: Toolbox, *, by_reference: bool) -> Retooled | None:
+    """The entry that changes the tools of the next request, if they must change."""
+    # The model's code must be answered with the tools that it began with.
+    if not (toolbox.deferred or state.loaded.has_cut or state.offered) or state.replies.open_server_calls:
+        return None
+    found, messages = {*state.loaded.found, (state.started.tool_choice or {}).get("name")}, state.messages()
+    # A reference keeps its tool loaded until a compaction drops it.
+    found -= _referred_to(messages) if by_reference else set()
+    wanted = (*(name for name in toolbox.deferred if name in found), *[toolbox.reader] * state.loaded.has_cut)
+    if wanted == state.offered:
+        return None
+    model = judged_as(state.settings.policy.model, state.settings.adjustments)
+    binds = restrictions(model).binds is not False and not is_foreign(model)
+    return Retooled(wanted, voids_thinking=binds and any(map(is_thinking, blocks_in(messages))))
+
+
+def _referred_to(messages: list[Json]) -> set[str]:
+    results = (as_blocks(block.get("content") or []) for block in blocks_in(messages) if block["type"] == "tool_result")
+    return {part["tool_name"] for parts in results for part in parts if part["type"] == "tool_reference"}
+
+
+async def run_builtin(execution: Execution, cleared: Cleared) -> CallResult:
+    call_id, began = cleared.context.call_id, time.monotonic()
+    work = _search if cleared.tool.name == SEARCH_TOOL else _read
+    try:
+        entry = await execution.clock.within(
+            work(execution, call_id, cleared.arguments.sent), cleared.tool.rules.timeout
+        )
+    except ToolError as error:
+        # It is the model's to mend, and no failure of the application's that could stop the run.
+        return CallResult(CallFinished(call_id, "invalid", "invalid_input", str(error)))
+    except Expired as expired:
+        return CallResult(CallFinished(call_id, "failed", expired.reason, "It did not finish in time."))
+    return CallResult(replace(entry, attempts=int(entry.outcome == "ok"), seconds=time.monotonic() - began))
+
+
+async def _search(execution: Execution, call_id: str, given: Json) -> CallFinished:
+    names = await execution.threads.run(execution.agent.toolbox.search, given["query"])
+    if not names:
+        return CallFinished(call_id, "ok", None, _NONE_FOUND)
+    # The best comes last, so that it is the last to be unloaded.
+    entry = CallFinished(call_id, "ok", None, to_json({"loaded": names}), loads=tuple(reversed(names)))
+    if loads_by_reference(execution.client.endpoint, execution.state.settings.policy.model):
+        return replace(entry, result=[{"type": "tool_reference", "tool_name": name} for name in names])
+    return entry
+
+
+async def _read(execution: Execution, call_id: str, given: Json) -> CallFinished:
+    from toolbound._tools.querying import read
+
+    state = execution.state
+    if not (cut := await find_whole(state, given["call_id"], execution.agent.journal)):
+        raise ToolError(_NOT_KEPT)
+
+    def answer() -> CallFinished:
+        whole, asked = json.loads(str(cut.whole)), {name: given.get(name) for name in ("sql", "find")}
+        try:
+            said = read(whole, is_complete=cut.is_complete, offset=given.get("offset") or 0, **asked)
+            entry = CallFinished(call_id, "ok", None, said)
+        except ToolError as error:
+            entry = CallFinished(call_id, "invalid", "invalid_input", str(error))
+        return replace(entry, secrets=secrets_shown(state, "", whole, entry.result))
+
+    return await execution.threads.run(answer)
