@@ -217,8 +217,6 @@ def take_apart(agent, watcher, require_alive):
     runner = agent._runner
 
     async def on_the_spot(function, *args, hung=None):
-        if args and getattr(args[0], "candidate", None):
-            await watcher.before_start()
         return function(*args)
 
     runner.threads.run = on_the_spot
@@ -237,6 +235,17 @@ def take_apart(agent, watcher, require_alive):
         runner._execution = in_memory
         return SimpleNamespace(drop_lock=lambda: None, close=lambda: None)
     database = store.database
+
+    def in_journal(recorder, *args, execution=runner._execution):
+        async def append(entry, worked, candidate=None, *, real=recorder.append, **options):
+            if candidate:
+                await watcher.before_start()
+            return await real(entry, worked, candidate, **options)
+
+        recorder.append = append
+        return execution(recorder, *args)
+
+    runner._execution = in_journal
 
     @contextmanager
     def transaction(*, write, flush=True, real=database.transaction):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from machine import strategies
 from machine.facts import HELPER, ORDER, OTHER_ORDER, PART_OF_ORDER, WAIT
 from machine.people import go_away
-from machine.stage import Ask
+from machine.stage import SILENCES, Ask
 from machine.strategies import DEATHS, FAILURES, OVERFLOWS, PAUSES, REFUND, WIRE, approved, at, faults
 from machine.world import Fault
 
@@ -59,6 +59,8 @@ def pay_an_order(world, clients, on, draw):
         conversation = world.ledger.conversations[first.intent.conversation]
         if where == "compacted":
             clients.ask(on, [[Ask("lookup")], [Ask("lookup", 2)]], OVERFLOWS[1], conversation=conversation.id)
+            # The runs before a compaction may no longer be loaded with a later one.
+            clients.ask(draw(strategies.on), [], conversation=conversation.id)
         if where == "elsewhere" or (where == "compacted" and not draw(approved)):
             go_away(clients, on, draw, conversation.end, [[pay]])
             continue
@@ -69,6 +71,8 @@ def pay_an_order(world, clients, on, draw):
             last = clients.ask(draw(strategies.on), [[pay]], *draw(_seldom), conversation=conversation.id)
         if last.result:
             world.counts[f"named by {way}: {last.result.status}"] += 1
+            is_allowed = where == "compacted" and way in SOURCES[1:] and last.result.status == "answered"
+            world.counts["allowed: a source, some turns after a compaction"] += is_allowed
     # An approver may type another order, and the next one may be only a part of what has a source.
     if conversation.end.status == "waiting":
         _approve_and_resume(clients, on, draw, conversation.end.id, edit=_one_of(draw, None, OTHER_ORDER))
@@ -179,6 +183,7 @@ def reconcile_a_write(world, clients, on, draw):
     write = Ask(
         "book", _new_order(world), ending, looks=_one_of(draw, "truthful", "truthful", "silent", "late", "later")
     )
+    write = write._replace(silence=_one_of(draw, *SILENCES))
     reply = [write if draw(approved) else _helper([write]), REFUND][: draw(st.integers(1, 2))]
     fault = death or _one_of(draw, None, None, None, Fault("die", "reconcile"), *DEATHS[3:5], *FAILURES[3:5])
     first = clients.ask(on, [reply], fault).intent

@@ -299,6 +299,8 @@ class Claims:
         counts["held after a compaction"] += call.run.top.is_compacted and reasons != ("approval_required",)
         counts["held for an untrusted prompt"] += conversation.has_untrusted_prompt and "untrusted_content" in reasons
         counts["held though a summary names its order"] += call.tool == TRUSTS and call.run.top.is_compacted
+        is_distrusted = "untrusted_content" in reasons and call.tool not in conversation.remembered
+        counts["held though another tool is remembered"] += is_distrusted and bool(conversation.remembered)
         counts["held for another reason than the one remembered"] += call.tool in conversation.remembered
         if call.decision:
             counts["held again after an approval"] += 1
@@ -351,6 +353,8 @@ class Claims:
         self.require(not is_superseded, run.id, f"{call} starts, and the user has written since it was asked for")
         self._count_start(call)
         if call.tool in CAPS and not call.starts:
+            if not call.decision:
+                self._count_shares(call)
             call.started_at = self.ledger.now
             run.conversation.uses.append(call)
         call.starts, call.may_enter, call.approved_past = call.starts + 1, True, set()
@@ -398,9 +402,13 @@ class Claims:
             is_remembered = call.tool in conversation.remembered
             self.counts["allowed: remembered" if is_remembered else "allowed: a source"] += 1
             self.counts["allowed: a source, after a compaction"] += not is_remembered and call.run.top.is_compacted
-        for other in conversation.uses:
-            if other.is_same_as(call) and other.outcome == "failed":
+
+    def _count_shares(self, call):
+        for other in [other for other in call.run.conversation.uses if other.is_same_as(call)]:
+            if other.outcome == "failed":
                 self.counts[f"allowed: a share came back by a {'settlement' if other.is_settled else 'failure'}"] += 1
+            else:
+                self.counts["allowed: a share came back by time"] += self.ledger.now - other.started_at > WAIT
 
     def _call_finished(self, intent, run, call, entry):
         outcome, reason = entry["outcome"], entry["reason"]

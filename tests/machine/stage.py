@@ -42,6 +42,7 @@ class Ask(NamedTuple):
     The helper has a `script` of its own. A call that `is_respelled` has the same input in other words. Its result,
     or the helper's answer, names the order that it `finds`. When a write is looked up, its destination `looks`
     "truthful" or "silent". If it is "late" it is silent the first time, and if "later" twice.
+    `silence` is a key of `SILENCES`.
     """
 
     tool: str
@@ -51,6 +52,7 @@ class Ask(NamedTuple):
     is_respelled: bool = False
     finds: int | None = None
     looks: str = "truthful"
+    silence: str = "none"
 
 
 async def _authorize(ctx, args):
@@ -59,18 +61,25 @@ async def _authorize(ctx, args):
 
 
 # Each of these leaves a write unknown.
-_SILENCES = (None, False, "", TransientError("Try again."), TimeoutError())
+SILENCES = {
+    "none": lambda: None,
+    "false": bool,
+    "empty": list,
+    "busy": lambda: TransientError("Busy."),
+    "bug": KeyError,
+}
 
 
 async def _reconcile(ctx, args):
     at_work = operation.get()
-    ledger, looks = at_work.world.ledger, at_work.world.asked[ctx.call_id].looks
+    ledger, ask = at_work.world.ledger, at_work.world.asked[ctx.call_id]
     at_work.process.require_alive()
     ledger.looked_up(ctx.call_id, args["order"], ctx.idempotency_key)
     call = ledger.calls[ctx.call_id]
-    is_silent = looks == "silent" or len(call.looked_up) < ("truthful", "late", "later").index(looks)
+    is_silent = ask.looks == "silent" or len(call.looked_up) < ("truthful", "late", "later").index(ask.looks)
     truth = "Found." if call.effects else ToolError("No such booking.")
-    answer = _SILENCES[(call.order + len(call.looked_up)) % len(_SILENCES)] if is_silent else truth
+    answer = SILENCES[ask.silence]() if is_silent else truth
+    ledger.counts[f"silent: {ask.silence}"] += is_silent
     await at_work.reach("reconcile")
     call.looked_up[at_work.intent] = None if is_silent else "ok" if answer == "Found." else "failed"
     if isinstance(answer, Exception):

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 from machine import business, helpers, pairing, people, stories
 from machine.rules import explore, play_alone
+from machine.stage import SILENCES
 from support import assistant, result, use, user
 
 ORACLE = ("ledger", "claims", "facts", "doubts", "caps", "sources", "elsewhere", "pairing", "reader")
@@ -25,6 +26,7 @@ EVENTS = {
     "fail: before_commit",
     "fail: after_commit",
     "fill: before_commit",
+    "pause: before_start",
     *(f"{verdict}: {doubt}" for verdict in ("held", "approved") for doubt in DOUBTS),
     "held in two branches, in turn",
     "held in two branches, one paused at before_start",
@@ -92,12 +94,14 @@ RARE_EVENTS = {
     business.pay_an_order: {
         *(f"named by {way}: {'answered' if way in business.SOURCES else 'waiting'}" for way in business.WAYS),
         "allowed: a source, after a compaction",
+        "allowed: a source, some turns after a compaction",
         "held though a summary names its order",
     },
     business.name_an_order_meanwhile: {"an untrusted message would join", "allowed: a source"},
     business.remember_an_approval: {
         "held for an untrusted prompt",
         "allowed: remembered",
+        "held though another tool is remembered",
         "held for another reason than the one remembered",
         "held for several reasons",
     },
@@ -108,12 +112,14 @@ RARE_EVENTS = {
     business.use_up_a_cap: {
         *(f"over a cap, by an {kind} write" for kind in ("unknown", "erased")),
         *(f"allowed: a share came back by a {what}" for what in ("failure", "settlement")),
+        "allowed: a share came back by time",
         "approved: over_cap",
     },
     business.add_up_amounts: {"held: over_cap", "over_cap: denied", "inside: over_cap"},
     business.race_for_a_cap: {f"held in a race for a cap, one paused at before_{at}" for at in ("start", "effect")},
     business.reconcile_a_write: {
         *(f"reconciled {when}: {what}" for when in ("at once", "after a crash", "later") for what in ("ok", "failed")),
+        *(f"silent: {silence}" for silence in SILENCES),
         "unknown, as the destination is silent",
     },
     business.reconcile_without_a_journal: {"reconciled at once: ok", "reconciled later: failed"},
