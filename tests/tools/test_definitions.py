@@ -318,7 +318,7 @@ def strict_tools(count, properties, required=()):
         (lambda: strict_tools(21, {}), "takes 20 tools.*`t20`"),
         (lambda: strict_tools(5, {k: {"type": "string"} for k in "abcde"}), "24 optional parameters.*`t4`"),
         (lambda: strict_tools(17, {"a": {"type": ["string", "null"]}}, "a"), "16 parameters with union"),
-        (lambda: [raw({}, defer_loading=True)], "deferred: `raw`"),
+        (lambda: [raw({}, defer_loading=True)], "`raw` has defer_loading=True"),
         (lambda: [{"type": "bash_20250124", "name": "bash"}], "`bash`.*needs a handler"),
         (lambda: [raw({}).definition], "`raw`.*needs a handler"),
         (lambda: ship, "must be a list"),
@@ -327,3 +327,38 @@ def strict_tools(count, properties, required=()):
 def test_a_bad_set_of_tools_fails_when_the_agent_is_built(tools, says):
     with pytest.raises(DefinitionError, match=says):
         Agent(MODEL, tools())
+
+
+@pytest.mark.parametrize(
+    ("example", "why"),
+    [
+        ({}, "'lines' is a required property"),
+        # A call would be mended, but the API mends no example.
+        ({"lines": [{"sku": "A", "qty": "2"}]}, r'lines\.0\.qty: expected integer, got "2"'),
+        ({"lines": [{"sku": "a"}]}, r"lines\.0\.sku: .* does not match the pattern"),
+        ({"lines": [], "rush": True}, "'rush' was unexpected"),
+    ],
+)
+def test_an_example_that_breaks_its_schema_is_refused(example, why):
+    def order(lines: list[Line]):
+        """Place an order."""
+
+    good = {"lines": [{"sku": "A"}]}
+    definition = tool(order, input_examples=[good]).definition
+    assert definition["input_examples"] == [good]
+    message = rf"Tool `order`: input_examples\[1\] does not fit its schema:\n.*{why}"
+    with pytest.raises(DefinitionError, match=message):
+        tool(order, input_examples=[good, example])
+    with pytest.raises(DefinitionError, match=message):
+        Tool.from_schema(definition | {"input_examples": [good, example]}, lambda args: "")
+
+
+@pytest.mark.parametrize(
+    ("examples", "why"),
+    [({"n": 1}, "a list of dicts"), (["n=1"], "a list of dicts"), ([{"n": 0}], "minimum"), ([{"m": 1}], "'m'")],
+)
+def test_a_strict_tools_examples_fit_both_its_own_schema_and_the_strict_one(examples, why):
+    schema = {"type": "object", "properties": {"n": {"type": "integer", "minimum": 1}}}
+    definition = {"name": "count", "description": "Count.", "input_schema": schema}
+    with pytest.raises(DefinitionError, match=why):
+        Tool.from_schema(definition, lambda args: "", strict=True, input_examples=examples)

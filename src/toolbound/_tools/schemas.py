@@ -39,12 +39,13 @@ class Schema:
 
         self.typed = typed
         self._source: Json = copied(source)
-        for node in nodes(self._source):
+        parts = list(nodes(self._source))
+        for node in parts:
             _prepare(node, typed)
-        self._has_key_patterns = any("patternProperties" in node for node in nodes(self._source))
+        self._has_key_patterns = any("patternProperties" in node for node in parts)
         self._has_patterns = self._has_key_patterns
         try:
-            for pattern in (each for node in nodes(self._source) for each in node.get("patternProperties") or ()):
+            for pattern in (each for node in parts for each in node.get("patternProperties") or ()):
                 compiled(pattern)
             self._validator = self._compile({}, Matcher())
         except ValidationError as error:
@@ -137,8 +138,8 @@ def _prepare(node: Json, typed: bool) -> None:
         node.pop(keyword, None)
     if isinstance(node.get("pattern"), str):
         node[_PATTERN] = node.pop("pattern")
-    if not _DRAFT.fullmatch(str(node.get("$schema"))):
-        node.pop("$schema", None)
+    if "$schema" in node and not _DRAFT.fullmatch(str(node["$schema"])):
+        del node["$schema"]
     # People write `#/$defs/订单`, and the library takes only a proper URI.
     for keyword in ("$ref", "$id"):
         if isinstance(node.get(keyword), str):
@@ -176,15 +177,19 @@ def nodes(node: Any) -> Iterator[Json]:
     if not isinstance(node, dict):
         return
     yield node
-    for keyword, value in list(node.items()):
-        if keyword in _MAPS and isinstance(value, dict):
-            parts = list(value.values())
-        elif keyword in _LISTS and isinstance(value, list):
-            parts = value
-        else:
-            parts = [value] if keyword in _ONE else []
-        for part in parts:
-            yield from nodes(part)
+    for part in children(node):
+        yield from nodes(part)
+
+
+def children(node: Json) -> list[Any]:
+    """The schemas directly inside this one."""
+    parts: list[Any] = []
+    for keyword, value in node.items():
+        if isinstance(value, dict):
+            parts += value.values() if keyword in _MAPS else [value] if keyword in _ONE else []
+        elif isinstance(value, list) and keyword in _LISTS:
+            parts += value
+    return parts
 
 
 def branches(error: "ValidationError") -> list[list["ValidationError"]]:

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from types import MappingProxyType
@@ -20,9 +20,9 @@ from toolbound._tools.context import Context
 from toolbound._tools.preview import as_shown, kept_as_shown
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
 from toolbound._tools.strict import strict_schema
-from toolbound._tools.validation import InvalidInput, Validator
+from toolbound._tools.validation import InvalidInput, Validator, listed
 from toolbound.history._rules.settings import is_custom, tool_faults
-from toolbound.history._values import plain, value_faults
+from toolbound.history._values import is_sendable, plain, value_faults
 
 if TYPE_CHECKING:
     from limits import RateLimitItem
@@ -203,8 +203,8 @@ class Spec:
             raise DefinitionError("trust lists no argument. To trust every call, pass True.")
         capped = [name for cap in caps for name in (cap.of, cap.per) if isinstance(name, str)]
         known = list(self._schema.get("properties") or ())
-        for option, listed in (("trust", self.sourced), ("A cap", capped)):
-            for name in (name for name in listed if name not in known):
+        for option, named in (("trust", self.sourced), ("A cap", capped)):
+            for name in (name for name in named if name not in known):
                 raise DefinitionError(f"{option} names {name!r}, and the arguments are: {', '.join(known) or 'none'}.")
 
     def _finish_definition(self) -> None:
@@ -223,6 +223,21 @@ class Spec:
         if definition.get("strict") and is_custom(definition):
             definition["input_schema"] = strict_schema(schema)
             _refuse_faults(definition)
+        if definition.get("input_examples") is not None:
+            self._check_examples(definition["input_examples"])
+
+    def _check_examples(self, examples: object) -> None:
+        """The API holds each to the schema that is sent, and mends nothing."""
+        if not isinstance(examples, list) or not all(isinstance(example, dict) for example in examples):
+            raise DefinitionError("input_examples must be a list of dicts, each the input of one call.")
+        validators = [self._validator]
+        # That one leaves some rules to pydantic, whose patterns may be in a dialect that we cannot read.
+        with suppress(DefinitionError):
+            validators.append(Validator(self.definition.get("input_schema", {}), typed=False))
+        for n, example in enumerate(examples):
+            for validator in validators:
+                if problems := listed(validator.problems(example), "input"):
+                    raise DefinitionError(f"input_examples[{n}] does not fit its schema:\n{problems}")
 
     @property
     def has_external(self) -> bool:
@@ -303,7 +318,8 @@ class Spec:
 
 
 def _refuse_faults(definition: Json) -> None:
-    for fault in [*value_faults(definition, ("tools", 0)), *tool_faults([definition | {"defer_loading": False}])]:
+    unsendable = () if is_sendable(definition) else value_faults(definition, ("tools", 0))
+    for fault in [*unsendable, *tool_faults([definition | {"defer_loading": False}])]:
         if fault.code == "foreign_format":
             raise DefinitionError(f"{fault.cause} Give it `name`, `description` and `input_schema`.")
         raise DefinitionError(fault.finding().message)

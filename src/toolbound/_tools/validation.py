@@ -42,6 +42,15 @@ class Validator:
         except (ValueError, RecursionError) as error:
             raise InvalidInput([((), f"it cannot be read ({error})")]) from None
 
+    def problems(self, data: Json) -> Problems:
+        """What `data` has wrong as it is, with nothing mended."""
+        try:
+            return [problem for error in self._errors(data, Matcher()) for problem in self._describe(error, data)]
+        except InvalidInput as error:
+            return error.problems
+        except ValueError as error:
+            return [((), f"it cannot be read ({error})")]
+
     def _mended(self, mending: Mending) -> Json:
         matcher = Matcher()
         errors = self._errors(mending.data, matcher)

@@ -57,7 +57,7 @@ def schema_faults(tool: Json, path: Path) -> Iterator[Fault]:
             yield Fault("schema_property_name", (*at, "properties"), f"The API refuses parameter {quote(key)} {of}.")
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _metaschema_errors(schema_json: str) -> list[tuple[Path, str]]:
     """Cached, since the same tools are checked again and again."""
     # The SDK's own types let these two be null.
