@@ -3,10 +3,11 @@
 A weight is a token for every four bytes of UTF-8.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from toolbound._core.blocks import THINKING, as_blocks, blocks_in, text_block
+from toolbound._core.code_calls import as_read, is_for_code
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
 from toolbound._tools.results import fit
@@ -20,6 +21,11 @@ _UNREAD = ("signature", "cache_control")
 
 def estimate(value: Any) -> int:
     return _bytes(value, media=True) // BYTES
+
+
+def estimate_read(messages: list[Json], code_calls: Collection[str]) -> int:
+    """The weight of what the model reads, which leaves out these calls of its code and their results."""
+    return estimate(as_read(messages, code_calls))
 
 
 def fewest_tokens(messages: Iterable[Json]) -> int:
@@ -59,13 +65,18 @@ _LEAST = 80
 _CUT = "\n[Cut: only the start fits into the context.]"
 
 
-def clip(messages: list[Json], which: list[int], room: float) -> list[Json]:
-    """The history, with the largest blocks of these messages cut to one size, so that together they fit `room`."""
-    cap = fair_share(map(estimate, blocks_in(messages[n] for n in which)), room)
+def clip(messages: list[Json], which: list[int], room: float, code_calls: Collection[str] = ()) -> list[Json]:
+    """The history, with the largest blocks of these messages cut to one size, so that together they fit `room`.
+
+    The results of `code_calls` take no room, and stay whole.
+    """
+    read = as_read([messages[n] for n in which], code_calls)
+    cap = max(fair_share(map(estimate, blocks_in(read)), room), _LEAST)
     clipped = list(messages)
     for n in which:
         blocks = as_blocks(messages[n]["content"])
-        if (shorter := [_clip_block(block, max(cap, _LEAST)) for block in blocks]) != blocks:
+        shorter = [block if is_for_code(block, code_calls) else _clip_block(block, cap) for block in blocks]
+        if shorter != blocks:
             clipped[n] = messages[n] | {"content": shorter}
     return clipped
 

@@ -9,13 +9,15 @@ from typing import Literal, TypeAlias, TypeVar
 
 from toolbound._clock import Clock
 from toolbound._compaction import thinking
-from toolbound._compaction.estimate import clip_text, estimate
+from toolbound._compaction.code_results import has_end_of_code, is_mostly_awaited, shed_results, without_spent_results
+from toolbound._compaction.estimate import clip_text, estimate_read
 from toolbound._compaction.plan import Plan, Pressure, make_plan
 from toolbound._compaction.summary import GivenUp, Summarizer
 from toolbound._compaction.summary_message import MOST_WRITES, earlier_summary, summary_message
 from toolbound._compaction.trigger import MOST_REFUSALS, Refusal, Trigger, read_refusal
 from toolbound._core import money
 from toolbound._core.blocks import as_blocks, blocks_in, is_programmatic
+from toolbound._core.code_calls import code_calls_in
 from toolbound._core.entries import Adjusted, Doubts, Interruption, Replied, Rewrite, Rewritten, Undone
 from toolbound._core.recorder import Recorder, Writers
 from toolbound._core.state import State
@@ -36,6 +38,7 @@ Compaction: TypeAlias = Literal["summarize", "trim"] | None
 Outcome: TypeAlias = Rewritten | Adjusted | Failure | Interruption
 
 _NEVER_FITS = "No compaction can make room: shorten the prompt, the system prompt or the tools, or lower max_tokens."
+_TOO_MUCH_FOR_CODE = "The results that the model's code waits for do not fit one request: have the tools return less."
 _WANTS_THINKING = re.compile(
     r"must be passed back|reasoning_content.{0,20}missing|missing.{0,20}reasoning_content", re.I
 )
@@ -82,7 +85,7 @@ class Fitter:
             rewritten, self._looked_at = self._rewritten("repaired", messages, mended), 0
             return rewritten
         new, self._looked_at = messages[self._looked_at :], len(messages)
-        if _has_media(new) and (lighter := await self._off_loop(fit_media, messages, self._name)):
+        if (lighter := await self._lightened(messages, new)) is not messages:
             return self._rewritten("media", messages, lighter)
         pressure = self._settings.compaction and self._trigger.expected(messages)
         return await self._compact(messages, pressure) if pressure else None
@@ -107,10 +110,22 @@ class Fitter:
         first = next((n for n, rewrite in enumerate(rewrites) if not has_helped(rewrite)), len(rewrites))
         return Undone(len(rewrites) - first) if rewrites[first:] else None
 
+    async def _lightened(self, messages: list[Json], new: list[Json]) -> list[Json]:
+        """The history without the bytes that `new`, the messages not yet looked at, have made needless or too many."""
+        if has_end_of_code(new) and not self._state.replies.open_server_calls:
+            lighter = await self._off_loop(without_spent_results, messages)
+            messages = lighter or messages
+        if _has_media(new):
+            lighter = await self._off_loop(fit_media, messages, self._name)
+            messages = lighter or messages
+        return messages
+
     async def _shorten(self, messages: list[Json], refusal: Refusal, failure: Failure) -> Outcome:
         may_shed = refusal.of_bytes and self._count("shed") < MOST_REFUSALS
-        if may_shed and (lighter := await self._off_loop(shed_media, messages)):
+        if may_shed and (lighter := await self._off_loop(lambda: shed_results(messages) or shed_media(messages))):
             return self._rewritten("shed", messages, lighter)
+        if refusal.of_bytes and await self._off_loop(is_mostly_awaited, messages):
+            return _with_advice(failure, _TOO_MUCH_FOR_CODE)
         if not self._settings.compaction:
             return failure
         pressure = self._trigger.refused(messages, refusal)
@@ -118,7 +133,7 @@ class Fitter:
         if isinstance(outcome, Rewritten) and pressure:
             window = self._trigger.lesson(refusal, pressure)
             return replace(outcome, was_refused=True, window=window, stated=refusal.window is not None)
-        return outcome or replace(failure, message=f"{failure.message.rstrip('.')}. {_NEVER_FITS}")
+        return outcome or _with_advice(failure, _NEVER_FITS)
 
     async def _repair(self, messages: list[Json], failure: Failure) -> Rewritten | None:
         """A repair for a rejected request. Each kind is tried once, starting with the one that loses least."""
@@ -163,7 +178,7 @@ class Fitter:
     async def _compact(self, messages: list[Json], pressure: Pressure) -> Outcome | None:
         began = time.monotonic()
         joined = self._state.transcript.joined
-        if not (plan := await self._off_loop(make_plan, messages, self._trigger.head, pressure, joined)):
+        if not (plan := await self._off_loop(make_plan, messages, self._trigger.head(messages), pressure, joined)):
             return None
         how: Rewrite = "clipped"
         after = plan.kept
@@ -182,7 +197,9 @@ class Fitter:
             how, after = "summarized" if is_whole or summary != earlier else "trimmed", [first, *after]
         if after == messages:
             return None
-        left = int(pressure.tokens - (estimate(messages) - estimate(after)) * plan.scale)
+        code_calls = code_calls_in(messages)
+        gain = estimate_read(messages, code_calls) - estimate_read(after, code_calls)
+        left = int(pressure.tokens - gain * plan.scale)
         rewritten = _paid_with(replies, self._rewritten(how, messages, after))
         return replace(rewritten, before=pressure.tokens, after=left, seconds=time.monotonic() - began)
 
@@ -228,6 +245,10 @@ class Fitter:
 def _paid_with(replies: list[Replied], rewritten: Rewritten) -> Rewritten:
     usage, cost = sum((reply.usage for reply in replies), Usage()), money.total(reply.cost for reply in replies)
     return replace(rewritten, usage=usage, cost=cost, model=replies[-1].model if replies else None)
+
+
+def _with_advice(failure: Failure, advice: str) -> Failure:
+    return replace(failure, message=f"{failure.message.rstrip('.')}. {advice}")
 
 
 def _gist(failure: Failure) -> str:

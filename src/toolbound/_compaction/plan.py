@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from toolbound._compaction.estimate import clip, estimate
+from toolbound._compaction.estimate import clip, estimate, estimate_read
 from toolbound._compaction.summary_message import is_summary_message
 from toolbound._core import wording
-from toolbound._core.blocks import SERVER_CALLS, blocks_in, is_programmatic
+from toolbound._core.blocks import SERVER_CALLS, blocks_in
+from toolbound._core.code_calls import as_read, code_calls_in
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
 
@@ -95,7 +96,8 @@ def _is_note(block: Json) -> bool:
 
 def choose(messages: list[Json], cuts: list[Cut], room: float) -> Cut:
     """The cut that leaves room to grow, so that the next compaction is far off."""
-    ahead = [0, *accumulate(map(estimate, messages))]
+    code_calls = code_calls_in(messages)
+    ahead = [0, *accumulate(estimate_read([message], code_calls) for message in messages)]
 
     def kept(cut: Cut) -> int:
         return sum(ahead[n + 1] - ahead[n] for n in cut.spared) + ahead[-1] - ahead[cut.resume]
@@ -172,7 +174,8 @@ def make_plan(messages: list[Json], head: int, pressure: Pressure, joined: int) 
 class _Planner:
     def __init__(self, messages: list[Json], head: int, pressure: Pressure, cuts: list[Cut]) -> None:
         self._messages, self._head, self._pressure, self._cuts = messages, head, pressure, cuts
-        self._prompt, self._total = cuts[-1].prompts[-1], max(estimate(messages), 1)
+        self._code_calls = code_calls_in(messages)
+        self._prompt, self._total = cuts[-1].prompts[-1], max(self._weight(messages), 1)
         self._has_summary = self._prompt > 0 and is_summary_message(messages[0])
         self._head_tokens = head * min(pressure.tokens / (head + self._total), _DENSEST)
         self._scale = (pressure.tokens - self._head_tokens) / self._total
@@ -181,6 +184,9 @@ class _Planner:
         self._room = max(pressure.limit - self._head_tokens, pressure.limit / 2) / self._scale
         if pressure.refusals:
             self._room = min(self._room, 0.9 * self._total)
+
+    def _weight(self, messages: list[Json]) -> int:
+        return estimate_read(messages, self._code_calls)
 
     def prompt_can_never_fit(self) -> bool:
         """Whether the prompt alone exceeds the window. If so we keep the history, since the next prompt may fit."""
@@ -196,16 +202,16 @@ class _Planner:
         messages = _without_giants(self._messages, self._prompt, text_room)
         cut = choose(messages, self._cuts, room)
         only_drops_summary = self._has_summary and len(cut.dropped(messages)) == 1
-        if estimate(messages) <= _FULL * room or (only_drops_summary and not is_squeezed):
+        if self._weight(messages) <= _FULL * room or (only_drops_summary and not is_squeezed):
             cut = Cut(0, ())
-        kept = _with_shorter_results(cut.kept(messages), text_room * (_FULL if was_refused else 1))
-        if is_squeezed and estimate(kept) > 0.8 * self._total and len(kept) > 1:
+        kept = _with_shorter_results(cut.kept(messages), text_room * (_FULL if was_refused else 1), self._code_calls)
+        if is_squeezed and self._weight(kept) > 0.8 * self._total and len(kept) > 1:
             # The kept messages are still too large and cannot be cut, like a server tool's result. Summarize them too.
             cut = Cut(len(messages), (self._prompt,))
             kept = cut.kept(messages)
         new_summary = min(estimate(messages[0]), room / 3) if self._has_summary and cut.resume else 0
         least_gain = self._total / 20 if is_squeezed else 0 if was_refused else room / 10
-        if self._total - estimate(kept) - new_summary <= least_gain:
+        if self._total - self._weight(kept) - new_summary <= least_gain:
             return None
         return self._with_summary(messages, cut, kept, room, shortest=50 if is_squeezed else 500)
 
@@ -218,8 +224,8 @@ class _Planner:
         return Plan(
             dropped=cut.dropped(messages),
             kept=kept,
-            to_cover=messages[: cut.resume],
-            as_sent=next((start for start in starts if estimate(start) * scale <= free), None),
+            to_cover=as_read(messages[: cut.resume], self._code_calls),
+            as_sent=next((start for start in starts if self._weight(start) * scale <= free), None),
             summary_tokens=tokens,
             longest_summary=max(2 * tokens / min(scale, _DENSEST), shortest),
             piece=max(_FULL * (free - tokens) / min(scale, _DENSEST), 200),
@@ -238,11 +244,9 @@ def _without_giants(messages: list[Json], prompt: int, room: float) -> list[Json
     )
 
 
-def _with_shorter_results(kept: list[Json], room: float) -> list[Json]:
-    if estimate(kept) <= room:
+def _with_shorter_results(kept: list[Json], room: float, code_calls: set[str]) -> list[Json]:
+    if (weight := estimate_read(kept, code_calls)) <= room:
         return kept
     results = [n for n, message in enumerate(kept) if any(b["type"] == "tool_result" for b in blocks_in([message]))]
-    # Do not cut results that go to the model's code. They use no tokens, and the code would get partial data.
-    results = [n for n in results if not any(map(is_programmatic, blocks_in(kept[n - 1 : n])))]
-    others = estimate(kept) - estimate([kept[n] for n in results])
-    return clip(kept, results, max(_FULL * room - others, room / 10))
+    others = weight - estimate_read([kept[n] for n in results], code_calls)
+    return clip(kept, results, max(_FULL * room - others, room / 10), code_calls)

@@ -1,17 +1,20 @@
 """Decides when a history is too long, from its size, the window and the endpoint's refusals."""
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from toolbound._compaction.estimate import estimate, fewest_tokens
+from toolbound._compaction.estimate import estimate, estimate_read, fewest_tokens
 from toolbound._compaction.plan import Pressure, end_of_last_reply
 from toolbound._core.blocks import blocks_in, is_programmatic
+from toolbound._core.code_calls import as_read, code_calls_in
 from toolbound._core.entries import Size
 from toolbound._core.replies import credible_size
 from toolbound._core.state import State
 from toolbound._core.values import Failure, Json
 from toolbound._model.error_bodies import is_throttling, says_too_long
 from toolbound.history._models import window_of
+from toolbound.history._rules.walk import walk
 
 # `reply` is the part of the window that is held back for `max_tokens`. `asked` includes it, and `given` does not.
 _FIGURES = [
@@ -72,10 +75,13 @@ class Trigger:
         self._fixed, self._state, self._stated = fixed, state, stated
         self._listed = window_of(fixed["model"])
 
-    @property
-    def head(self) -> int:
-        """The weight of what goes ahead of the messages."""
-        return estimate([self._fixed.get("tools", []), self._state.settings.system or ""])
+    def head(self, messages: list[Json]) -> int:
+        """The weight of the system prompt and the tools. A deferred tool has none until the messages refer to it."""
+        tools = self._fixed.get("tools", [])
+        if any(tool.get("defer_loading") for tool in tools):
+            loaded = set(_referred_to(messages))
+            tools = [tool for tool in tools if not tool.get("defer_loading") or tool.get("name") in loaded]
+        return estimate([tools, self._state.settings.system or ""])
 
     def expected(self, messages: list[Json]) -> Pressure | None:
         size, window = self._size, self._window
@@ -84,10 +90,10 @@ class Trigger:
         # The server's own edits make the history smaller than it looks.
         if server_compacts(self._fixed) or (not size.tokens and "context_management" in self._fixed):
             return None
-        # Results for code that the model wrote go to that code, and take no room.
+        # While the model's code runs, nothing is added to what the model reads.
         if self._state.replies.open_server_calls and any(map(is_programmatic, blocks_in(messages[-2:]))):
             return None
-        unmeasured = _since_last_reply(messages) if size.tokens else messages
+        unmeasured = _since_last_reply(messages) if size.tokens else as_read(messages, code_calls_in(messages))
         # If the last compaction left the history near the limit, another one is of use only once it has grown.
         if size.tokens + fewest_tokens(unmeasured) <= max(limit, size.floor + limit // 4):
             return None
@@ -133,11 +139,22 @@ class Trigger:
     def _tokens(self, messages: list[Json]) -> int:
         if self._size.tokens:
             return self._size.tokens + estimate(_since_last_reply(messages))
-        return self.head + estimate(messages)
+        return self.head(messages) + estimate_read(messages, code_calls_in(messages))
 
 
 def _since_last_reply(messages: list[Json]) -> list[Json]:
-    return messages[end_of_last_reply(messages) :]
+    """What the model will read after its last reply."""
+    end = end_of_last_reply(messages)
+    return as_read(messages[end:], code_calls_in(messages[max(end - 1, 0) :]))
+
+
+def _referred_to(messages: list[Json]) -> Iterator[str]:
+    for _, block in walk(messages):
+        match block:
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                yield name
+            case {"type": "tool_addition", "tool": {"type": "tool_reference", "name": str(name)}}:
+                yield name
 
 
 def server_edits(fixed: Json) -> list[Json]:

@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from toolbound._core import money
-from toolbound._core.blocks import SERVER_CALLS, blocks_in
+from toolbound._core.blocks import SERVER_CALLS, blocks_in, is_programmatic
 from toolbound._core.entries import Replied, Rewritten, Size
 from toolbound._core.text import text_of
 from toolbound._core.values import Json, Usage, credible, is_count
@@ -22,12 +22,20 @@ Verdict: TypeAlias = (
 class Replies:
     """The replies of one run.
 
-    `strikes` counts each verdict since the last good reply, and objections in all.
-    `choice` is the tool choice that still applies.
+    Attributes:
+        rounds: How many there were.
+        sampled: How many of them the model wrote. The others only bring the next calls of code that it wrote earlier.
+        calls_since_sampled: The ids of the calls in the model's own last reply, and in those that have followed it.
+        code_calls: The ids of all the calls that code has made.
+        strikes: How often each verdict was given since the last good reply, and objections in all.
+        choice: The tool choice that still applies.
     """
 
     def __init__(self, choice: Json | None, container: str | None) -> None:
         self.rounds = 0
+        self.sampled = 0
+        self.calls_since_sampled: list[str] = []
+        self.code_calls: set[str] = set()
         self.usage = Usage()
         self.cost: Decimal | None = money.NOTHING
         self.last: Replied | None = None
@@ -43,6 +51,12 @@ class Replies:
         return self.choice is not None and self.choice["type"] in ("any", "tool")
 
     @property
+    def is_code_calling(self) -> bool:
+        """Whether the last reply has calls, and code made all of them."""
+        calls = [block for block in self.last.content if block["type"] == "tool_use"] if self.last else []
+        return bool(calls) and all(map(is_programmatic, calls))
+
+    @property
     def unforced_choice(self) -> Json:
         return {key: value for key, value in (self.choice or {}).items() if key != "name"} | {"type": "auto"}
 
@@ -51,7 +65,7 @@ class Replies:
         self.cost = money.total([self.cost, entry.cost])
 
     def add(self, reply: Replied) -> None:
-        self.rounds += 1
+        self._count(reply)
         self.spend(reply)
         self.last = reply
         if not reply.call_as_text:
@@ -84,6 +98,16 @@ class Replies:
         """Forget the open server calls that are no longer in `messages`."""
         left = {block.get("id") for block in blocks_in(messages) if block["type"] in SERVER_CALLS}
         self.open_server_calls = {id: call for id, call in self.open_server_calls.items() if id in left}
+
+    def _count(self, reply: Replied) -> None:
+        self.rounds += 1
+        calls = [block for block in reply.content if block["type"] == "tool_use"]
+        from_code = [call["id"] for call in calls if is_programmatic(call)]
+        if not (self.open_server_calls and from_code and len(from_code) == len(reply.content)):
+            self.sampled += 1
+            self.calls_since_sampled = []
+        self.calls_since_sampled += [call["id"] for call in calls]
+        self.code_calls.update(from_code)
 
     def _held_to_choice(self, verdict: Verdict, reply: Replied) -> Verdict:
         """Check a reply against a forced tool choice. The choice stays forced until the required call is made."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import islice, takewhile
 from math import inf
 from typing import Literal, TypeAlias
 
@@ -34,6 +34,9 @@ _SKIPPED: dict[Verdict | None, str] = {"cut": "truncated", "paused": "unfinished
 # How often a step is retried after its process died. There is a limit because the step itself may kill the process.
 _RETRIES_AFTER_CRASH = 2
 WORKER_ERROR, SETUP_ERROR, UNKNOWN_COST = "worker_error", "setup_error", "unknown_cost"
+CODE_CALLS = "code_calls"
+# In a run, the model's code may make this many calls, and pause for them this often. Higher `Limits` raise both.
+_CODE_CALLS, _CODE_PAUSES = 1_000, 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +83,7 @@ def next_step(state: State, obstacle: Obstacle | None = None) -> Step:
 def takes_messages(state: State) -> bool:
     """Whether the model could still reply to a further message. If not, that message starts a run of its own."""
     is_out = any(call_id in run.calls.open for run in state.family for call_id in run.calls.handed_out)
-    if is_out or state.replies.rounds >= state.started.limits.rounds:
+    if is_out or state.replies.sampled >= state.started.limits.rounds:
         return False
     # The closing reply cannot call tools, so it could not act on the message. But if a call is open, the message may be
     # meant to stop that write.
@@ -184,16 +187,33 @@ def _ending_by_limits(state: State) -> Ended | None:
     limits, replies = state.started.limits, state.replies
     if (call := state.calls.failed) and state.settings.policy.stop_on_failure:
         return Ended("stopped", "tool_failed", Failure(str(call.reason), f"{call.name}: {call.result}"))
-    if any(times > limits.repeats for times in state.repeats.times.values()):
+    if any(times > limits.repeats for times in _repeated(state).values()):
         return Ended("stopped", "repeating")
     # The calls of the last reply are not run: nobody would read their results, or report their writes.
-    if replies.rounds >= limits.rounds:
+    if replies.sampled >= limits.rounds:
         return Ended("stopped", "max_rounds")
-    if ending := _ending_by_budget(state):
+    if ending := _ending_by_code(state) or _ending_by_budget(state):
         return ending
     if state.crashes[NO_CALL] > _RETRIES_AFTER_CRASH:
         return _worker_failure(f"Its process died {state.crashes[NO_CALL]} times at the same step.")
     return None
+
+
+def _repeated(state: State) -> dict[str, int]:
+    """Code may poll, or look the same thing up again. Only the model can be stuck, or be told so."""
+    return {} if state.repeats.times and state.replies.is_code_calling else state.repeats.times
+
+
+def _ending_by_code(state: State) -> Ended | None:
+    """The run stops, because code that was only refused some of its calls could go on to print a wrong total."""
+    limits, replies = state.started.limits, state.replies
+    if len(replies.code_calls) > (most := max(_CODE_CALLS, limits.rounds * limits.calls_per_round)):
+        why = f"The model's code made more than {most:,} calls."
+    elif replies.rounds - replies.sampled > (most := max(_CODE_PAUSES, limits.rounds)):
+        why = f"The model's code paused for its calls more than {most:,} times."
+    else:
+        return None
+    return Ended("stopped", "max_rounds", Failure(CODE_CALLS, why))
 
 
 def _ending_by_budget(state: State) -> Ended | None:
@@ -217,7 +237,7 @@ def _ending_by_reply(state: State) -> Ended | None:
     if replies.verdict == "answer":
         if reply.unchecked:
             return Ended("stopped", reply.unchecked)
-        was_closing = limits.wrap_up and replies.rounds >= limits.rounds
+        was_closing = limits.wrap_up and replies.sampled >= limits.rounds
         return Ended("stopped", "max_rounds") if was_closing else Ended("answered")
     if replies.verdict not in _PATIENCE:
         return None
@@ -246,7 +266,7 @@ def reason_to_skip(state: State, call: Call) -> str | None:
         return _SKIPPED[replies.verdict]
     if replies.choice and replies.choice["type"] == "none":
         return "tool_choice_none"
-    if calls.places[call.id] >= state.started.limits.calls_per_round:
+    if _is_one_too_many(state, call):
         return "too_many_calls"
     # After a person's denial the gate decides, since that person may still approve this call.
     if (trouble := earlier_trouble(state, call)) not in (None, "earlier_denied"):
@@ -257,6 +277,20 @@ def reason_to_skip(state: State, call: Call) -> str | None:
     # A read is harmless, unless it would make the run wait.
     is_harmless = facts.effect == "read" and not (facts.external or call.reason or state.waits_for_someone(call))
     return None if is_harmless else "superseded"
+
+
+def _is_one_too_many(state: State, call: Call) -> bool:
+    """Code may read freely. Its writes and sub-agents count as calls of the reply that wrote the code."""
+    replies, most = state.replies, state.started.limits.calls_per_round
+    if not replies.code_calls:
+        return state.calls.places[call.id] >= most
+
+    def counts(call_id: str) -> bool:
+        facts = state.settings.facts(state.calls[call_id])
+        return call_id not in replies.code_calls or facts.effect != "read" or bool(facts.delegates)
+
+    ahead = takewhile(lambda call_id: call_id != call.id, replies.calls_since_sampled)
+    return counts(call.id) and len(list(islice(filter(counts, ahead), most))) == most
 
 
 def earlier_trouble(state: State, call: Call) -> str | None:
@@ -300,15 +334,15 @@ def _writes_behind(state: State, call: Call) -> list[Call]:
 
 
 def _is_closing(state: State) -> bool:
-    return state.started.limits.wrap_up and state.replies.rounds + 1 >= state.started.limits.rounds
+    return state.started.limits.wrap_up and state.replies.sampled + 1 >= state.started.limits.rounds
 
 
 def _notes(state: State) -> list[str]:
     if _is_closing(state):
         return [wording.ASK_FOR_CLOSING]
     notes, replies = [wording.ASK_FOR_OUTCOME] if state.has_moved else [], state.replies
-    if state.repeats.times:
-        notes.append(wording.REPEATED.format(names=", ".join(f"`{name}`" for name in state.repeats.times)))
+    if repeated := _repeated(state):
+        notes.append(wording.REPEATED.format(names=", ".join(f"`{name}`" for name in repeated)))
     must_ask = replies.verdict == "missed" or ("forcing" in state.settings.adjustments and replies.verdict != "paused")
     if replies.choice and replies.forcing and must_ask:
         name = replies.choice.get("name")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from toolbound._core.blocks import SERVER_CALLS, is_programmatic, without_thinking
+from toolbound._core.code_calls import as_read, code_calls_in
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import text_of
 from toolbound._core.values import Json, require_number
@@ -25,12 +26,17 @@ def estimate_tokens(messages: Iterable[Any]) -> int:
     """Estimate the tokens in some messages, without asking the API. The estimate errs on the high side.
 
     It counts a token for every two bytes of UTF-8, which is 1.5 for a Chinese character. Every value adds 4, and an
-    image counts as 5,000. A document that is given by URL or file id counts as an image.
+    image counts as 5,000. A document that is given by URL or file id counts as an image. The calls that the model's
+    code made and their results count as nothing, since the model does not read them.
 
     Args:
         messages: The messages, as dicts or SDK objects.
     """
-    return _estimate(plain(list(messages)))
+    return _estimate_read(plain(list(messages)))
+
+
+def _estimate_read(messages: list[Json]) -> int:
+    return _estimate(as_read(messages, code_calls_in(messages)))
 
 
 def _estimate(value: Any) -> int:
@@ -75,7 +81,7 @@ def trim(
     history: list[Json] = plain(list(messages))
     if not all(isinstance(message, dict) for message in history):
         raise DefinitionError("trim takes a list of messages. For a request body, pass its `messages`.")
-    count, dropped = count or _estimate, carried_by(messages)
+    count, dropped = count or _estimate_read, carried_by(messages)
     head, tail = parted(still_read := without_summarised(history))
     cuts = [*([_Cut(0, 0, 0)] if still_read != history else []), *_cuts(tail, summarised=bool(head))]
     if not cuts or count(history) <= max_tokens:
