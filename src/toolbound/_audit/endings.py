@@ -2,12 +2,13 @@
 
 from toolbound._core.entries import Ended
 from toolbound._core.state import State
-from toolbound._core.steps import SETUP_ERROR, UNKNOWN_COST, WORKER_ERROR
+from toolbound._core.steps import CODE_CALLS, SETUP_ERROR, UNKNOWN_COST, WORKER_ERROR
 from toolbound._core.text import printable
 
 _ENDINGS: dict[str, tuple[str, str]] = {
     "answered": ("The model gave its answer.", ""),
     "max_rounds": ("It used all of its rounds.", "Raise Limits.rounds, or set Limits.wrap_up for a closing message."),
+    CODE_CALLS: ("The model's code made too many calls.", "Raise Limits.rounds."),
     "deadline": ("It ran out of time.", "Raise Limits.seconds."),
     "budget": ("It used up its tokens or its money.", "Raise Limits.tokens or Limits.cost."),
     UNKNOWN_COST: (
@@ -33,7 +34,7 @@ _DECIDED = ("running. What it waited for has come, and it needs only to be resum
 
 
 def _words(ended: Ended) -> tuple[str, str]:
-    if ended.error and ended.error.type in (WORKER_ERROR, SETUP_ERROR, UNKNOWN_COST):
+    if ended.error and ended.error.type in (WORKER_ERROR, SETUP_ERROR, UNKNOWN_COST, CODE_CALLS):
         return _ENDINGS[ended.error.type]
     return _ENDINGS[ended.reason or ended.status]
 

@@ -84,8 +84,12 @@ class Fitter:
         if self._is_new_model and (mended := await self._mended(messages)):
             rewritten, self._looked_at = self._rewritten("repaired", messages, mended), 0
             return rewritten
-        new, self._looked_at = messages[self._looked_at :], len(messages)
-        if (lighter := await self._lightened(messages, new)) is not messages:
+        looked_at, self._looked_at = self._looked_at, len(messages)
+        has_ended = has_end_of_code(new := messages[looked_at:]) and not self._state.replies.open_server_calls
+        if has_ended and (unspent := await self._off_loop(without_spent_results, messages)):
+            rewritten, self._looked_at = self._rewritten("spent", messages, unspent), looked_at
+            return rewritten
+        if _has_media(new) and (lighter := await self._off_loop(fit_media, messages, self._name)):
             return self._rewritten("media", messages, lighter)
         pressure = self._settings.compaction and self._trigger.expected(messages)
         return await self._compact(messages, pressure) if pressure else None
@@ -104,21 +108,13 @@ class Fitter:
             if rewrite.how == "repaired":
                 # A different error means that the repair fixed the first one.
                 return failure.status in (400, 422) and _gist(failure) != self._repaired_for
-            return rewrite.how in ("media", "container") or (rewrite.how == "summarized" and not read_refusal(failure))
+            return rewrite.how in ("media", "spent", "container") or (
+                rewrite.how == "summarized" and not read_refusal(failure)
+            )
 
         rewrites = self._state.rewrites
         first = next((n for n, rewrite in enumerate(rewrites) if not has_helped(rewrite)), len(rewrites))
         return Undone(len(rewrites) - first) if rewrites[first:] else None
-
-    async def _lightened(self, messages: list[Json], new: list[Json]) -> list[Json]:
-        """The history without the bytes that `new`, the messages not yet looked at, have made needless or too many."""
-        if has_end_of_code(new) and not self._state.replies.open_server_calls:
-            lighter = await self._off_loop(without_spent_results, messages)
-            messages = lighter or messages
-        if _has_media(new):
-            lighter = await self._off_loop(fit_media, messages, self._name)
-            messages = lighter or messages
-        return messages
 
     async def _shorten(self, messages: list[Json], refusal: Refusal, failure: Failure) -> Outcome:
         may_shed = refusal.of_bytes and self._count("shed") < MOST_REFUSALS

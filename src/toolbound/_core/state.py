@@ -408,7 +408,9 @@ class State(Tree):
             self._show_results(finished)
         calls.asked, calls.late = {}, {}
         if self.replies.verdict == "calls":
-            self.repeats.count(finished, calls.writes, {call.name for call in finished if settings.facts(call).polling})
+            # The model's code may poll, and the model does not see what it gets.
+            seen = [call for call in finished if call.id not in self.replies.code_calls or call.id in calls.writes]
+            self.repeats.count(seen, calls.writes, {call.name for call in finished if settings.facts(call).polling})
 
     def _adjusted(self, entry: Adjusted) -> None:
         self.settings.adjustments.add(entry.what)

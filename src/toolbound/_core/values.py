@@ -79,8 +79,8 @@ class Limits:
     Attributes:
         rounds: The most replies from the model. The calls in the last reply are not run, because the model could not
             read their results. The run stops as `max_rounds`. A reply that only brings the next calls of the model's
-            code is in `run.rounds`, but does not count here. Code may make `rounds * calls_per_round` calls in a run,
-            or 1,000 if that is more. Past that the run stops as `max_rounds` too.
+            code is in `run.rounds`, but does not count here. A run may have 500 such replies, or `rounds` if that is
+            more, and 1,000 calls from code, or `rounds * calls_per_round`. Past either it stops as `max_rounds` too.
         seconds: The most working time. Waiting for an approval does not count. The run stops as `deadline`. A write
             that is still running then is `unknown`, and continues until its own timeout.
         tokens: The most input, cached and output tokens in total, checked after each reply. The run stops as `budget`.

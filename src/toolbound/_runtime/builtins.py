@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from toolbound._clock import Expired
-from toolbound._core.blocks import as_blocks, blocks_in, is_thinking
+from toolbound._core.blocks import blocks_in, is_thinking
 from toolbound._core.entries import CallFinished, Retooled
 from toolbound._core.errors import ToolError
 from toolbound._core.loading import SEARCH_TOOL
@@ -19,6 +19,7 @@ from toolbound._runtime.wholes import find_whole
 from toolbound._tools.guard import Cleared
 from toolbound._tools.toolbox import Toolbox
 from toolbound.history._models import is_foreign, judged_as, knows_references, restrictions
+from toolbound.history._rules.references import referred_to
 
 _OWN_HOST = "api.anthropic.com"
 _NOT_KEPT = (
@@ -39,18 +40,13 @@ def retooling(state: State, toolbox: Toolbox, *, by_reference: bool) -> Retooled
         return None
     found, messages = {*state.loaded.found, (state.started.tool_choice or {}).get("name")}, state.messages()
     # A reference keeps its tool loaded until a compaction drops it.
-    found -= _referred_to(messages) if by_reference else set()
+    found -= referred_to(messages) if by_reference else set()
     wanted = (*(name for name in toolbox.deferred if name in found), *[toolbox.reader] * state.loaded.has_cut)
     if wanted == state.offered:
         return None
     model = judged_as(state.settings.policy.model, state.settings.adjustments)
     binds = restrictions(model).binds is not False and not is_foreign(model)
     return Retooled(wanted, voids_thinking=binds and any(map(is_thinking, blocks_in(messages))))
-
-
-def _referred_to(messages: list[Json]) -> set[str]:
-    results = (as_blocks(block.get("content") or []) for block in blocks_in(messages) if block["type"] == "tool_result")
-    return {part["tool_name"] for parts in results for part in parts if part["type"] == "tool_reference"}
 
 
 async def run_builtin(execution: Execution, cleared: Cleared) -> CallResult:

@@ -235,6 +235,11 @@ class Settings:
             body["output_config"] = (body.get("output_config") or {}) | {"format": self.output.format}
         return body
 
+    def outline(self, messages: list[Json]) -> Json:
+        """`fixed` for checking these messages. Checking hundreds of schemas again would cost more than a round."""
+        tools = self.toolbox.outline(messages)
+        return self.fixed | {"tools": tools} if tools else self.fixed
+
     def choice(self, given: ToolChoice) -> Json | None:
         """The API's object for a tool choice."""
         if given is None:

@@ -13,7 +13,7 @@ from toolbound._core.state import State
 from toolbound._core.text import digest, printable, random_id, text_of
 from toolbound._core.transcript import as_opening, as_parts
 from toolbound._core.values import Caller, Content, Identity, Json, Limits
-from toolbound._model.request import unmarked
+from toolbound._model.markers import unmarked
 from toolbound._runtime.credentials import with_credentials, without_credentials
 from toolbound._runtime.histories import inherit_from
 from toolbound._runtime.log import log_repair
@@ -113,7 +113,7 @@ class RunRequest:
         if self.if_busy == "join" and not self._history and not self._untrusted:
             # Repair the prompt now, so that it cannot break the run that reads it. Drop its cache markers too, because
             # that run may already be at the limit.
-            mended = _mended(self._settings.fixed | {"messages": [self._prompt]}, self._id)["messages"][-1]
+            mended = _mended(self._settings, {"messages": [self._prompt]}, self._id)["messages"][-1]
             self.joins_with = unmarked(mended["content"])
 
     def _check_place(self) -> None:
@@ -212,7 +212,7 @@ class RunRequest:
         system = (before.settings.system_to_inherit if before else None) if inherits_system else self._system
         adjustments = self._quirks.adjustments(self._settings, before)
         asked = {"model": judged_as(self._policy.model, adjustments), "system": system}
-        body = _mended(self._settings.fixed | asked | {"messages": [*history, self._prompt]}, self._id)
+        body = _mended(self._settings, asked | {"messages": [*history, self._prompt]}, self._id)
         from_outside = seen_in(
             body["messages"][len(history) if before else 0 :], carried_by(self._options.get("history"))
         )
@@ -295,7 +295,7 @@ def moving(settings: Settings, state: State, end: State) -> MovedToEnd:
     settings = settings.with_changes(**state.started.own)
     history, stored, inherited = inherit_from(end, [], state.settings.policy)
     asked = {"model": judged_as(settings.model, state.settings.adjustments), "system": state.settings.system}
-    body = _mended(settings.fixed | asked | {"messages": [*history, {"role": "user", "content": "."}]}, state.id)
+    body = _mended(settings, asked | {"messages": [*history, {"role": "user", "content": "."}]}, state.id)
     newest = end.settings.system_to_inherit
     return MovedToEnd(
         messages=as_parts(body["messages"][:-1], stored),
@@ -367,7 +367,8 @@ def _prompt(given: Any) -> Json:
     return {"role": "user", "content": content}
 
 
-def _mended(body: Json, run_id: str) -> Json:
+def _mended(settings: Settings, asked: Json, run_id: str) -> Json:
+    body = settings.outline(asked["messages"]) | asked
     # Repair only for errors and reused ids. Blank text that the API itself sent must go back unchanged.
     codes = {found.code for found in check(body) if found.severity == "error" or found.code == "reused_call_id"}
     # Leave media limits to the loop, which fits images before its first request, in a thread and with room to spare.

@@ -12,6 +12,7 @@ from toolbound._tools.builtin import builtin, can_be_deferred, search_definition
 from toolbound._tools.index import Index
 from toolbound._tools.spec import Spec
 from toolbound._tools.tool import Tool, spec_of, tool
+from toolbound.history._rules.references import referred_to
 from toolbound.history._rules.settings import is_custom
 from toolbound.history._values import plain
 
@@ -54,6 +55,12 @@ class Toolbox:
         self.deferred: dict[str, Json] = {each["name"]: each for each in definitions}
         self.definitions = [*self.definitions, *([search_definition(definitions)] if definitions else [])]
         self._lasting = [each for each in self.definitions if each.get("name") not in self.deferred]
+        self._outline = list(map(_without_schema, self._lasting))
+
+    def outline(self, messages: list[Json]) -> list[Json]:
+        """What the rules for these messages need to know of the tools."""
+        named = referred_to(messages) if self.deferred else ()
+        return self._outline + [_without_schema(self.deferred[name]) for name in named if name in self.deferred]
 
     def offered(self, loaded: Collection[str], *, by_reference: bool) -> list[Json]:
         """The tools of a request. Those that every conversation has come first, so that all share their cache."""
@@ -99,6 +106,11 @@ class Toolbox:
         for _, outer in reversed(run.owner_of(call_id).callers):
             tools = tools[outer.name].inner if outer.name in tools else {}
         return tools.get(call.name)
+
+
+def _without_schema(definition: Json) -> Json:
+    kept = {key: value for key, value in definition.items() if key not in ("strict", "input_examples")}
+    return kept | {"input_schema": {"type": "object"}} if "input_schema" in kept else kept
 
 
 def _sent(definition: Json) -> Json:

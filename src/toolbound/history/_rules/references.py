@@ -23,6 +23,12 @@ def reference_faults(body: Json) -> Iterator[Fault]:
         yield from unresolved(body["messages"], lambda name: name not in declared)
 
 
+def referred_to(messages: list[Any]) -> set[str]:
+    """The tools that a search result in the messages has loaded."""
+    names = (block.get("tool_name") for _, block in walk(messages) if block["type"] == "tool_reference")
+    return {name for name in names if isinstance(name, str)}
+
+
 def definitions(messages: list[Any]) -> Iterator[Json]:
     """The tools that the messages themselves define."""
     for _, block in walk(messages):
