@@ -23,14 +23,23 @@ UNREAD = "[cut: more items were not read]"
 ENDLESS = "with recursive t(n) as (select 0 union all select n + 1 from t) select n from t"
 
 
+@pytest.fixture(autouse=True)
+def few_items(monkeypatch):
+    """So that an endless iterator ends sooner. `tests/bill/test_reading.py` has the real bounds."""
+    monkeypatch.setattr("toolbound._tools.jsonable.MOST_ITEMS", 1000)
+
+
 @pytest.fixture
 def shown(one):
+    """What is kept of a result, which is also what the model is shown unless it is cut."""
+
     def shown(give, **options):
         run = one.play(
             call("give"), "Done.", tools=[tool(lambda: give(), name="give", description=".", effect="read", **options)]
         )
         assert outcomes(run) == [("ok", None)]
-        return json.loads(run.calls[0].result)
+        assert run.calls[0].cut == run.calls[0].result.startswith("[Cut:")
+        return json.loads(run.full_result(run.calls[0].id))
 
     return shown
 
@@ -170,12 +179,12 @@ def test_objects_that_all_refer_to_each_other_are_cut(shown):
     assert shown(lambda: nodes[0], max_result_chars=2000)["n"] == 0
 
 
-def test_a_generator_is_read_only_to_the_limit_and_closed(shown):
+def test_a_generator_is_read_only_to_the_bound_and_closed(shown):
     taken = itertools.count()
     rows = ({"id": n} for n in taken)
     data = shown(lambda: Plain(rows=rows, tags=iter("ab")), max_result_chars=1000)
     assert (data["rows"][50], data["rows"][-1], data["tags"]) == ({"id": 50}, UNREAD, ["a", "b"])
-    assert (next(taken) < 110, list(rows)) == (True, [])
+    assert (next(taken) < 1110, list(rows)) == (True, [])
 
 
 def test_endless_iterators_may_be_nested(shown):
@@ -183,12 +192,20 @@ def test_endless_iterators_may_be_nested(shown):
     assert (first[:2], first[-1], rest) == ([0, 1], UNREAD, UNREAD)
 
 
-@pytest.mark.parametrize(
-    "value", [range(10**5), np.arange(10**5), pd.DataFrame({"n": range(10**5)}), pd.Series(range(10**5))], ids=type
-)
-def test_what_knows_its_length_says_how_much_is_missing(shown, value):
-    *kept, rest = shown(lambda: value, max_result_chars=500)
+def test_what_knows_its_length_says_how_much_is_missing(shown):
+    *kept, rest = shown(lambda: range(10**5), max_result_chars=500)
     assert rest == f"[cut: {10**5 - len(kept):,} more items]"
+
+
+@pytest.mark.parametrize("value", [np.arange(5000), pd.DataFrame({"n": range(5000)}), pd.Series(range(5000))], ids=type)
+def test_a_frame_is_not_taken_for_endless_and_its_sample_says_how_much_is_missing(one, shown, value):
+    assert len(shown(lambda: value, max_result_chars=500)) == 5000
+    *kept, rest = sample(made(one, lambda: value, "read", max_result_chars=500))
+    assert rest == f"[cut: {5000 - len(kept):,} more items]"
+
+
+def sample(call):
+    return json.loads(call.result.partition("\n")[2])
 
 
 def giving(items, log=None, error=None):
@@ -222,10 +239,10 @@ class TestGenerators:
         async def nested():
             return {"rows": held[1], "total": 7}
 
-        first = json.loads(made(both, lambda: held[0], "read", max_result_chars=300).result)
-        second = json.loads(made(both, nested, "write", max_result_chars=300).result)
+        first = sample(made(both, lambda: held[0], "read", max_result_chars=300))
+        second = sample(made(both, nested, "write", max_result_chars=300))
         assert (first[:2], first[-1], second["rows"][-1], second["total"]) == ([0, 1], UNREAD, UNREAD, 7)
-        assert (log, next(taken) < 200) == (["closed"] * 2, True)
+        assert (log, next(taken) < 2200) == (["closed"] * 2, True)
 
     @pytest.mark.parametrize("inner", [giving, giving_async])
     def test_one_may_give_others(self, shown, lazy, inner):
@@ -237,7 +254,8 @@ class TestGenerators:
         assert made(one, lambda: lazy(["Two:", IMAGE, IMAGE]), "read").result == [text("Two:"), IMAGE, IMAGE]
         hit = {"type": "search_result", "source": "kb://1", "title": "T", "content": [text("Found.")]}
         hits = made(one, lambda: lazy(itertools.repeat(hit)), "read", max_result_chars=500).result
-        assert ({block["type"] for block in hits}, hits[-1]["content"]) == ({"search_result"}, [text(UNREAD)])
+        assert ({block["type"] for block in hits}, hits[1]) == ({"search_result"}, hit)
+        assert "INCOMPLETE" in hits[0]["content"][0]["text"]
 
     @pytest.mark.parametrize(
         ("items", "error", "alone", "nested"),

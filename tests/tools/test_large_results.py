@@ -69,7 +69,7 @@ def test_an_async_tools_large_result_is_not_worked_on_by_the_event_loop(make, mo
 
     on_loop = []
     watch(Walk, "convert")
-    for name in ("_in_pieces", "_render_text", "_render_blocks"):
+    for name in ("_in_pieces", "_sendable", "parse"):
         watch(results, name)
     run = play(give)
     assert (outcomes(run), "S1" in str(run.calls[0].result)) == ([("ok", None)], True)

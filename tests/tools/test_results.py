@@ -100,8 +100,16 @@ def test_a_result_that_cannot_be_shown_does_not_undo_a_write(one, effect, outcom
 
 def test_long_text_is_cut_with_a_note(every):
     content = sent(every, "字" * 5_000_000)
-    assert len(content) == 50_000
-    assert content.endswith("[Cut: the result has 5,000,000 characters, and only the start is shown.]")
+    assert 3500 < len(content) <= 4000
+    first, start, marker, end = content.split("\n")
+    assert first.startswith("[Cut: this result has 5,000,000 characters")
+    assert (set(start + end), marker) == ({"字"}, f"[cut: {5_000_000 - len(start + end):,} characters]")
+
+
+def sample(content):
+    first, rest = content.split("\n")
+    assert first.startswith("[Cut:")
+    return json.loads(rest)
 
 
 ROWS = {"rows": [{"id": n, "name": f"名字 {n}"} for n in range(50_000)], "total": 50_000, "next": "page-2"}
@@ -110,7 +118,7 @@ ROWS = {"rows": [{"id": n, "name": f"名字 {n}"} for n in range(50_000)], "tota
 @pytest.mark.parametrize("value", [ROWS, json.dumps(ROWS)], ids=["object", "text"])
 def test_long_json_stays_json_and_keeps_its_small_fields(one, value):
     content = sent(one, value, max_result_chars=2000)
-    data = json.loads(content)
+    data = sample(content)
     assert 1900 < len(content) <= 2000
     assert (data["total"], data["next"]) == (50_000, "page-2")
     assert data["rows"][:-1] == ROWS["rows"][: len(data["rows"]) - 1]
@@ -130,13 +138,16 @@ def test_long_json_stays_json_and_keeps_its_small_fields(one, value):
 )
 def test_json_of_any_shape_is_cut_to_fit(one, value, limit):
     content = sent(one, value, max_result_chars=limit)
-    assert (len(content) <= limit, "cut" in content, json.loads(content)["status"]) == (True, True, "failed")
+    assert (len(content) <= limit, "[cut" in content, sample(content)["status"]) == (True, True, "failed")
 
 
 def test_text_in_blocks_is_cut_too(one):
     long = DOCUMENT | {"source": DOCUMENT["source"] | {"data": "x" * 9000}}
-    image, document, note = sent(one, [IMAGE, long, text("more"), HIT], max_result_chars=500)
-    assert (image, len(document["source"]["data"]), note) == (IMAGE, 500, text("[Cut: 2 more blocks are not shown.]"))
+    first, document, note, image = sent(one, [IMAGE, long, text("more"), HIT], max_result_chars=1000)
+    assert (first["text"][:5], image, note) == ("[Cut:", IMAGE, text("[Cut: 2 more blocks are not shown.]"))
+    data = document["source"]["data"]
+    assert (data[:400], data.endswith("only the start is shown.]")) == ("x" * 400, True)
+    assert len(first["text"] + data + note["text"]) <= 1000
     assert len(long["source"]["data"]) == 9000
 
 
@@ -153,8 +164,11 @@ def test_search_results_stand_alone(one):
 
 
 def test_the_note_of_a_cut_is_a_search_result_too(one):
-    first, last = sent(one, [CITED | {"content": [text("x" * 100)] * 50}] * 3, max_result_chars=300)
-    assert first["content"] == [text("x" * 100)] * 3 + [text("[Cut: 47 more blocks are not shown.]")]
+    first, hit, last = sent(one, [CITED | {"content": [text("x" * 100)] * 50}] * 3, max_result_chars=1000)
+    assert first == note(first["content"][0]["text"])
+    assert first["content"][0]["text"].startswith("[Cut: this result has")
+    *kept, rest = hit["content"]
+    assert (kept[:3], rest) == ([text("x" * 100)] * 3, text(f"[Cut: {50 - len(kept)} more blocks are not shown.]"))
     assert last == note("[Cut: 2 more blocks are not shown.]")
 
 

@@ -45,7 +45,9 @@ def test_they_are_writes_unless_given_options(both):
     assert outcomes(run) == [("ok", None), ("denied", "read_only")]
 
 
-def test_a_generator_of_blocks_is_read_to_the_limit(one):
+def test_an_endless_generator_of_blocks_is_cut(one, monkeypatch):
+    monkeypatch.setattr("toolbound._tools.jsonable.MOST_ITEMS", 1000)
+
     @beta_tool
     def pages(fail: bool):
         """Give every page."""
@@ -54,8 +56,11 @@ def test_a_generator_of_blocks_is_read_to_the_limit(one):
         yield from (text(f"Page {n}") for n in itertools.count())
 
     tools = [tool(pages, effect="read", max_result_chars=100)]
-    read, failed = one.play([call("pages", fail=False), call("pages", fail=True)], "Done.", tools=tools).calls
-    assert (read.result[0], read.result[-1]) == (text("Page 0"), text("[cut: more items were not read]"))
+    run = one.play([call("pages", fail=False), call("pages", fail=True)], "Done.", tools=tools)
+    read, failed = run.calls
+    whole = run.full_result(read.id)
+    assert (whole[0], whole[-1]) == (text("Page 0"), text("[cut: more items were not read]"))
+    assert read.result.startswith("[Cut: incomplete")
     assert failed.result == "No such book."
 
 

@@ -1,5 +1,6 @@
 """Runs a cleared call: attempts, timeouts, and what each way of failing means."""
 
+import asyncio
 import inspect
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -7,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolbound._clock import Clock, Expired, backoff
 from toolbound._core.errors import (
@@ -57,6 +58,15 @@ class Returned:
 _Promise = Future[Returned] | None
 
 
+class _Try(NamedTuple):
+    """One attempt. `ends_at` is when it times out, by `time.monotonic`."""
+
+    cleared: Cleared
+    threads: Threads
+    ended: _Promise
+    ends_at: float
+
+
 class _Attempts(Hung):
     """The ends of a write's tasks, and of the threads that they have left behind. Those count for the `tool` too."""
 
@@ -94,7 +104,9 @@ async def execute(
         attempts += 1
         ended: _Promise = Future() if is_write else None
         try:
-            attempt = _attempt(cleared, threads, ended, at_work)
+            attempt = _attempt(
+                _Try(cleared, threads, ended, time.monotonic() + min(rules.timeout, clock.left)), at_work
+            )
             returned = await clock.within(attempt, rules.timeout, is_write=is_write)
         except Exception as error:
             returned = _failure(cleared, error)
@@ -112,43 +124,43 @@ async def execute(
         return replace(returned, attempts=attempts, seconds=time.monotonic() - began)
 
 
-async def _attempt(cleared: Cleared, threads: Threads, ended: _Promise, at_work: _Attempts) -> Returned:
-    """Call the tool once, and read its result. `ended` gets the outcome even if nobody is waiting any more.
+async def _attempt(this: _Try, at_work: _Attempts) -> Returned:
+    """Call the tool once, and read its result. `this.ended` gets the outcome even if nobody is waiting any more.
 
     A sync tool's result is read in the tool's thread, because it may be lazy, or a cursor tied to that thread. For
     the same reason an async tool's is read on the event loop, unless it is large.
     """
-    call = cleared.tool.bind(cleared.arguments, cleared.context)
+    call = this.cleared.tool.bind(this.cleared.arguments, this.cleared.context)
     work = _awaited if inspect.iscoroutinefunction(call) else _called
-    end: Future[None] | None = Future() if ended else None
+    end: Future[None] | None = Future() if this.ended else None
     at_work.ends += filter(None, [end])
     try:
-        outcome: Returned = await threads.call(work, call, cleared, threads, ended, hung=at_work)
+        outcome: Returned = await this.threads.call(work, call, this, hung=at_work)
         return outcome
     finally:
         if end:
             end.set_result(None)
 
 
-async def _awaited(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> Returned:
-    with _failure_to(ended):
-        value = await (outlasting_its_thread(call()) if cleared.tool.rules.reconcile else call())
-        read = partial(_read, value, cleared, threads, ended)
-        ending = await threads.run(read) if is_large(value) else read()
+async def _awaited(call: Callable[[], Any], this: _Try) -> Returned:
+    with _failure_to(this.ended):
+        value = await (outlasting_its_thread(call()) if this.cleared.tool.rules.reconcile else call())
+        read = partial(_read, value, this)
+        ending = await this.threads.run(read) if is_large(value) else read()
         return ending if isinstance(ending, Returned) else await ending
 
 
-def _called(call: Callable[[], Any], cleared: Cleared, threads: Threads, ended: _Promise) -> object:
+def _called(call: Callable[[], Any], this: _Try) -> object:
     """Call a sync tool. Returns its ending, or an awaitable if the rest has to be done on the event loop."""
-    with _failure_to(ended):
+    with _failure_to(this.ended):
         if inspect.isawaitable(value := call()):
-            return _awaited(lambda: value, cleared, threads, ended)
-        return _read(value, cleared, threads, ended)
+            return _awaited(lambda: value, this)
+        return _read(value, this)
 
 
-def _read(value: Any, cleared: Cleared, threads: Threads, ended: _Promise) -> Returned | Awaitable[Returned]:
-    ending = _success(cleared, threads, value)
-    return _noted(ending, ended) if isinstance(ending, Returned) else _noted_later(ending, ended)
+def _read(value: Any, this: _Try) -> Returned | Awaitable[Returned]:
+    ending = _success(this, value)
+    return _noted(ending, this.ended) if isinstance(ending, Returned) else _noted_later(ending, this.ended)
 
 
 def _noted(ending: Returned, ended: _Promise) -> Returned:
@@ -198,29 +210,37 @@ def reference(run_id: str, call_id: str) -> str:
     return f"{run_id}/{call_id}"
 
 
-def _success(cleared: Cleared, threads: Threads, value: Any) -> Returned | Awaitable[Returned]:
-    """Read a tool's return value. Returns an awaitable if the value holds async iterators."""
+def _success(this: _Try, value: Any) -> Returned | Awaitable[Returned]:
+    """Read a tool's return value. Returns an awaitable if the value holds iterators for the event loop."""
+    cleared = this.cleared
     is_generator = inspect.isgenerator(value) or inspect.isasyncgen(value)
     # A generator's code runs only as it is read, and in a write that code may be the write itself.
     must_end = is_generator and cleared.tool.facts.effect != "read"
 
     def read(rendering: Rendering) -> Returned:
         if must_end and rendering.is_partly_read:
-            raise ValueError("It gave more than max_result_chars.")
+            raise ValueError("It gave more than can be read.")
         return Returned("ok", None, rendering.whole(), is_output=True)
 
     async def read_later(rendering: Rendering) -> Returned:
         try:
             await rendering.finish()
-            return await threads.run(read, rendering) if rendering.is_large else read(rendering)
+            return await this.threads.run(read, rendering) if rendering.is_large else read(rendering)
         except Exception as error:
             return _not_read(cleared, error, must_end)
 
     try:
-        rendering = Rendering(value, cleared.tool.rules.max_result_chars)
+        rendering = Rendering(value, cleared.tool.rules.max_result_chars, ends_at=this.ends_at, on_loop=_is_on_loop())
         return read_later(rendering) if rendering.is_waiting else read(rendering)
     except Exception as error:
         return _not_read(cleared, error, must_end)
+
+
+def _is_on_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False
 
 
 def _not_read(cleared: Cleared, error: Exception, must_end: bool) -> Returned:

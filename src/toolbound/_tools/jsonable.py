@@ -7,17 +7,20 @@ import math
 import re
 import time
 from collections import UserString, deque
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sized
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from datetime import date, datetime
+from decimal import Decimal
 from enum import Enum
 from inspect import isasyncgen, isgenerator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
+from uuid import UUID
 
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
-from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, unwrapped
+from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, is_a, unwrapped
 
 UNREAD = "[cut: more items were not read]"
 _REST = r"\[cut: (?:more items were not read|\d[\d,]{0,30} more items)\]"
@@ -29,15 +32,16 @@ MOST_ITEMS = 250_000
 MOST_SECONDS_WAITED = 3.0
 _SECONDS_ON_LOOP = 0.005
 _DEEPEST_OBJECT = 32
-# Once there is no more room, each further iterator still gives this many items, since it may be a small field.
+# Once there is no more room, some further iterators still give a few items, since each may be a small field.
 _FEW = 5
+_MOST_SMALL_FIELDS = 20
 # The limit is on text, so an image counts only a little: just enough to end an endless series of images.
 PICTURE_CHARS = 500
 # Converting more than this takes over a few milliseconds. The unit is one plain value.
 _MOST_WORK_IN_PLACE = 5000
 _WORK_OF_AN_OBJECT = 10
 _CHARS_FOR_ONE = 100
-_END, _LATE = object(), object()
+_END = object()
 
 
 def jsonable(value: Any) -> Any:
@@ -96,9 +100,18 @@ def has_rest(text: str) -> bool:
 
 def is_picture(item: Any) -> bool:
     match item:
-        case {"type": "image" | "document", "source": {"type": "base64", "data": str()}}:
+        case {"type": "image" | "document", "source": {"type": "base64"}}:
             return True
     return False
+
+
+class _Waiting(NamedTuple):
+    """An iterator to read on the event loop, the list that stands in its place, and the objects around it."""
+
+    items: Iterator[Any] | AsyncIterator[Any]
+    source: Any
+    kept: list[Any]
+    enclosing: list[int]
 
 
 class _Room:
@@ -107,22 +120,30 @@ class _Room:
     def __init__(self, limit: float, ends_at: float) -> None:
         self.to_show, self.to_keep = limit, max(limit, MOST_KEPT)
         self._items, self._patience = MOST_ITEMS, MOST_SECONDS_WAITED
+        self._small_fields = _MOST_SMALL_FIELDS
         # Leave time to write down what was read, before the call times out.
         self._stops_at, self._ends_at = math.inf, ends_at
 
     @property
     def seconds(self) -> float:
-        """How long the next item may take."""
-        return math.inf if self.to_show >= 0 else min(self._patience, self._stops_at - time.monotonic())
+        """How long to wait for an item past the limit. Even with no room, the first items of a small field are read."""
+        return min(max(self._patience, 1), (self._ends_at - time.monotonic()) / 2)
 
     @property
     def is_full(self) -> bool:
-        return self.to_keep < 0 or self._items <= 0 or self.seconds <= 0
+        return self.to_keep < 0 or self._items <= 0 or self._patience <= 0 or time.monotonic() > self._stops_at
 
-    def take(self, item: Any, before: tuple[float, float], waited: float) -> None:
+    def grant_few(self) -> int:
+        """How many items an iterator that starts now may give, even if there is no room."""
+        if not self.is_full:
+            return 0
+        self._small_fields -= 1
+        return _FEW if self._small_fields >= 0 else 0
+
+    def take(self, item: Any, before: tuple[float, float], waited: float | None) -> None:
         """`before` is the room before the item was converted, so that an iterator within it counts only once."""
         size = len(to_json(item)) + 1
-        if before[0] < 0:
+        if before[0] < 0 and waited is not None:
             self._items -= 1
             self._patience -= waited
         self.to_show, self.to_keep = before[0] - (PICTURE_CHARS if is_picture(item) else size), before[1] - size
@@ -140,7 +161,7 @@ class Walk:
 
     def __init__(self, limit: float, *, ends_at: float = math.inf, on_loop: bool = False) -> None:
         self._room, self._on_loop = _Room(limit, ends_at), on_loop
-        self.waiting: list[tuple[Iterator[Any] | AsyncIterator[Any], Any, list[Any]]] = []
+        self.waiting: list[_Waiting] = []
         self._turn_ends = 0.0
         self._enclosing: list[int] = []
         # Keep a reference to each object, so that its `id` cannot be reused.
@@ -152,6 +173,8 @@ class Walk:
         return self._room.to_show < 0
 
     def convert(self, value: Any) -> Any:
+        if type(value) is str or type(value) is int:
+            return value
         if isinstance(value, Enum):
             return self.convert(value.value)
         if value is None or isinstance(value, str | int):
@@ -172,6 +195,9 @@ class Walk:
         return self._structure(value)
 
     def _structure(self, value: Any) -> Any:
+        # Most rows have such cells, and the search below takes ten times as long.
+        if type(value) in (Decimal, date, datetime, UUID):
+            return _standard(value)
         if has(value, "model_dump"):
             return self.convert(value.model_dump(by_alias=True))
         if (record := declared_fields(value)) is not None:
@@ -192,8 +218,7 @@ class Walk:
         if isinstance(value, Iterable):
             return self._read(iter(value), value)
         if isinstance(value, AsyncIterable):
-            self.waiting.append((aiter(value), value, kept := [UNREAD]))
-            return kept
+            return self._later(aiter(value), value)
         return self._object(value, record) if (record := attributes(value)) else _text(value)
 
     def _fields(self, pairs: Iterable[tuple[Any, Any]]) -> Json:
@@ -214,12 +239,8 @@ class Walk:
         Cycles, depth and repeats are cut short, or linked objects could take for ever. Rows may share an object, as
         orders do a customer, so past the limit it is only the repeats within a repeat that go.
         """
-        name, is_repeat, before, was_in_repeat = (
-            type(value).__name__,
-            id(value) in self._seen,
-            self._repeated,
-            self._in_repeat,
-        )
+        name, is_repeat = type(value).__name__, id(value) in self._seen
+        before, was_in_repeat = self._repeated, self._in_repeat
         if id(value) in self._enclosing:
             return f"[the enclosing {name}]"
         is_too_much = before > (self._limit if was_in_repeat else max(self._limit, MOST_KEPT))
@@ -236,18 +257,17 @@ class Walk:
         return data
 
     def _read(self, items: Iterator[Any], source: Any) -> list[Any]:
-        # Within an object, the objects around it must be known while it is read.
-        if self._on_loop and not (self._enclosing and isinstance(source, Sized)):
-            self.waiting.append((items, source, kept := [UNREAD]))
-            return kept
-        kept = []
-        at_least = _FEW if self._room.is_full else 0
+        if self._on_loop:
+            return self._later(items, source)
+        kept: list[Any] = []
+        may_be_endless = _may_be_endless(source)
+        at_least = self._room.grant_few()
         try:
             asked = time.monotonic()
             for item in items:
                 if self._room.is_full and len(kept) >= at_least:
                     return [*kept, _rest(source, len(kept))]
-                self._keep(item, kept, 0 if isinstance(source, Sized) else time.monotonic() - asked)
+                self._keep(item, kept, time.monotonic() - asked if may_be_endless else None)
                 asked = time.monotonic()
             return kept
         finally:
@@ -255,55 +275,76 @@ class Walk:
             if isgenerator(items):
                 items.close()
 
+    def _later(self, items: Iterator[Any] | AsyncIterator[Any], source: Any) -> list[Any]:
+        kept = [UNREAD]
+        self.waiting.append(_Waiting(items, source, kept, self._enclosing.copy()))
+        return kept
+
     async def finish(self) -> None:
-        waiting, self.waiting = self.waiting, []
-        for items, source, kept in waiting:
+        self._on_loop = True
+        waiting, self.waiting, outer = self.waiting, [], self._enclosing
+        for items, source, kept, enclosing in waiting:
+            self._enclosing = enclosing
             kept.clear()
             try:
-                if not await self._fill(items, kept, is_timed=not isinstance(source, Sized)):
+                if not await self._fill(items, kept, _may_be_endless(source)):
                     kept.append(_rest(source, len(kept)))
             finally:
                 if isasyncgen(items):
                     await items.aclose()
                 elif isgenerator(items):
                     items.close()
+        self._enclosing = outer
 
-    async def _fill(self, items: Iterator[Any] | AsyncIterator[Any], kept: list[Any], *, is_timed: bool) -> bool:
+    async def _fill(self, items: Iterator[Any] | AsyncIterator[Any], kept: list[Any], may_be_endless: bool) -> bool:
         """Read on the event loop, in turns. Returns whether the iterator came to its end."""
-        at_least = _FEW if self._room.is_full else 0
-        while True:
-            asked = time.monotonic()
-            item = next(items, _END) if isinstance(items, Iterator) else await self._next(items)
-            if item is _END or item is _LATE or (self._room.is_full and len(kept) >= at_least):
-                return item is _END
-            waited = time.monotonic() - asked if is_timed else 0
-            if is_large(item):
-                await asyncio.to_thread(self._keep, item, kept, waited)
-            else:
-                self._keep(item, kept, waited)
-            # An iterator within this item may be valid only until the next item is taken.
-            if self.waiting:
-                await self.finish()
-            if time.monotonic() > self._turn_ends:
-                await asyncio.sleep(0)
-                self._turn_ends = time.monotonic() + _SECONDS_ON_LOOP
-
-    async def _next(self, items: AsyncIterator[Any]) -> Any:
-        if (seconds := self._room.seconds) == math.inf:
-            return await anext(items, _END)
+        at_least = self._room.grant_few()
+        if self._room.is_full and not at_least:
+            return False
+        # A timer for each item would take longer than the item, so one lasts for as long as we only read.
+        timeout = asyncio.timeout(None)
         try:
-            async with asyncio.timeout(max(seconds, _SECONDS_ON_LOOP)) as timeout:
-                return await anext(items, _END)
+            async with timeout:
+                while True:
+                    if self.is_past_limit and timeout.when() is None:
+                        timeout.reschedule(asyncio.get_running_loop().time() + self._room.seconds)
+                    asked = time.monotonic()
+                    item = next(items, _END) if isinstance(items, Iterator) else await anext(items, _END)
+                    if timeout.expired():
+                        raise TimeoutError
+                    if item is _END or (self._room.is_full and len(kept) >= at_least):
+                        return item is _END
+                    await self._keep_in_turn(item, kept, time.monotonic() - asked if may_be_endless else None, timeout)
         except TimeoutError:
             if not timeout.expired():
                 raise
             self._room.to_keep = -1
-            return _LATE
+            return False
 
-    def _keep(self, item: Any, kept: list[Any], waited: float) -> None:
+    async def _keep_in_turn(self, item: Any, kept: list[Any], waited: float | None, timeout: asyncio.Timeout) -> None:
+        if is_large(item):
+            timeout.reschedule(None)
+            await asyncio.to_thread(self._keep, item, kept, waited)
+        else:
+            self._keep(item, kept, waited)
+        # An iterator within this item may be valid only until the next item is taken.
+        if self.waiting:
+            timeout.reschedule(None)
+            await self.finish()
+        if time.monotonic() > self._turn_ends:
+            timeout.reschedule(None)
+            await asyncio.sleep(0)
+            self._turn_ends = time.monotonic() + _SECONDS_ON_LOOP
+
+    def _keep(self, item: Any, kept: list[Any], waited: float | None) -> None:
         before = self._room.to_show, self._room.to_keep
         kept.append(self.convert(item))
         self._room.take(kept[-1], before, waited)
+
+
+def _may_be_endless(source: Any) -> bool:
+    """A frame or an array has an end, so only its size limits it. The `len` of a lazy collection may run a query."""
+    return not (type(source) is deque or is_a(source, "pandas", "NDFrame") or is_a(source, "numpy", "ndarray"))
 
 
 def _rest(source: Any, shown: int) -> str:

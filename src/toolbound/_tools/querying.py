@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from toolbound._core.errors import ToolError
 from toolbound._core.text import counted, shorten, to_json, whole_characters
@@ -95,13 +96,14 @@ def _find(text: str, wanted: str, offset: int) -> str:
 
 def _lines(parsed: Parsed) -> Iterator[str]:
     """Each row, and then what the result holds beside its rows."""
-    root = holder = [parsed.data]
+    root = [parsed.data]
+    holder: Any = root
     if table := parsed.table:
         yield from (to_json(dict(zip(table.columns, row, strict=True))) for row in table.rows())
         *steps, last = [0, *table.path]
         for step in steps:
-            holder = holder[step]  # type: ignore[index]
-        holder[last] = None  # type: ignore[index]
+            holder = holder[step]
+        holder[last] = None
     yield from (parsed.before, "" if root[0] is None else to_json(root[0]), parsed.after)
 
 

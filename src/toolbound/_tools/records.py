@@ -14,6 +14,7 @@ from toolbound._tools.redaction import scrub, without_fields
 _NOT_LOADED = "[not loaded]"
 # A longer series is shown as rows, which can stop at the limit. As one object it would be read whole.
 _MOST_LABELS = 1000
+_ROWS_A_FETCH = 200
 _LOGIN = re.compile(r"://[^\s/@]{1,400}@")
 
 
@@ -107,11 +108,17 @@ async def _async_result_rows(result: Any) -> AsyncIterator[Any]:
 
 def _cursor_rows(cursor: Any) -> Iterator[Any]:
     """The cursor stays open, since the application may use it for its next statement."""
+    while has(cursor, "fetchmany") and (rows := cursor.fetchmany(_ROWS_A_FETCH)):
+        yield from (_named(row, cursor) for row in rows)
     while (row := cursor.fetchone()) is not None:
         yield _named(row, cursor)
 
 
 async def _async_cursor_rows(cursor: Any) -> AsyncIterator[Any]:
+    """Each fetch may be a trip to a thread or a server, and the time for reading is short."""
+    while has(cursor, "fetchmany") and (rows := await cursor.fetchmany(_ROWS_A_FETCH)):
+        for row in rows:
+            yield _named(row, cursor)
     while (row := await cursor.fetchone()) is not None:
         yield _named(row, cursor)
 

@@ -3,13 +3,14 @@
 import base64
 import json
 import math
+import sys
 from bisect import bisect_right
 from collections.abc import AsyncIterator, Iterator
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
 from toolbound._core.blocks import text_block
-from toolbound._core.text import to_json, whole_characters
+from toolbound._core.text import copied, to_json, whole_characters
 from toolbound._core.values import Content, Json
 from toolbound._tools.cutting import cut_blocks, cut_json, cut_text, first_fields, first_items
 from toolbound._tools.jsonable import (
@@ -35,7 +36,6 @@ Whole: TypeAlias = str | list[Any]
 EMPTY = "(no output)"
 # In bytes of the request, of which the API takes 32 MB. Every later request carries the result again.
 MOST_FOR_CODE = 8_000_000
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).iterencode
 _BLOCK_FIELDS = {
     "text": {"text", "citations"},
     "image": {"source"},
@@ -85,13 +85,18 @@ class Rendering:
 
 
 def _in_pieces(data: Any) -> str:
-    """Python's fast encoder keeps every other thread waiting until it is done, and so does one join of millions."""
-    pieces = _encode(data)
-    return "".join(iter(lambda: "".join(islice(pieces, 10_000)), ""))
+    """JSON, written a hundred items at a time. The encoder keeps every other thread waiting until it is done."""
+    if isinstance(data, dict):
+        return "{" + ",".join(f"{to_json(key)}:{_in_pieces(item)}" for key, item in data.items()) + "}"
+    if not isinstance(data, list):
+        return to_json(data)
+    batches = (data[at : at + 100] for at in range(0, len(data), 100))
+    pieces = (",".join(map(_in_pieces, each)) if is_large(each[0]) else to_json(each)[1:-1] for each in batches)
+    return "[" + ",".join(pieces) + "]"
 
 
 class Shown(NamedTuple):
-    """`content` is for the model. `whole` is what to keep if that is only a part, and `is_complete` is about `whole`."""
+    """`content` is for the model. `whole` is what to keep if that is a part, and `is_complete` is about `whole`."""
 
     content: Content
     whole: Content | None
@@ -101,10 +106,10 @@ class Shown(NamedTuple):
 def show(whole: Whole, limit: int, *, call_id: str, reader: str) -> Shown:
     """The result itself if it has at most `limit` characters. Otherwise a sample, and how to use the tool `reader`."""
     is_complete = _was_read_to_its_end(whole)
-    content = whole if isinstance(whole, str) else _blocks(whole)
+    content = whole if isinstance(whole, str) else cut_blocks(_blocks(whole), sys.maxsize)[0]
     if is_complete and (len(content) <= limit if isinstance(content, str) else _fits(content, limit)):
         return Shown(_sendable(content), None, True)
-    kept = _kept_text(whole_characters(content)) if isinstance(content, str) else _kept_blocks(mend_result(content))
+    kept = _kept_text(whole_characters(content)) if isinstance(content, str) else _kept_blocks(content)
     is_complete = is_complete and kept.is_complete
     blocks = [] if isinstance(kept.content, str) else kept.content
     pictures = [block for block in blocks if not _texts(block)]
@@ -118,9 +123,10 @@ def show(whole: Whole, limit: int, *, call_id: str, reader: str) -> Shown:
         # Each level of blocks may end with a note of its own.
         shown = [text_block(first), *cut_blocks([block for block in blocks if _texts(block)], room - 180)[0]]
     else:
-        shown = [text_block(whole_characters(f"{first}\n{sample(text, parsed, room)}".removesuffix("\n")))]
+        shown = [text_block(whole_characters("\n".join(filter(None, [first, sample(text, parsed, room)]))))]
     most = max(limit // PICTURE_CHARS, 1)
-    shown += pictures[:most]
+    # Mending is done in place, and what is kept must stay as the tool gave it.
+    shown += copied(pictures[:most])
     if len(pictures) > most:
         shown.append(text_block(f"[Cut: {len(pictures) - most:,} more blocks are not shown.]"))
     return Shown(_sendable(shown) if len(shown) > 1 else shown[0]["text"], kept.content, is_complete)
@@ -138,27 +144,19 @@ def for_code(whole: Whole) -> str | None:
     return text if _bytes(to_json(text)) <= MOST_FOR_CODE else None
 
 
-def fit(whole: Whole, limit: int, *, text_only: bool = False) -> Content:
-    """Cut to `limit` characters what nobody can read on in, such as an error. `text_only` is for the model's code."""
-    if isinstance(whole, str):
-        if len(whole) > limit:
-            data = parse_data(whole)
-            whole = (
-                cut_text(whole, limit)
-                if data is None
-                else cut_json(data, limit) or to_json(cut_text(whole, limit // 2))
-            )
-        return _sendable(whole)
-    blocks = _blocks(whole)
-    if text_only:
-        blocks = [b if b["type"] == "text" else text_block(f"[A {b['type']} cannot be given to code.]") for b in blocks]
-    return _sendable(cut_blocks(blocks, limit)[0])
+def fit(whole: Whole, limit: int) -> Content:
+    """Cut to `limit` characters what is not kept whole, such as an error's text. JSON stays valid."""
+    if not isinstance(whole, str):
+        return _sendable(cut_blocks(_blocks(whole), limit)[0])
+    if len(whole) <= limit or (data := parse_data(whole)) is None:
+        return _sendable(cut_text(whole, limit))
+    return _sendable(cut_json(data, limit) or to_json(cut_text(whole, limit // 2)))
 
 
 def is_slow_to_fit(whole: Whole, limit: int) -> bool:
     """Whether there is JSON to parse, much to copy or an image to scale, which would hold up an event loop."""
     if isinstance(whole, str):
-        return len(whole) > limit
+        return len(whole) > min(limit, MOST_SHOWN * 100)
     return is_large(whole) or any(isinstance(block, dict) and block.get("type") == "image" for block in whole)
 
 
@@ -168,16 +166,14 @@ def as_text(content: Content) -> str:
 
 
 def _texts(block: Any) -> list[str]:
-    match block:
-        case str(text) | {"text": str(text)} | {"source": {"type": "text", "data": str(text)}}:
-            return [text]
-        case {"type": "search_result", "content": inner}:
-            return [f"{block.get('title')} ({block.get('source')})", *_texts(inner)]
-        case {"source": {"content": inner}}:
-            return _texts(inner)
-        case list():
-            return [text for inner in block for text in _texts(inner)]
-    return []
+    if isinstance(block, list):
+        return [text for inner in block for text in _texts(inner)]
+    if not isinstance(block, dict):
+        return [block] if isinstance(block, str) else []
+    if block.get("type") == "search_result":
+        return [f"{block.get('title')} ({block.get('source')})", *_texts(block.get("content"))]
+    source = block["source"] if isinstance(block.get("source"), dict) else {}
+    return _texts(block.get("text", source.get("data" if source.get("type") == "text" else "content")))
 
 
 def _fits(blocks: list[Json], limit: int) -> bool:
@@ -239,8 +235,10 @@ def _kept_text(text: str) -> _Kept:
 
 
 def _kept_blocks(blocks: list[Json]) -> _Kept:
-    sizes = list(accumulate(_bytes(to_json(block)) + 1 for block in blocks))
-    if not sizes or sizes[-1] < MOST_KEPT:
+    written = _in_pieces(blocks)
+    if (safe := whole_characters(written)) != written:
+        blocks = json.loads(safe)
+    if _bytes(safe) <= MOST_KEPT:
         return _Kept(blocks, True)
     # Only text can be read on in, so that is what stays.
     text = _kept_text(as_text(blocks))

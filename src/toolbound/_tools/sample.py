@@ -4,10 +4,10 @@ import re
 from itertools import islice
 
 from toolbound._core.text import counted, to_json
+from toolbound._core.wording import CUT
 from toolbound._tools.cutting import cut_json, start_and_end
 from toolbound._tools.tables import Parsed, Table, is_number
 
-CUT = "[Cut:"
 MOST_SHOWN = 4000
 _AN_ID = re.compile(r"(?i:^id|id$|_no$|number|code|index|year|编号|单号)")
 
@@ -30,7 +30,7 @@ def note(text: str, table: Table | None, limit: int, *, call_id: str, reader: st
         example, columns = to_json({"call_id": call_id, "find": "a word"}), ""
         long = f"{what} To search all of it, call {reader} like this: {example} Without find, it reads page by page."
     short = f"Call {reader} with call_id {to_json(call_id)}."
-    forms = [(long, limit * 3 // 4), (f"{briefly}{columns} {short}", limit)]
+    forms = [(long, limit * 3 // 5), (f"{briefly}{columns} {short}", limit)]
     words = next((form for form, room in forms if len(form) + len(CUT) + 2 <= room), f"{briefly} {short}")
     return f"{CUT} {words}]"
 

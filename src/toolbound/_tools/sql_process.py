@@ -75,7 +75,8 @@ def _needs_text(cell: Any) -> bool:
 
 
 def _compare(left: str, right: str) -> int:
-    a, b = ((1, text) if (number := _amount(text)) is None else (0, number) for text in (left, right))
+    """Numbers by their values, and then words."""
+    a, b = ((1, 0, text) if (number := _amount(text)) is None else (0, number, "") for text in (left, right))
     return (a > b) - (a < b)
 
 
@@ -99,7 +100,7 @@ class _Money:
                 return total
             rounded = round(value, 4)
             is_noise = abs(rounded - value) <= self._noise and (rounded or abs(value) < 1e-9)
-            return Decimal(repr(rounded) if is_noise and abs(value) < 1e11 or round(value, 2) == value else short)
+            return Decimal(repr(rounded) if (is_noise and abs(value) < 1e11) or round(value, 2) == value else short)
         if value is None or isinstance(value, int):
             return None if value is None else Decimal(value)
         text = str(value).strip()
@@ -157,7 +158,7 @@ class _Sum:
 
 
 def _grouped(tokens: Iterator[str]) -> list[Any]:
-    """The tokens, with a list for each pair of parentheses. Spaces and comments join the token before them."""
+    """The tokens, with a list for each pair of parentheses. A comment becomes a space."""
     group: list[Any] = []
     for token in tokens:
         if token == ")":
@@ -186,7 +187,8 @@ def _rewritten(group: list[Any], originals: dict[str, str]) -> str:
         is_window = after[over : over + 1] == ["over"] and len(after) > over + 1
         start, end = places[n + 1], places[n + over + 2 if is_window else n + 1] + 1
         value, window = texts[start], "".join(texts[start + 1 : end])
-        parts = f"sum(exact_part(0,{value})){window},sum(exact_part(1,{value})){window},count(exact_part(0,{value})){window}"
+        sums = [("sum", 0), ("sum", 1), ("count", 0)]
+        parts = ",".join(f"{name}(exact_part({index},{value})){window}" for name, index in sums)
         new = f"exact_window('{kind}',{parts})" if is_window else f"exact_{kind}{value}"
         originals[new] = "".join(texts[at:end])
         texts[at:end] = [new] + [""] * (end - at - 1)

@@ -22,7 +22,7 @@ _MOST_CELLS = 20_000_000
 _MOST_WORDS = 1000
 _SPACE = re.compile(r"\s*")
 _NUMBER = re.compile(r"[-+$€£¥￥]*\d[\d,.]*")
-_END_OF_KEPT = re.compile(r"\n\[cut: [\d,]+ more characters\]\Z")
+_END_OF_KEPT = re.compile(r"\n\[cut: [\w, ]+\]\Z")
 
 
 @dataclass
@@ -197,10 +197,10 @@ def _csv_table(text: str) -> Table | None:
     if delimiter not in first or re.sub(r"\d+", "0", first) == re.sub(r"\d+", "0", second):
         return None
     # In TSV a quote may be just a character.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE)[: 1 + (delimiter == "\t")]:
+    for quote in ('"', None)[: 1 + (delimiter == "\t")]:
         with suppress(csv.Error, StopIteration):
             lines = io.StringIO(text, newline="")
-            reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+            reader = csv.reader(lines, delimiter=delimiter, quotechar=quote, skipinitialspace=True, strict=True)
             header = next(row for row in reader if row)
             if re.match(r"\d+[-/:.]\d", header[0]) or any(name.count(" ") > 6 for name in header):
                 return None

@@ -24,7 +24,7 @@ def convert(result: "CallToolResult") -> str | list[Json]:
     if result.is_error:
         # Servers report any exception this way, even one raised after the work was done.
         raise PartialFailure("\n".join(texts) or "The tool failed, and its server gave no reason.")
-    # Return text as a plain string, so that long JSON is cut in a way that keeps it valid.
+    # Return text as a plain string, so that its rows are found, and JSON is cut in a way that keeps it valid.
     return "\n".join(texts) if len(texts) == len(blocks) else blocks
 
 
