@@ -1,6 +1,8 @@
 """Recording and replaying. The "real" API here is another FakeClaude."""
 
 import json
+import runpy
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -49,6 +51,15 @@ def test_a_replay_repeats_the_run_without_its_secrets(every, path):
             assert (run.text, run.usage, fake.rejections) == (live.text, live.usage, [])
             assert run.messages[1]["content"][0]["thinking"] == THOUGHT["thinking"]
     assert (every.shop.lookups, len(every.requests)) == (["北京"] * 2, 2)
+
+
+@pytest.mark.parametrize("release", ["9e0faf0", "82778d2"])
+def test_a_recording_that_a_release_made_still_replays(release):
+    folder = Path(__file__).with_name("recordings")
+    with replay(folder / f"{release}.json") as fake:
+        answers = runpy.run_path(str(folder / "make.py"))["converse"](fake)
+    assert (answers, fake.rejections) == (["7 are left.", "You are welcome."] * 2, [])
+    assert "cache_control" in fake.requests[0]["system"][0]
 
 
 def test_a_changed_request_is_rejected_with_a_diff(one, path):

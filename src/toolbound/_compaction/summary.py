@@ -103,7 +103,8 @@ class Summarizer:
                 return
 
     async def _ask(self, messages: list[Json], choice: Json | None) -> Replied:
-        self._request.prepare(self._state, choice, messages)
+        # A piece of the history as plain text is sent only once.
+        self._request.prepare(self._state, choice, messages, is_last=len(messages) == 1)
         # Do not use the container, because the model's code may be waiting in it.
         self._request.varying.pop("container", None)
         outcome = await self._model.ask(self._request)

@@ -1,17 +1,28 @@
 """The request of each round. A message is encoded once, however often it is sent."""
 
 import operator
+from collections.abc import Collection
 from itertools import takewhile
-from typing import Any
 
-from toolbound._core.blocks import THINKING, as_blocks
 from toolbound._core.state import State
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
+from toolbound._model.markers import (
+    MARKER,
+    Field,
+    Spot,
+    Variation,
+    end_out_of_reach,
+    lasts_an_hour,
+    markers,
+    shared_spots,
+    unmarked,
+    with_last_block_marked,
+    with_markers,
+)
 from toolbound.history._rules.cache import MAX_MARKERS
 
 _MESSAGE = operator.itemgetter(0)
-_MARKER = {"type": "ephemeral"}
 # The SDK refuses to wait for more than this without a stream, since idle connections get dropped.
 _MOST_TOKENS_UNSTREAMED = 21_333
 
@@ -23,23 +34,35 @@ class ModelRequest:
         needs_stream: It is streamed whatever the way to the endpoint is like.
     """
 
-    def __init__(self, fixed: Json, state: State, *, cache: bool, stream: bool) -> None:
+    def __init__(
+        self, fixed: Json, state: State, *, cache: bool, stream: bool, after_gap: Collection[str] = ()
+    ) -> None:
+        """`after_gap` is as in `Variation`."""
+        self.model: str = fixed["model"]
         self.needs_stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
         self.stream = self.needs_stream
-        self._fixed = dict(fixed)
-        self._container = self._fixed.pop("container", None)
+        self._given = dict(fixed)
+        self._container = self._given.pop("container", None)
         if state.settings.system:
-            self._fixed["system"] = state.settings.system
-        self.markers_in_history = _markers(state.messages())
-        theirs = _markers([self._fixed.get("tools"), state.settings.system]) + self.markers_in_history
-        self._cache = cache and "cache_control" not in fixed and theirs < MAX_MARKERS
+            self._given["system"] = state.settings.system
+        self._marked_messages = list(filter(markers, state.messages()))
+        self.markers_in_history = markers(self._marked_messages)
+        theirs = markers([fixed, fixed.get("tools"), state.settings.system]) + self.markers_in_history
+        self._slots = self._slots_for_head = max(MAX_MARKERS - theirs, 0) if cache else 0
+        varies = Variation(state.offered, after_gap, state.started.asks_system)
+        self._spots = shared_spots(self._given, varies) if self._slots else []
+        self._marked: list[Spot] = []
+        self._fixed = self._given
         self._head = b""
         self._encoded: list[tuple[Json, bytes]] = []
         self.varying: Json = {}
         self._messages: list[Json] = []
 
-    def prepare(self, state: State, tool_choice: Json | None, messages: list[Json]) -> None:
-        """Set up the next request. It keeps `messages` and may modify the list."""
+    def prepare(self, state: State, tool_choice: Json | None, messages: list[Json], *, is_last: bool = False) -> None:
+        """Set up the next request. It keeps `messages` and may modify the list.
+
+        With `is_last`, no other request shares these messages, so they are not worth caching.
+        """
         self._messages, self.varying = messages, {}
         if tool_choice and "tools" in self._fixed:
             self.varying["tool_choice"] = tool_choice
@@ -47,29 +70,49 @@ class ModelRequest:
             self.varying["container"] = self._container | {"id": state.replies.container}
         elif state.replies.container or self._container:
             self.varying["container"] = state.replies.container or self._container
+        self._slots_for_head = self._slots
         if "markers" in state.settings.adjustments:
             self._remove_markers()
-        elif self._cache and not _markers(messages[-1]):
-            self._add_marker(at_top="cache" not in state.settings.adjustments)
+        elif self._slots and not is_last:
+            self._mark_messages(at_top="cache" not in state.settings.adjustments)
 
-    def _add_marker(self, *, at_top: bool) -> None:
-        last = self._messages[-1]
-        if at_top:
-            self.varying["cache_control"] = _MARKER
-        elif (blocks := as_blocks(last["content"]))[-1]["type"] not in THINKING:
-            self._messages[-1] = last | {"content": [*blocks[:-1], blocks[-1] | {"cache_control": _MARKER}]}
+    def _mark_messages(self, *, at_top: bool) -> None:
+        messages = self._messages
+        if "cache_control" not in self._given and not markers(messages[-1]):
+            self._slots_for_head -= 1
+            if at_top:
+                self.varying["cache_control"] = MARKER
+            else:
+                messages[-1] = with_last_block_marked(messages[-1])
+        end = end_out_of_reach(messages) if self._slots_for_head else None
+        if end is not None and not markers(messages[end]) and not lasts_an_hour([self._given, messages[end:]]):
+            self._slots_for_head -= 1
+            messages[end] = with_last_block_marked(messages[end])
+
+    def mark_head(self, refused: Collection[Field]) -> None:
+        """Give the markers that the messages have left over to the tools and the system prompt."""
+        spots = [spot for spot in self._spots if spot.field not in refused][: self._slots_for_head]
+        if spots != self._marked:
+            self._marked, self._head = spots, b""
+            self._fixed = with_markers(self._given, spots, self._marked_messages)
+
+    @property
+    def marked_fields(self) -> set[Field]:
+        """The fields of the head that have markers of ours."""
+        return {spot.field for spot in self._marked}
 
     def _remove_markers(self) -> None:
         """Remove all cache markers, including the application's, because the endpoint rejects them."""
-        self._messages = unmarked(self._messages)
-        if _markers([self._fixed, self._fixed.get("tools"), self._fixed.get("system")]):
-            marked = {field: unmarked(self._fixed[field]) for field in ("tools", "system") if field in self._fixed}
-            self._fixed, self._head = unmarked(self._fixed) | marked, b""
+        self._messages, self._spots, given = unmarked(self._messages), [], self._given
+        if markers([given, given.get("tools"), given.get("system")]):
+            marked = {field: unmarked(given[field]) for field in ("tools", "system") if field in given}
+            self._fixed = self._given = unmarked(given) | marked
+            self._head = b""
 
     @property
     def has_markers(self) -> bool:
         body = self.as_dict()
-        return bool(_markers([body, body.get("tools"), body.get("system"), self._messages]))
+        return bool(markers([body, body.get("tools"), body.get("system"), self._messages]))
 
     def as_dict(self) -> Json:
         return self._fixed | self._changing | {"messages": self._messages}
@@ -89,17 +132,3 @@ class ModelRequest:
         varying = to_json(self._changing)[1:-1].encode()
         history = [raw for _, raw in encoded]
         return b"".join([self._head, b"," if varying else b"", varying, b',"messages":[', *history, b"]}"])
-
-
-def unmarked(value: Any) -> Any:
-    if not _markers(value):
-        return value
-    if isinstance(value, list):
-        return list(map(unmarked, value))
-    return {key: unmarked(item) if key == "content" else item for key, item in value.items() if key != "cache_control"}
-
-
-def _markers(value: object) -> int:
-    if isinstance(value, list):
-        return sum(map(_markers, value))
-    return bool(value.get("cache_control")) + _markers(value.get("content")) if isinstance(value, dict) else 0

@@ -180,11 +180,22 @@ def _log_adjusted(state: State, entry: Adjusted) -> None:
     _log(logging.WARNING, "adjusted", ADJUSTMENTS[entry.what], run_id=state.id, round=state.replies.rounds + 1)
 
 
+def log_refused_markers(state: State, fields: Collection[str]) -> None:
+    summary = f"the API rejected a cache marker in {' or '.join(sorted(fields))}, so conversations share less cache"
+    _log(logging.WARNING, "adjusted", summary, run_id=state.id, round=state.replies.rounds + 1)
+
+
+def log_lost_cache(state: State, changed: str, tokens: int, *, is_expected: bool) -> None:
+    facts = {"round": state.replies.rounds + 1, "tokens": tokens, "changed": changed}
+    level = logging.INFO if is_expected else logging.WARNING
+    _log(level, "cache_lost", "the conversation lost its cache", None, run_id=state.id, **_whose(state), **facts)
+
+
 def _log_rewritten(state: State, entry: Rewritten) -> None:
     cost = money.for_metrics(entry.cost)
     sizes = {"before": entry.before, "after": entry.after, "tokens": entry.usage.total_tokens, "cost": cost}
     _log(
-        logging.INFO if entry.how == "summarized" else logging.WARNING,
+        logging.INFO if entry.how in ("summarized", "spent") else logging.WARNING,
         "compacted" if entry.is_compaction else "rewritten",
         REWRITES[entry.how],
         None,

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from toolbound._core.entries import Adjusted, Adjustment, Entry, Replied, Rewritten
 from toolbound._core.state import State
 from toolbound._model.keep_alive import Route
+from toolbound._model.markers import Field
+from toolbound._runtime.lost_cache import CacheWatch
 from toolbound._runtime.observers import Observer
 from toolbound._runtime.settings import Settings
 from toolbound.history._models import is_foreign, restrictions
@@ -23,6 +25,8 @@ class ModelQuirks(Observer):
     def __init__(self) -> None:
         self._by_model: defaultdict[str, _Learned] = defaultdict(_Learned)
         self.route = Route()
+        self.refused_markers: dict[str, set[Field]] = {}
+        self.cache_watch = CacheWatch()
 
     def window(self, model: str) -> int | None:
         """The context window that the endpoint has reported for the model, if any."""

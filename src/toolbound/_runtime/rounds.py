@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 
 from toolbound._clock import Expired
 from toolbound._compaction.fitter import FitSettings, Fitter, Outcome
@@ -11,6 +12,7 @@ from toolbound._core.steps import Ask, Obstacle
 from toolbound._core.values import Failure
 from toolbound._model.fallback import is_outage
 from toolbound._model.keep_alive import KeepAliveTransport
+from toolbound._model.refused_markers import MarkerTransport
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
@@ -18,9 +20,11 @@ from toolbound._runtime.builtins import loads_by_reference, retooling
 from toolbound._runtime.caller_settings import give_context
 from toolbound._runtime.checking import checked, holds_text_back
 from toolbound._runtime.execution import Execution
+from toolbound._runtime.lost_cache import Setup
 from toolbound._runtime.settings import Settings
 from toolbound._runtime.streams import EventQueue
 from toolbound._tools.output import WrongOutput
+from toolbound._tools.toolbox import Toolbox
 
 
 class Rounds:
@@ -29,7 +33,11 @@ class Rounds:
     def __init__(self, execution: Execution) -> None:
         self.outputs: list[object] = []
         self._execution, self._state = execution, execution.state
-        transport = KeepAliveTransport(execution.transport, execution.quirks.route)
+        transport = MarkerTransport(
+            KeepAliveTransport(execution.transport, execution.quirks.route),
+            execution.quirks.refused_markers,
+            partial(log.log_refused_markers, execution.state),
+        )
         self._model = Model(
             transport, execution.state, execution.clock, partial(_retrying, execution), execution.call_ids
         )
@@ -42,8 +50,13 @@ class Rounds:
         fixed = agent.fixed | {"tools": tools} if tools else agent.fixed
         fitting = FitSettings(fixed, agent.compaction, agent.cache, execution.quirks.window(agent.model))
         self._request = ModelRequest(
-            fitting.fixed, execution.state, cache=agent.cache, stream=execution.events is not None
+            fixed,
+            execution.state,
+            cache=agent.cache,
+            stream=execution.events is not None,
+            after_gap=_after_gap(agent.toolbox),
         )
+        self._setup = Setup.of(fixed)
         summarizing = partial(execution.observers.during, "summary")
         self._fitter = Fitter(
             fitting, self._model, execution.recorder, execution.state, execution.clock, execution.threads, summarizing
@@ -78,6 +91,9 @@ class Rounds:
         self._request.prepare(self._state, step.tool_choice, messages)
         with self._execution.observers.during(step):
             reply = await self._model.ask(self._request, hear)
+            if isinstance(reply, Replied):
+                choice = self._request.varying.get("tool_choice")
+                self._execution.quirks.cache_watch.replied(self._state, self._setup, choice, reply)
             obstacle = await self._record_or_return(reply)
         if not isinstance(obstacle, Failure):
             return obstacle
@@ -131,6 +147,12 @@ class Rounds:
             log.log_validator_failure(self._state, error)
             return replace(reply, mistyped="- answer: it could not be checked")
         return reply
+
+
+def _after_gap(toolbox: Toolbox) -> set[str]:
+    """The tools from the first that some callers do not see. `facts` has every tool in order, hidden or not."""
+    tools = toolbox.tools
+    return set(dropwhile(lambda name: name in tools and not tools[name].rules.visible, toolbox.facts))
 
 
 def _without_text(events: EventQueue, event: Progress) -> None:

@@ -16,11 +16,11 @@ from toolbound.testing._wire import encode, error_body, events, sse
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """What decides the answers. `message` is also given the size of the request in bytes."""
+    """What decides the answers."""
 
     answer: Callable[[Request], Reply | HttpError]
     reject: Callable[[str], HttpError]
-    message: Callable[[Reply, Request, int], Json]
+    message: Callable[[Reply, Request], Json]
     new_id: Callable[[str], str]
     log: Callable[[str], None]
 
@@ -98,7 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._error(answer)
         if self.server.closing.wait(answer.delay):
             raise ConnectionAbortedError
-        message = backend.message(answer, request, len(raw))
+        message = backend.message(answer, request)
         calls = [str(block.get("name")) for block in message["content"] if block.get("type") == "tool_use"]
         notes = ["(streamed)"] * bool(request.get("stream")) + ["(cut)"] * bool(answer.cut)
         self.summary = " ".join([str(message["stop_reason"]), *calls, *notes])

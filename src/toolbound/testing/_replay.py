@@ -8,6 +8,7 @@ from os import PathLike
 from typing import Any
 
 from toolbound._core.values import Json
+from toolbound._model.markers import unmarked
 from toolbound.testing._recording import LEFT_OUT, Exchange, essence, parse_recording, without_secrets
 from toolbound.testing._script import HttpError, Rejected, Reply, Request
 from toolbound.testing._script_file import read_json
@@ -19,8 +20,8 @@ _MOST_LINES = 60
 def replay(path: str | PathLike[str]) -> FakeClaude:
     """Make a `FakeClaude` that answers from a recording, and never uses the network.
 
-    Each recorded reply is given once, to a request that matches the recorded request, streamed or not. Any other
-    request is rejected with a diff.
+    Each recorded reply is given once, to a request that matches the recorded request, streamed or not, and
+    whatever its cache markers. Any other request is rejected with a diff.
 
     Args:
         path: A file that `record` wrote.
@@ -32,12 +33,12 @@ class Player:
     """A step that finds a request among the recorded ones. Concurrent runs ask in any order."""
 
     def __init__(self, exchanges: list[Exchange], name: str) -> None:
-        self._unused = dict(enumerate(exchanges, 1))
+        self._unused = {n: Exchange(_comparable(request), answer) for n, (request, answer) in enumerate(exchanges, 1)}
         self._name = name
         self._lock = threading.Lock()
 
     def __call__(self, request: Request) -> Reply | HttpError:
-        sent = without_secrets(essence(request))
+        sent = _comparable(without_secrets(essence(request)))
         with self._lock:
             for number, exchange in self._unused.items():
                 if _aligned(sent, exchange.request) == exchange.request:
@@ -51,6 +52,28 @@ class Player:
             lines[_MOST_LINES:] = [f"… and {len(lines) - _MOST_LINES} more lines"]
         heading = f"The request differs from exchange {number} of {self._name}. If that is intended, record it again."
         raise Rejected("\n".join([heading, *lines]))
+
+
+def _comparable(request: Json) -> Json:
+    """The request without its cache markers, which change no reply, and which each release may place differently."""
+    plain = {field: unmarked(value) for field, value in request.items() if field in ("tools", "system", "messages")}
+    if "system" in plain:
+        plain["system"] = _as_text(plain["system"])
+    plain["messages"] = [
+        message | {"content": _as_text(message["content"])}
+        if isinstance(message, dict) and "content" in message
+        else message
+        for message in plain["messages"]
+    ]
+    return {field: value for field, value in request.items() if field != "cache_control"} | plain
+
+
+def _as_text(content: Any) -> Any:
+    """A string has to become a block to carry a marker."""
+    match content:
+        case [{"type": "text", "text": str(text), **rest}] if not rest:
+            return text
+    return content
 
 
 def _aligned(sent: Any, recorded: Any) -> Any:

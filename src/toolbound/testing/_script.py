@@ -8,8 +8,32 @@ from toolbound._core.blocks import as_blocks, text_block
 from toolbound._core.values import Json
 
 
+class _MarkedText(list[Json]):
+    """A text that was sent as one block, to carry a cache marker. A test may treat it as the list or as the text."""
+
+    def __eq__(self, other: object) -> bool:
+        return other == (self[0]["text"] if isinstance(other, str) else list(self))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __contains__(self, part: object) -> bool:
+        return part in (self[0]["text"] if isinstance(part, str) else list(self))
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self[0]["text"])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self[0]["text"], name)
+
+
 class Request(dict[str, Any]):
     """A request that a `FakeClaude` received. It is a dict that holds the request's body.
+
+    A long system prompt is sent as one block with a cache marker. `request["system"]` still compares equal to its text,
+    and has its methods.
 
     Attributes:
         headers: The HTTP headers, with lower-case names.
@@ -18,6 +42,15 @@ class Request(dict[str, Any]):
     def __init__(self, body: Json, headers: Mapping[str, str]) -> None:
         super().__init__(body)
         self.headers = {name.lower(): value for name, value in headers.items()}
+
+    def __getitem__(self, field: str) -> Any:
+        match value := super().__getitem__(field):
+            case [{"type": "text", "text": str(), "cache_control": _}] if field == "system":
+                return _MarkedText(value)
+        return value
+
+    def get(self, field: str, default: Any = None, /) -> Any:
+        return self[field] if field in self else default  # noqa: SIM401 (this is `get`)
 
     @property
     def results(self) -> list[Json]:

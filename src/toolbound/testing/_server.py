@@ -11,6 +11,7 @@ from toolbound._model.clients import make_client
 from toolbound.history._rules.check import DIALECT, scan
 from toolbound.history._rules.content import is_ordinary
 from toolbound.testing._listener import Backend, Listener
+from toolbound.testing._meter import Meter
 from toolbound.testing._script import HttpError, Rejected, Reply, Request, Step
 from toolbound.testing._wire import encode
 
@@ -23,6 +24,8 @@ class FakeClaude:
 
     It can answer as JSON or as a stream. A request that the real API is known to reject gets the API's own 400, and
     uses up no step. The server listens on loopback from the moment you create it, until `close` or the end of `with`.
+
+    It counts a token for every four bytes, and bills cache writes and reads by the API's rules.
 
     Args:
         *script: The steps. A step is text, a block such as `call(…)`, a list of those, a `Reply` or an `HttpError`. It
@@ -42,6 +45,7 @@ class FakeClaude:
         self._script = deque(script)
         self._then = then
         self._numbers = count(1)
+        self._meter = Meter()
         self._unusual: list[Json] = []
         self._paused_at: set[str] = set()
         self._clients: list[Any] = []
@@ -139,7 +143,7 @@ class FakeClaude:
         """Whether this server sent the block. If so it is accepted, even with ids or citations unlike the API's."""
         return path[0] == "messages" and request["messages"][path[1]]["content"][path[3]] in self._unusual
 
-    def _message(self, reply: Reply, request: Request, request_size: int) -> Json:
+    def _message(self, reply: Reply, request: Request) -> Json:
         content = [
             {"id": self._new_id("toolu")} | block if block.get("type") == "tool_use" else block
             for block in reply.content
@@ -147,7 +151,7 @@ class FakeClaude:
         self._unusual += [block for block in content if not is_ordinary(block)]
         if reply.stop_reason in ("pause_turn", "compaction"):
             self._paused_at.add(whole_characters(text_of(content)).strip())
-        usage = {"input_tokens": request_size // 4, "output_tokens": len(encode({"": content})) // 4}
+        usage = self._meter.input_usage(dict(request), reply.delay) | {"output_tokens": len(encode({"": content})) // 4}
         return {
             "id": self._new_id("msg"),
             "type": "message",
