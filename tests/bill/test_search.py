@@ -4,7 +4,7 @@ import hashlib
 import json
 
 import pytest
-from support import BINDING_MODEL, MODEL, outcomes
+from support import BINDING_MODEL, MODEL, THOUGHT, outcomes
 from windowed import said, serve, talk
 
 from toolbound import Caller, DefinitionError, Limits, Tool, tool
@@ -161,6 +161,29 @@ def test_loading_a_tool_sends_no_signature_that_it_has_voided(one, model, keeps_
     assert signatures == [signature(one.requests[0])] * keeps_thinking + [signature(last)] * 2
 
 
+@pytest.mark.parametrize("change", ["hidden", "gone", "older model"])
+def test_a_reference_that_would_be_refused_is_not_sent(one, own_api, change):
+    own_api()
+    run = one.play(FIND, "Found.", tools=office())
+    tools = {"hidden": office(visible=lambda ctx: False), "gone": FILLERS, "older model": office()}[change]
+    one.fake.add("Hello.")
+    one.ask(one.agent(tools, model="claude-sonnet-4-20250514" if change == "older model" else MODEL), after=run)
+    assert "tool_reference" not in said(one.requests[-1])
+    assert ("refund_order" in loaded(one.requests[-1])) == (change == "older model")
+
+
+def test_a_search_is_not_the_call_that_tool_choice_asks_for(one):
+    one.play(FIND, REFUND, "Refunded.", tools=office(), tool_choice="any")
+    assert [request["tool_choice"]["type"] for request in one.requests] == ["any", "any", "auto"]
+
+
+def test_a_history_keeps_the_thinking_that_its_tools_still_fit(one):
+    agent = one.agent(office(), model=BINDING_MODEL)
+    one.fake.add(FIND, Reply(THOUGHT, "Found."), "Hello.")
+    one.ask(agent, history=[*one.ask(agent).messages])
+    assert THOUGHT["signature"] in said(one.requests[-1])
+
+
 def test_a_sub_agent_searches_its_own_tools(one):
     made, steps = [], (call("clerk", prompt="Refund."), FIND, REFUND, "Refunded.", "Refunded.")
     one.play(*steps, tools=[one.agent(office(made)).as_tool("clerk", "Does anything.")])
@@ -173,5 +196,6 @@ def test_deferring_needs_something_to_search_by(one):
         with pytest.raises(DefinitionError, match=r"`ledger1_entry` has defer_loading=True.*search=True"):
             one.agent(tools, search=search)
     own = tool(lambda query: [], name="find_tools", description="Find tools.", effect="read")
-    for more, search in (([], True), ([SERVER_SEARCH], None), ([own], None)):
+    catalog = tool(lambda query: [], name="search_catalog", description="Find tools.", effect="read")
+    for more, search in (([], True), ([SERVER_SEARCH], None), ([own], None), ([catalog], False)):
         assert one.play("Hello.", tools=[*tools, *more], search=search).status == "answered"

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 
 import pytest
 from desk import TICKET, Desk, refund, turn
@@ -112,6 +113,31 @@ def test_a_sensitive_value_stays_masked_under_any_name(one, journal):
     shown = cli("runs", "show", run.id, "--json", "--journal", journal).stdout
     assert ('"cut": true' in shown, "SO-00000" in shown, "62220202" in shown) == (True, True, False)
     agent.close()
+
+
+@pytest.mark.parametrize("form", ["records", "csv", "lists"])
+def test_sensitive_values_are_masked_in_any_shape_and_spelling(one, journal, form):
+    rows = [[f"p{n}", f"139{n:08}", 50_000.0 + n] for n in range(5000)]
+    names = ["name", "phone", "salary"]
+    whole = {
+        "records": [dict(zip(names, row, strict=True)) for row in rows],
+        "csv": "\n".join(",".join(map(str, row)) for row in [names, *rows]),
+        "lists": {"columns": names, "data": rows},
+    }[form]
+    query = "SELECT name, salary AS s FROM rows WHERE phone LIKE '13900002500'"
+    steps = REPORT, call("read_result", call_id="r", sql=query), "It is 52500."
+    run = one.play(*steps, tools=[reporting(whole, sensitive=["phone", "salary"])], journal=journal)
+    shown = cli("runs", "show", run.id, "--json", "--journal", journal).stdout
+    assert ("52500" in run.calls[1].result, "p2500" in shown) == (True, True)
+    assert not re.search(r"(?<![\w.])(1390000|52500|50000)", shown)
+
+
+def test_a_page_that_ends_within_a_sensitive_value_shows_none_of_it(one, journal):
+    rows = [{"address": f"{n} Secret Road, " + "Far Away, " * 15} for n in range(100, 1000)]
+    pages = [call("read_result", call_id="r", offset=offset) for offset in (0, 11_490)]
+    run = one.play(REPORT, pages, "Over.", tools=[reporting(rows, sensitive=["address"])], journal=journal)
+    shown = cli("runs", "show", run.id, "--json", "--journal", journal).stdout
+    assert ("Secret" in run.calls[1].result, "Secret" in shown, "Away" in shown) == (True, False, False)
 
 
 def test_it_is_screened_once_before_it_is_stored(one, journal):

@@ -16,6 +16,7 @@ REWRITES: dict[Rewrite, str] = {
     "clipped": "the longest messages were cut short to fit",
     "media": "pictures or documents were scaled down or left out, to stay within the API's limits",
     "shed": "the endpoint refused the request's size, so older pictures, documents or results for code were left out",
+    "references": "a search had loaded tools that are gone, or in a way that this model lacks, so it is now text",
     "spent": "the model's code has ended, so the large results that it was given are no longer sent",
     "container": "the code that waited for a result is gone with its container, so the model gets that result",
     "with_thinking": "the endpoint asked for its thinking, so that is sent back to it",

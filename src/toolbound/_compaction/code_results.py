@@ -21,7 +21,7 @@ def has_end_of_code(messages: list[Json]) -> bool:
 def without_spent_results(messages: list[Json], least: int = _WORTH_A_REWRITE) -> list[Json] | None:
     """The history with only the start of each result whose code has ended. None if that saves less than `least`."""
     ended = {block.get("tool_use_id") for block in blocks_in(messages)}
-    calls = (block for block in blocks_in(messages) if is_programmatic(block))
+    calls = (block for block in blocks_in(messages) if is_programmatic(block) and "id" in block)
     return _lightened(messages, {call["id"] for call in calls if call["caller"].get("tool_id") in ended}, least)
 
 

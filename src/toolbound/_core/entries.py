@@ -17,7 +17,7 @@ from toolbound._core.values import Caller, Content, Effect, Failure, Json, Limit
 Adjustment: TypeAlias = Literal["forcing", "thinking", "unsigned", "container", "cache", "markers"]
 Rewrite: TypeAlias = (
     Literal["summarized", "trimmed", "clipped", "postponed"]
-    | Literal["media", "shed", "spent", "container", "repaired", "with_thinking", "without_unsigned"]
+    | Literal["media", "shed", "spent", "container", "repaired", "references", "with_thinking", "without_unsigned"]
 )
 Flaw: TypeAlias = Literal["invalid_json", "duplicate_id", "hidden"]
 Interruption: TypeAlias = Literal["deadline", "cancelled"]

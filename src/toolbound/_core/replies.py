@@ -8,6 +8,7 @@ from typing import Literal, TypeAlias
 from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, blocks_in, is_programmatic
 from toolbound._core.entries import Replied, Rewritten, Size
+from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.text import text_of
 from toolbound._core.values import Json, Usage, credible, is_count
 
@@ -31,7 +32,9 @@ class Replies:
         choice: The tool choice that still applies.
     """
 
-    def __init__(self, choice: Json | None, container: str | None) -> None:
+    def __init__(self, choice: Json | None, container: str | None, searches: bool = False) -> None:
+        """`searches` says that a call of `search_tools` is one of our own search."""
+        self._searches = searches
         self.rounds = 0
         self.sampled = 0
         self.calls_since_sampled: list[str] = []
@@ -114,6 +117,9 @@ class Replies:
         if not (self.choice and self.forcing and verdict in ("calls", "answer", "paused")):
             return verdict
         called = [block.get("name") for block in reply.content if block["type"] in ("tool_use", *SERVER_CALLS)]
+        # A search only leads to the call that is wanted.
+        if self._searches and set(called) == {SEARCH_TOOL} and self.choice["type"] == "any":
+            return verdict
         if called and self.choice.get("name", called[0]) in called:
             self.choice = self.unforced_choice
             return verdict

@@ -45,6 +45,7 @@ from toolbound._core.entries import (
     shown_as,
 )
 from toolbound._core.errors import IllegalEntry
+from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.order import objection
 from toolbound._core.phase import Phase
 from toolbound._core.replies import Replies, size_after_reply, size_after_rewrite
@@ -100,7 +101,7 @@ class State(Tree):
         self.transcript = Transcript(started.messages, started.footing.inserted)
         if started.untrusted:
             self.transcript.add_note(wording.OUTSIDE)
-        self.replies = Replies(started.tool_choice, started.container)
+        self.replies = Replies(started.tool_choice, started.container, SEARCH_TOOL not in started.policy.tools)
         self.repeats = Repeats()
         self._inherit(started.footing)
         self.unread: list[Json] = []

@@ -4,19 +4,22 @@ import json
 import time
 from dataclasses import replace
 
+from toolbound._audit.masking import sensitive_fields
 from toolbound._clock import Expired
-from toolbound._core.blocks import blocks_in, is_thinking
-from toolbound._core.entries import CallFinished, Retooled
+from toolbound._core.blocks import as_blocks, blocks_in, is_thinking, without_thinking
+from toolbound._core.entries import CallFinished, Retooled, Rewritten
 from toolbound._core.errors import ToolError
 from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.state import State
 from toolbound._core.text import to_json
+from toolbound._core.transcript import as_parts
 from toolbound._core.values import Json
 from toolbound._model.client import Endpoint
 from toolbound._runtime.execution import Execution
-from toolbound._runtime.results import CallResult, secrets_shown
+from toolbound._runtime.results import CallResult
 from toolbound._runtime.wholes import find_whole
 from toolbound._tools.guard import Cleared
+from toolbound._tools.shown_secrets import secrets_in
 from toolbound._tools.toolbox import Toolbox
 from toolbound.history._models import is_foreign, judged_as, knows_references, restrictions
 from toolbound.history._rules.references import referred_to
@@ -42,11 +45,39 @@ def retooling(state: State, toolbox: Toolbox, *, by_reference: bool) -> Retooled
     # A reference keeps its tool loaded until a compaction drops it.
     found -= referred_to(messages) if by_reference else set()
     wanted = (*(name for name in toolbox.deferred if name in found), *[toolbox.reader] * state.loaded.has_cut)
-    if wanted == state.offered:
+    if set(wanted) == set(state.offered):
         return None
+    return Retooled(wanted, voids_thinking=_binds(state) and any(map(is_thinking, blocks_in(messages))))
+
+
+def _binds(state: State) -> bool:
     model = judged_as(state.settings.policy.model, state.settings.adjustments)
-    binds = restrictions(model).binds is not False and not is_foreign(model)
-    return Retooled(wanted, voids_thinking=binds and any(map(is_thinking, blocks_in(messages))))
+    return restrictions(model).binds is not False and not is_foreign(model)
+
+
+def dereferencing(state: State, toolbox: Toolbox, *, by_reference: bool) -> Rewritten | None:
+    """The entry that turns our searches' references into text, where they would be refused.
+
+    Their tool may be hidden or gone by now, or the run may have gone to another model or endpoint.
+    """
+    if not state.loaded.found or SEARCH_TOOL in toolbox.tools:
+        return None
+    messages = state.messages()
+    ours = {
+        block["id"] for block in blocks_in(messages) if block["type"] == "tool_use" and block["name"] == SEARCH_TOOL
+    }
+
+    def mended(block: Json) -> Json:
+        parts = as_blocks(block.get("content") or []) if block.get("tool_use_id") in ours else []
+        names = [part["tool_name"] for part in parts if part["type"] == "tool_reference"]
+        if not names or (by_reference and toolbox.deferred.keys() >= set(names)):
+            return block
+        return block | {"content": to_json({"loaded": [name for name in names if name in toolbox.tools]})}
+
+    after = [m if isinstance(m["content"], str) else m | {"content": list(map(mended, m["content"]))} for m in messages]
+    if after == messages:
+        return None
+    return Rewritten(how="references", messages=as_parts(without_thinking(after) if _binds(state) else after, messages))
 
 
 async def run_builtin(execution: Execution, cleared: Cleared) -> CallResult:
@@ -89,6 +120,6 @@ async def _read(execution: Execution, call_id: str, given: Json) -> CallFinished
             entry = CallFinished(call_id, "ok", None, said)
         except ToolError as error:
             entry = CallFinished(call_id, "invalid", "invalid_input", str(error))
-        return replace(entry, secrets=secrets_shown(state, "", whole, entry.result))
+        return replace(entry, secrets=secrets_in([entry.result, given], whole, sensitive_fields(state, "")))
 
     return await execution.threads.run(answer)

@@ -16,13 +16,13 @@ from toolbound._core.errors import DefinitionError
 from toolbound._core.loading import READERS
 from toolbound._core.state import State
 from toolbound._core.text import text_of, to_json
-from toolbound._core.values import Content
 from toolbound._journal.database import blocking, off_loop
 from toolbound._runtime.screening import Screen
 from toolbound._tools.executor import Returned, not_shown
 from toolbound._tools.guard import Cleared
-from toolbound._tools.redaction import hidden_values, scrub, texts_in
+from toolbound._tools.redaction import scrub
 from toolbound._tools.results import Rendering, Whole, fit, for_code, is_slow_to_fit, show
+from toolbound._tools.shown_secrets import secrets_in
 
 _TOO_LARGE_FOR_CODE = "The tool ran, but its result is too large to give to code. Ask for less at a time."
 
@@ -65,14 +65,8 @@ def _shown(run: State, entry: CallFinished, value: Whole, limit: int) -> CallFin
     content, whole, is_complete = show(value, limit, call_id=call_id, reader=reader)
     if whole is None:
         return replace(entry, result=content)
-    secrets = secrets_shown(run, calls[call_id].name, whole, content)
+    secrets = secrets_in(content, whole, sensitive_fields(run, calls[call_id].name))
     return replace(entry, result=content, cut=Cut(is_complete, to_json(whole)), secrets=secrets)
-
-
-def secrets_shown(run: State, tool: str, whole: Content, part: Content) -> tuple[str, ...]:
-    """The sensitive values in a part of a result, which may no longer stand under their fields' names."""
-    text = part if isinstance(part, str) else "\n".join(texts_in(part))
-    return tuple(sorted(value for value in hidden_values(whole, sensitive_fields(run, tool)) if value in text))
 
 
 async def from_tool(state: State, cleared: Cleared, returned: Returned, screen: Screen | None) -> CallResult:

@@ -16,7 +16,7 @@ from toolbound._model.refused_markers import MarkerTransport
 from toolbound._model.request import ModelRequest
 from toolbound._model.retry import Model
 from toolbound._runtime import log
-from toolbound._runtime.builtins import loads_by_reference, retooling
+from toolbound._runtime.builtins import dereferencing, loads_by_reference, retooling
 from toolbound._runtime.caller_settings import give_context
 from toolbound._runtime.checking import checked, holds_text_back
 from toolbound._runtime.execution import Execution
@@ -46,6 +46,7 @@ class Rounds:
     def _use(self, agent: Settings) -> None:
         execution, self._agent = self._execution, agent
         self._by_reference = loads_by_reference(execution.client.endpoint, agent.model)
+        self._has_looked_at_references = False
         tools = agent.toolbox.offered(self._state.offered, by_reference=self._by_reference)
         fixed = agent.fixed | {"tools": tools} if tools else agent.fixed
         fitting = FitSettings(fixed, agent.compaction, agent.cache, execution.quirks.window(agent.model))
@@ -81,6 +82,10 @@ class Rounds:
     async def _ask(self, step: Ask) -> Obstacle | None:
         if failure := await give_context(self._execution):
             return failure
+        if not self._has_looked_at_references:
+            self._has_looked_at_references = True
+            if rewritten := dereferencing(self._state, self._agent.toolbox, by_reference=self._by_reference):
+                await self._execution.record(rewritten)
         if retooled := retooling(self._state, self._agent.toolbox, by_reference=self._by_reference):
             await self._execution.record(retooled)
             self._use(self._agent)

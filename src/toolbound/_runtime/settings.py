@@ -17,7 +17,6 @@ from toolbound._journal.store import Store
 from toolbound._model.cures import allowed_max_tokens
 from toolbound._model.fallback import known_to_reject, params_without, rejected_by
 from toolbound._pricing.prices import Prices, require_prices
-from toolbound._tools.builtin import has_search
 from toolbound._tools.context import Context
 from toolbound._tools.output import Output
 from toolbound._tools.toolbox import Toolbox
@@ -126,12 +125,12 @@ class Settings:
         # With these betas, a message may add a deferred tool.
         if (
             name
-            and not has_search(definitions)
+            and not self.toolbox.can_find
             and not any(re.search("inline-tools|tool-changes", b) for b in self.betas)
         ):
             raise DefinitionError(
-                f"Tool `{name}` has defer_loading=True, and the model has nothing to find it by. Pass search=True, add "
-                "the API's tool search, or give your own search a name such as `find_tools`."
+                f"Tool `{name}` has defer_loading=True, and the model has nothing to find it by. Pass search=True, or "
+                "add the API's tool search. If a tool with `search` in its name finds tools, pass search=False."
             )
 
     def require_prices(self, limits: Limits) -> None:

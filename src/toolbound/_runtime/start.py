@@ -217,7 +217,7 @@ class RunRequest:
             body["messages"][len(history) if before else 0 :], carried_by(self._options.get("history"))
         )
         if not before and history:
-            inherited = replace(inherited, loaded=loaded_in(body["messages"]))
+            inherited = replace(inherited, loaded=loaded_in(body["messages"], self._settings.toolbox.reader))
         doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(
             run_id=self._id,

@@ -12,7 +12,8 @@ from toolbound.history._rules.settings import is_custom
 
 # About 20,000 tokens.
 _MOST_BYTES_UNSEARCHED = 80_000
-_SEARCHES = re.compile("search|find|look|load|discover|get|list|select", re.IGNORECASE)
+_FINDS = re.compile("search|find|discover")
+_SEARCHES = re.compile(f"{_FINDS.pattern}|look|load|get|list|select")
 _SEARCH = {
     "name": SEARCH_TOOL,
     "description": (
@@ -65,10 +66,14 @@ def _is_server_search(definition: Json) -> bool:
     return str(definition.get("type")).startswith("tool_search")
 
 
-def has_search(definitions: list[Json]) -> bool:
-    """A search of the application's own shows only in its name, such as `find_tools`."""
-    names = (str(each.get("name")) for each in definitions if not each.get("defer_loading"))
-    return any(map(_is_server_search, definitions)) or any("tool" in n.lower() and _SEARCHES.search(n) for n in names)
+def has_search(definitions: list[Json], *, is_said: bool = False) -> bool:
+    """A search of the application's own shows only in its name, such as `find_tools`.
+
+    If it `is_said` not to need ours, a name such as `search_catalog` will do.
+    """
+    names = [str(each.get("name")).lower() for each in definitions if not each.get("defer_loading")]
+    is_named = any(("tool" in name and _SEARCHES.search(name)) or (is_said and _FINDS.search(name)) for name in names)
+    return is_named or any(map(_is_server_search, definitions))
 
 
 def can_be_deferred(definition: Json) -> bool:

@@ -38,9 +38,13 @@ def mask(value: Any, sensitive: Collection[str], known: Known = (), *, keep_keys
     """
     secrets, fields = _gathered(known), _fields(frozenset(sensitive))
 
+    def sensitive_spans(text: str) -> list[Span]:
+        # Both in one pass. A label may cover only the first word of a known value, which would then not be found.
+        return sorted([*fields.labelled(text), *secrets.spans(text)])
+
     @cache
     def scrubbed(text: str) -> str:
-        return _without(text, fields.labelled, secrets.spans, *CREDENTIALS)
+        return _without(text, sensitive_spans, *CREDENTIALS)
 
     hides = cache(fields.hides)
 

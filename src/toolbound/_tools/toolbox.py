@@ -8,7 +8,7 @@ from toolbound._core.errors import DefinitionError
 from toolbound._core.loading import READERS, SEARCH_TOOL, Loaded
 from toolbound._core.state import State
 from toolbound._core.values import Json
-from toolbound._tools.builtin import builtin, can_be_deferred, search_definition, searches
+from toolbound._tools.builtin import builtin, can_be_deferred, has_search, search_definition, searches
 from toolbound._tools.index import Index
 from toolbound._tools.spec import Spec
 from toolbound._tools.tool import Tool, spec_of, tool
@@ -47,6 +47,7 @@ class Toolbox:
         self.reader = READERS[READERS[0] in self.tools]
         findable = [each for each in self.definitions if can_be_deferred(each)] * searches(search, self.definitions)
         self._defer(findable)
+        self.can_find = has_search(self.definitions, is_said=search is False)
         self._index = Index(findable)
         self._without: dict[frozenset[str], Toolbox] = {}
 

@@ -331,21 +331,25 @@ def listed_in(messages: list[Json]) -> tuple[list[str], int]:
     return [line for line in lines if line.startswith(tuple(wording.FATES.values()))], int(more[1]) if more else 0
 
 
-def loaded_in(messages: list[Json]) -> Loaded:
-    """The tools that the messages' searches have found, and whether a result in them was cut."""
-    loaded, names = Loaded(), dict[object, object]()
-    for block in (block for message in messages for block in _blocks(message)):
-        if block["type"] == "tool_use":
-            names[block.get("id")] = name = block.get("name")
-            loaded = loaded.adding([name]) if isinstance(name, str) and name in loaded.found else loaded
-        elif block["type"] == "tool_result" and text_of(block.get("content")).startswith(wording.CUT):
-            loaded = loaded.adding(has_cut=True)
-        elif block["type"] == "tool_result" and names.get(block.get("tool_use_id")) == SEARCH_TOOL:
-            found = [part["tool_name"] for part in _blocks(block) if part["type"] == "tool_reference"]
-            match parse_container(text_of(block.get("content"))):
-                case {"loaded": list(listed)}:
-                    found = listed
-            loaded = loaded.adding(map(str, reversed(found)))
+def loaded_in(messages: list[Json], reader: str) -> Loaded:
+    """What the messages have loaded, and so which tools the request for their last reply had."""
+    loaded, names, referred = Loaded(), dict[object, object](), set[str]()
+    for message in messages:
+        if message.get("role") == "assistant":
+            sent = [name for name in loaded.found if name not in referred] + [reader] * loaded.has_cut
+            loaded = replace(loaded, offered=tuple(sent))
+        for block in _blocks(message):
+            if block["type"] == "tool_use":
+                names[block.get("id")] = name = block.get("name")
+                loaded = loaded.adding([name]) if isinstance(name, str) and name in loaded.found else loaded
+            elif block["type"] == "tool_result" and text_of(block.get("content")).startswith(wording.CUT):
+                loaded = loaded.adding(has_cut=True)
+            elif block["type"] == "tool_result" and names.get(block.get("tool_use_id")) == SEARCH_TOOL:
+                referred.update(found := [b["tool_name"] for b in _blocks(block) if b["type"] == "tool_reference"])
+                match parse_container(text_of(block.get("content"))):
+                    case {"loaded": list(listed)}:
+                        found = listed
+                loaded = loaded.adding(map(str, reversed(found)))
     return loaded
 
 
