@@ -29,7 +29,7 @@ _ENDS_A_LIST = re.compile(rf'"{_REST}"\]')
 MOST_KEPT = 20_000_000
 # Past the tool's own limit, these end an endless iterator: a fast one, and a slow one.
 MOST_ITEMS = 250_000
-MOST_SECONDS_WAITED = 3.0
+MOST_SECONDS_WAITED, _USUAL_TIMEOUT = 3.0, 30
 _SECONDS_ON_LOOP = 0.005
 _DEEPEST_OBJECT = 32
 # Once there is no more room, some further iterators still give a few items, since each may be a small field.
@@ -119,7 +119,9 @@ class _Room:
 
     def __init__(self, limit: float, ends_at: float) -> None:
         self.to_show, self.to_keep = limit, max(limit, MOST_KEPT)
-        self._items, self._patience = MOST_ITEMS, MOST_SECONDS_WAITED
+        # A tool that is given more time than usual is expected to be slow.
+        timeout = ends_at - time.monotonic() if ends_at < math.inf else 0
+        self._items, self._patience = MOST_ITEMS, MOST_SECONDS_WAITED * max(timeout / _USUAL_TIMEOUT, 1)
         self._small_fields = _MOST_SMALL_FIELDS
         # Leave time to write down what was read, before the call times out.
         self._stops_at, self._ends_at = math.inf, ends_at

@@ -10,7 +10,7 @@ import re
 import sqlite3
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from decimal import Decimal
 from functools import partial
@@ -26,14 +26,17 @@ _AMOUNT = re.compile(
     r"([-+]?)([$€£¥￥]?)(-?(?:\d{1,3}(?:,\d{3})+|\d{1,60}|(?=\.))(?:\.\d{1,60})?(?:[eE][-+]\d\d?)?)", re.ASCII
 )
 # Numbers that are names: with a leading zero, or a telephone's plus.
-_CODE = re.compile(r"0\d+|\+\d{7,}")
+_CODE, _PHONE = re.compile(r"0\d+|\d+[eE]\d+"), re.compile(r"\+\d{7,}")
+# SQLite would calculate with such a text as far as it reads as a number, and say nothing.
+_LIKE_AN_AMOUNT = re.compile(r"[-+( ]*(?:[$€£¥￥] ?\d[\d,. ]*|\d[\d. ]*,[\d,.]+|\d[\d,. ]*[$€£¥￥万亿])\D{0,4}")
 _BLANK = {"", "-", "n/a", "na", "nan", "null", "none"}
 _TOKEN = re.compile(r"""(?s)'(?:[^']|'')*'|"(?:[^"]|"")*"|`(?:[^`]|``)*`|\[[^\]]*\]|--[^\n]*|/\*.*?(?:\*/|\Z)|\w+|.""")
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def _amount(text: str) -> Decimal | None:
-    if found := _AMOUNT.fullmatch(text.strip()):
+    # Accountants put a negative amount in parentheses.
+    if found := _AMOUNT.fullmatch(re.sub(r"^\((.*)\)$", r"-\1", text.strip()).removesuffix("元")):
         with suppress(ArithmeticError):
             return Decimal(found[1] + found[3].replace(",", ""))
     return None
@@ -56,7 +59,8 @@ def _column(given: Sequence[Any]) -> tuple[str, list[Any]]:
     amounts = {text: number for text, number in texts.items() if number is not None}
     currencies = {sign for text in amounts for sign in "$€£¥￥" if sign in text}
     # SQLite would itself make a number of an id such as 12e3.
-    is_code = any(_CODE.fullmatch(text.strip()) or re.fullmatch(r"\d+[eE]\d+", text) for text in texts)
+    is_code = any(_CODE.fullmatch(text.strip()) for text in texts)
+    is_code |= 2 * sum(bool(_PHONE.fullmatch(text.strip())) for text in texts) > len(texts)
     if words * 2 >= filled or is_code or len(currencies) > 1:
         return "TEXT", cells
     numbers = {text: _native(number) for text, number in amounts.items()}
@@ -83,12 +87,27 @@ def _compare(left: str, right: str) -> int:
 class _Money:
     """Decimal arithmetic over SQLite's floats, in which 19.99 * 3 is 59.96999999999999."""
 
-    def __init__(self, cells: Iterable[Any]) -> None:
-        self._given = {cell for cell in cells if isinstance(cell, float)}
-        # A difference is off by as much as the largest amount may be, however small it is itself.
-        self._noise = min(4 * math.ulp(max(map(abs, self._given), default=0)), 1e-5)
+    def __init__(self, columns: dict[str, list[Any]]) -> None:
+        self._columns = columns
+        self._given: set[float] = set()
+        self._noise = 0.0
         self._totals: dict[float, Decimal | None] = {}
         self.problem = ""
+
+    def will_read(self, column: str) -> None:
+        floats = {cell for cell in self._columns.pop(column, ()) if isinstance(cell, float)}
+        self._given |= floats
+        # A difference is off by as much as the largest amount may be, however small it is itself.
+        self._noise = max(self._noise, min(4 * math.ulp(max(map(abs, floats), default=0)), 1e-5))
+
+    def require_numbers(self, tokens: list[str]) -> None:
+        """Refuse to calculate with a column of amounts that could not be read as numbers."""
+        words = ["", "", *(token.lower().strip('"`[]') for token in tokens if not token.isspace()), ""]
+        for name, cells in self._columns.items():
+            uses = (words[at - 2 : at + 2] for at, word in enumerate(words) if word == name.lower() and at > 1)
+            if any({*"*/+-<>"} & {before, after} or call in ("cast", "min", "max") for call, before, _, after in uses):
+                for odd in (cell for cell in cells if isinstance(cell, str) and _LIKE_AN_AMOUNT.fullmatch(cell)):
+                    raise ValueError(f"{_to_json(name)} holds text such as {_to_json(odd)}. Clean it with replace()")
 
     def meant(self, value: Any) -> Decimal | None:
         """The decimal that a value stands for."""
@@ -113,7 +132,7 @@ class _Money:
         return number
 
     def result(self, kind: str, total: Decimal, count: int, is_whole: bool) -> int | float | None:
-        """A total must be a number for SQLite to compare. Its digits are remembered, if a float has too few."""
+        """A total must be a number for SQLite to compare. Its digits are remembered, since a float may have too few."""
         if not count:
             return 0.0 if kind == "total" else None
         if kind == "avg":
@@ -121,8 +140,7 @@ class _Money:
         if kind == "sum" and is_whole and abs(total) < 2**63:
             return int(total)
         number = float(total)
-        if abs(total) > 1e9 or len(repr(number)) > 15:
-            self._totals[number] = total if self._totals.get(number, total) == total else None
+        self._totals[number] = total if self._totals.get(number, total) == total else None
         return number
 
     def part(self, index: int, value: Any) -> int | None:
@@ -212,7 +230,7 @@ def _load(database: sqlite3.Connection, names: list[str], rows: list[list[Any]])
     database.execute(f"CREATE TABLE rows ({declared})")
     database.executemany(f"INSERT INTO rows VALUES ({', '.join('?' * len(names))})", zip(*columns, strict=True))
     database.commit()
-    money = _Money(cell for column in columns for cell in column)
+    money = _Money(dict(zip(names, columns, strict=True)))
     for kind in ("sum", "total", "avg"):
         database.create_aggregate(f"exact_{kind}", 1, partial(_Sum, money, kind))  # type: ignore[arg-type]
     database.create_function("exact_part", 2, money.part, deterministic=True)
@@ -220,7 +238,7 @@ def _load(database: sqlite3.Connection, names: list[str], rows: list[list[Any]])
     return money
 
 
-def _confine(database: sqlite3.Connection, seconds: float) -> None:
+def _confine(database: sqlite3.Connection, money: _Money, seconds: float) -> None:
     # The first use of these tables changes the schema, which is about to be forbidden.
     with suppress(sqlite3.Error):
         database.execute("SELECT * FROM json_each('[]'), json_tree('[]')")
@@ -228,13 +246,15 @@ def _confine(database: sqlite3.Connection, seconds: float) -> None:
     database.execute("PRAGMA query_only = ON")
     database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _LONGEST_VALUE)
     database.setlimit(sqlite3.SQLITE_LIMIT_ATTACHED, 0)
-    database.set_authorizer(_authorize)
+    database.set_authorizer(partial(_authorize, money))
     # The processor's time, so that a busy machine does not fail a fair query.
     ends_at = time.process_time() + seconds
     database.set_progress_handler(lambda: time.process_time() > ends_at, 1000)
 
 
-def _authorize(action: int, table: str | None, name: str | None, *_: str | None) -> int:
+def _authorize(money: _Money, action: int, table: str | None, name: str | None, *_: str | None) -> int:
+    if action == sqlite3.SQLITE_READ and name:
+        money.will_read(name)
     is_barred = action == sqlite3.SQLITE_FUNCTION and name in ("load_extension", "fts3_tokenizer")
     return sqlite3.SQLITE_OK if action in _READS and not is_barred else sqlite3.SQLITE_DENY
 
@@ -244,6 +264,7 @@ def _lines(database: sqlite3.Connection, money: _Money, job: dict[str, Any]) -> 
     tokens = _TOKEN.findall(job["sql"][: _LONGEST_SQL + 1])
     if tokens.count("(") != tokens.count(")") or len(job["sql"]) > _LONGEST_SQL:
         raise ValueError("it is too long" if len(job["sql"]) > _LONGEST_SQL else "its parentheses do not match")
+    money.require_numbers(tokens)
     originals: dict[str, str] = {}
     sql = _rewritten(_grouped(iter(tokens)), originals)
     if not re.match(r"(?i) *(select|with)\b", sql):
@@ -269,7 +290,7 @@ def _lines(database: sqlite3.Connection, money: _Money, job: dict[str, Any]) -> 
 def answer(job: dict[str, Any], rows: list[list[Any]]) -> dict[str, Any]:
     with closing(sqlite3.connect(":memory:")) as database, decimal.localcontext(prec=200):
         money = _load(database, job["columns"], rows)
-        _confine(database, job["seconds"])
+        _confine(database, money, job["seconds"])
         try:
             return {"rows": list(_lines(database, money, job))}
         except MemoryError:

@@ -22,6 +22,7 @@ _MOST_CELLS = 20_000_000
 _MOST_WORDS = 1000
 _SPACE = re.compile(r"\s*")
 _NUMBER = re.compile(r"[-+$€£¥￥]*\d[\d,.]*")
+_EUROPEAN = re.compile(r"-?(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _END_OF_KEPT = re.compile(r"\n\[cut: [\w, ]+\]\Z")
 
 
@@ -111,10 +112,31 @@ def _json_table(data: Any) -> Table | None:
             table = _rows_table(data, holder)
             table.path = path
             return table if table.items and _weight(data) >= least else None
+        if isinstance(data, dict) and (joined := _of_groups(data)):
+            joined.path = path
+            return joined
         key = max(parts, key=lambda key: _weight(parts[key]))
         holder, data = data, parts[key]
         path.append(key)
     return None
+
+
+def _of_groups(data: dict[str, Any]) -> Table | None:
+    """Several large lists of records, such as one for each region, as one table that says which each row is from."""
+    lists = {key: items for key, items in data.items() if isinstance(items, list) and items and type(items[0]) is dict}
+    if not lists:
+        return None
+    largest = max(lists.values(), key=_weight)
+    groups = {
+        key: items
+        for key, items in lists.items()
+        if items[0].keys() == largest[0].keys() or _weight(items) > _weight(largest) / 10
+    }
+    if len(groups) < 2 or sum(map(_weight, groups.values())) < _weight(data) / 2:
+        return None
+    return _records(
+        [{"from_list": key} | row for key, items in groups.items() for row in items if isinstance(row, dict)]
+    )
 
 
 def _weight(value: Any, depth: int = 0) -> float:
@@ -206,5 +228,17 @@ def _csv_table(text: str) -> Table | None:
                 return None
             items = [row for row in reader if row]
             if len(items) > 1 and sum(len(row) == len(header) > 1 for row in items) >= 0.9 * len(items):
-                return _lists(header, items)
+                return _lists(header, _with_points(items) if delimiter == ";" else items)
     return None
+
+
+def _with_points(items: list[list[str]]) -> list[list[str]]:
+    """Spreadsheets put semicolons between cells where the comma is the decimal sign, and a point groups digits."""
+    columns = {n for row in items for n, cell in enumerate(row) if "," in cell and _EUROPEAN.fullmatch(cell)}
+    return [
+        [
+            cell.replace(".", "").replace(",", ".") if n in columns and _EUROPEAN.fullmatch(cell) else cell
+            for n, cell in enumerate(row)
+        ]
+        for row in items
+    ]

@@ -50,6 +50,7 @@ class Request(dict[str, Any]):
         return value
 
     def get(self, field: str, default: Any = None, /) -> Any:
+        """Like `dict.get`."""
         return self[field] if field in self else default  # noqa: SIM401 (this is `get`)
 
     @property
