@@ -7,7 +7,19 @@ from dataclasses import replace
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, is_programmatic, result_block, text_block
 from toolbound._core.charges import Charge
-from toolbound._core.entries import CallFinished, Cut, Decided, HandedOut, Held, Preview, Settled, Why, WriteStarted
+from toolbound._core.entries import (
+    Answered,
+    Asked,
+    CallFinished,
+    Cut,
+    Decided,
+    HandedOut,
+    Held,
+    Preview,
+    Settled,
+    Why,
+    WriteStarted,
+)
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.text import canonical, copied, to_json
 from toolbound._core.values import Call, Json
@@ -58,6 +70,8 @@ class Calls:
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
         self.partial: set[str] = set()
+        self.questions: dict[str, list[Asked]] = {}
+        self.answers: dict[str, Answered] = {}
         self.cuts: dict[str, Cut] = {}
         self.shown: dict[str, tuple[Preview, Json]] = {}
         self.times_held: Counter[str] = Counter()
@@ -207,6 +221,23 @@ class Calls:
         if entry.fingerprints:
             self.start(entry, repeatable=False)
 
+    def put_question(self, entry: Asked) -> None:
+        call_id = entry.call_id
+        self.know(call_id, self.writes.pop(call_id, ()))
+        del self.starts[call_id]
+        self.charges.pop(call_id, None)
+        self.repeatable.discard(call_id)
+        self.questions.setdefault(call_id, []).append(entry)
+        self.handed_out.add(call_id)
+        self.until[call_id] = entry.until
+        call = waiting_for(self.all[call_id], Why(("external",)))
+        self.all[call_id] = replace(call, question=copied(entry.question), cause=None)
+
+    def answer(self, entry: Answered) -> None:
+        self.answers[entry.call_id] = entry
+        self.handed_out.discard(entry.call_id)
+        self.all[entry.call_id] = replace(self.all[entry.call_id], reason=None, reasons=(), question=None)
+
     def finish(self, entry: CallFinished) -> None:
         call = self.all[entry.call_id] = replace(
             self.all[entry.call_id],
@@ -219,6 +250,7 @@ class Calls:
             reasons=(),
             caps=(),
             sources=(),
+            question=None,
         )
         self._note_cut(entry)
         del self.open[call.id]

@@ -8,6 +8,7 @@ from toolbound._core.blocks import WEB_RESULTS, connector_tool
 from toolbound._core.charges import Charge
 from toolbound._core.decisions import prints_of_open
 from toolbound._core.entries import (
+    Asked,
     BackedUp,
     CallFinished,
     Cut,
@@ -116,6 +117,14 @@ def commit_of(top: State, stored: Entry) -> Commit:
                 commit.added.append(Row("waived", calls[entry.call_id].name, number, entry.call_id))
         case WriteStarted() | HandedOut() if entry.fingerprints:
             _starting(commit, state, entry)
+        case Asked() if entry.call_id in calls.writes:
+            write, prints = (number, entry.call_id), calls.writes[entry.call_id]
+            commit.removed += (
+                Row("writing", calls[entry.call_id].name, *write),
+                *(Row("written", p, *write) for p in prints),
+            )
+            commit.added += _open(state, entry.call_id, prints)
+            commit.given_back = calls.charges[entry.call_id]
         case CallFinished():
             _finishing(commit, state, entry)
         case Settled():

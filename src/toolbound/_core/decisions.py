@@ -6,7 +6,7 @@ from math import inf
 
 from toolbound._core import reports, wording
 from toolbound._core.blocks import result_block
-from toolbound._core.entries import CallFinished, Decided, Entry, Overtaken, Settled
+from toolbound._core.entries import Answered, Asked, CallFinished, Decided, Entry, Overtaken, Settled
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.fingerprints import fingerprint_as_sent
 from toolbound._core.state import State
@@ -63,6 +63,14 @@ def response_to(state: State, result: CallFinished, *, by: str) -> Entry:
     require_external(state, result.call_id)
     reason = None if result.outcome == "ok" else "tool_error"
     return state.owner_of(result.call_id).wrapped(replace(result, reason=reason, attempts=1, by=by))
+
+
+def answer_to(state: State, asked: Asked, content: Json | None, *, by: str, is_declined: bool) -> Entry:
+    """`asked` is the question that the person saw."""
+    by, owner = _who(by), state.owner_of(asked.call_id)
+    if not require_external(state, asked.call_id).question or owner.calls.questions[asked.call_id][-1] != asked:
+        raise RunConflict(f"Call {asked.call_id} has another question by now. Look at it again.")
+    return owner.wrapped(Answered(asked.call_id, by, content, is_declined))
 
 
 def _require_waiting(state: State, call_id: str, wanted: str, waiting: list[Call]) -> None:

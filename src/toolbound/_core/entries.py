@@ -5,7 +5,7 @@ An entry holds what was decided and said, word for word, so that a later release
 
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from toolbound._core.charges import Charge
 from toolbound._core.loading import Loaded
@@ -523,6 +523,29 @@ class HandedOut:
 
 
 @dataclass(frozen=True, slots=True)
+class Asked:
+    """A call's tool has a question. A write counts as not started, and the call as handed out.
+
+    `resume` is the tool's own, and is never shown.
+    """
+
+    call_id: str
+    question: Json
+    resume: Any = None
+    until: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Answered:
+    """Someone has answered a call's question, or declined to. The call then goes through the gate and runs again."""
+
+    call_id: str
+    by: str
+    content: Json | None = None
+    is_declined: bool = False
+
+
+@dataclass(frozen=True, slots=True)
 class InputSchema:
     """What a tool's input is validated against. `typed` says that it was made from a signature."""
 
@@ -616,5 +639,5 @@ class Inside:
 Entry: TypeAlias = (
     (Started | Instructed | Resumed | Overtaken | MovedToEnd | BackedUp | Inside | Ended)
     | (Replied | Noted | ContextGiven | Adjusted | FellBack | Rewritten | Retooled | Undone | Joined | LateResultsRead)
-    | (Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished | Settled)
+    | (Held | Deferred | Decided | WriteStarted | HandedOut | Asked | Answered | CallFinished | Settled)
 )

@@ -57,6 +57,17 @@ class PartialFailure(ToolError):
     """A failure that does not say whether anything was changed first. An exact repeat of the write is held."""
 
 
+class Question(ToolError):
+    """The tool has done nothing yet, and needs someone's answer. With nobody to ask, the call fails with the message.
+
+    `question` has a `message`, and the `schema` of the answer or a `url` to visit. `resume` comes back with the answer.
+    """
+
+    def __init__(self, message: str, *, question: dict[str, object], resume: object = None) -> None:
+        super().__init__(message)
+        self.question, self.resume = {"message": "", "schema": None, "url": None} | question, resume
+
+
 class IllegalEntry(ValueError):
     """An entry cannot follow those before it: the journal is corrupt, or toolbound has a bug."""
 

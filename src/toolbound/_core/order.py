@@ -6,6 +6,8 @@ from typing import Protocol, assert_never
 from toolbound._core.calls import Calls
 from toolbound._core.entries import (
     Adjusted,
+    Answered,
+    Asked,
     BackedUp,
     CallFinished,
     ContextGiven,
@@ -49,6 +51,7 @@ _WORK = (
     Deferred,
     WriteStarted,
     HandedOut,
+    Asked,
     Instructed,
     FellBack,
 )
@@ -97,7 +100,9 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             return (
                 None if status == "running" and run.is_overtaken else "it is not being resumed after it was overtaken"
             )
-        case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | CallFinished():
+        case Answered():
+            return None if entry.call_id in calls.open and calls[entry.call_id].question else "it has no question"
+        case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | Asked() | CallFinished():
             return _about_call(run, entry)
         case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | Retooled() | LateResultsRead():
             return "a call has no result" if calls.asked else None
@@ -133,7 +138,9 @@ def _is_open(run: Ordered, call_id: str) -> bool:
     return call_id in run.calls.open
 
 
-def _about_call(run: Ordered, entry: Held | Deferred | Decided | WriteStarted | HandedOut | CallFinished) -> str | None:
+def _about_call(
+    run: Ordered, entry: Held | Deferred | Decided | WriteStarted | HandedOut | Asked | CallFinished
+) -> str | None:
     calls, call_id = run.calls, entry.call_id
     if not _is_open(run, call_id):
         return f"call {call_id} is not open"

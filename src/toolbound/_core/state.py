@@ -14,6 +14,8 @@ from toolbound._core.entries import (
     IMPORTED,
     Adjusted,
     Adjustment,
+    Answered,
+    Asked,
     BackedUp,
     CallFinished,
     ContextGiven,
@@ -259,6 +261,10 @@ class State(Tree):
                 )
             case HandedOut():
                 self.calls.hand_out(entry)
+            case Asked():
+                self.calls.put_question(entry)
+            case Answered():
+                self.calls.answer(entry)
             case Settled():
                 self.calls.settle(entry)
                 self.loaded = self.loaded.adding(has_cut=bool(entry.cut))
@@ -470,7 +476,7 @@ class State(Tree):
             calls = run.calls
             for call in calls.unanswered:
                 decision, facts = calls.decisions.get(call.id), run.settings.facts(call)
-                could_start = call.id not in calls.writes or call.id in calls.repeatable
+                could_start = not call.question and (call.id not in calls.writes or call.id in calls.repeatable)
                 if (decision.approved if decision else call.reason) and could_start and facts.is_write:
                     if why := (decision or calls.holds[call.id]).why:
                         why = replace(why, reasons=tuple(dict.fromkeys(("restored", *why.reasons))))

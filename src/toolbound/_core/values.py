@@ -212,6 +212,8 @@ class Call:
         sources: For a call that waits after untrusted content, a dict for each value that its tool's `trust` lists:
             the `argument`, its `origin`, and the `tool` whose result has it. The origins `"user"`, `"result"`,
             `"approver"` and `"default"` count as sources, and `"untrusted"` and `"unknown"` do not.
+        question: If the call waits because its MCP server has asked something: the `message`, and the `schema` of the
+            answer or a `url` to visit. Give the answer with `respond`.
         cut: Whether the model got only a part of the result. `Run.full_result` has the whole.
     """
 
@@ -230,6 +232,7 @@ class Call:
     caps: tuple[Json, ...] = field(default=(), compare=False, repr=False)
     sources: tuple[Json, ...] = field(default=(), compare=False, repr=False)
     cut: bool = field(default=False, compare=False)
+    question: Json | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -37,6 +37,8 @@ _KINDS: dict[str, type] = {
     "passed": entries.Overtaken,
     "moved": entries.MovedToEnd,
     "handed_out": entries.HandedOut,
+    "asked": entries.Asked,
+    "answered": entries.Answered,
     "settled": entries.Settled,
     "retooled": entries.Retooled,
     "undone": entries.Undone,

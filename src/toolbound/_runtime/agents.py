@@ -429,14 +429,14 @@ class Agent(BaseAgent[OutputT]):
         return self._with_text(self._stored.decisions.deny(run_id, call_id, by=by, reason=reason))
 
     def respond(self, run_id: str, call_id: str, result: Any, *, by: str, is_error: bool = False) -> Run[OutputT]:
-        """Give the call of an external tool its result, and return the run. Then `resume` the run.
+        """Give the call of an external tool its result, or answer a call's `question`. Then `resume` the run.
 
         Args:
             run_id: The run's id.
             call_id: The id of a call in `run.pending` whose reason is `"external"`. It takes a result only once.
-            result: Anything that a tool may return.
+            result: Anything that a tool may return. For a question, a dict that fits its schema.
             by: Who gave the result.
-            is_error: Whether the result describes a failure.
+            is_error: Whether the result describes a failure. It declines a question.
         """
         responding = self._stored.decisions.respond(run_id, call_id, result, by=by, is_error=is_error)
         return self._with_text(responding)

@@ -14,7 +14,7 @@ from toolbound._core import gate, wording
 from toolbound._core.calls import waiting_for
 from toolbound._core.decisions import ITSELF
 from toolbound._core.entries import CallFinished, Entry, HandedOut, Held, Settled, Why, WriteStarted
-from toolbound._core.errors import RunConflict
+from toolbound._core.errors import PermissionDenied, RunConflict
 from toolbound._core.events import ToolProgress, ToolStarted
 from toolbound._core.gate import AskApprover, Candidate, Decider
 from toolbound._core.ledger import Ledger
@@ -22,11 +22,12 @@ from toolbound._core.state import State
 from toolbound._core.steps import giving_up, reason_to_skip, skipping, takes_messages
 from toolbound._core.text import copied
 from toolbound._core.values import Call
+from toolbound._runtime import log
 from toolbound._runtime.decisions import as_input
-from toolbound._runtime.execution import Execution
+from toolbound._runtime.execution import Execution, Unprepared
 from toolbound._runtime.trusting import with_trust
-from toolbound._tools.context import note_untrusted
-from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted
+from toolbound._tools.context import note_prepared, note_untrusted
+from toolbound._tools.guard import Cleared, Guard, Refused, denied, interrupted, not_authorized
 
 T = TypeVar("T")
 _INBOX_POLL_SECONDS = 0.5
@@ -170,6 +171,7 @@ class CallRunner:
     async def _start(self, call: Call, cleared: Cleared) -> bool:
         """Charge the rate limit and record a write's start. Returns False if the call is external or may not start."""
         candidate, is_first = cleared.candidate, call.id not in self._state.calls.writes
+        await self._prepare(call, cleared)
         self._require_running(call)
         await self._guard.require_rate(call, cleared.tool, spend=True)
         is_handed_out = bool(cleared.tool.facts.external) and is_first
@@ -186,6 +188,22 @@ class CallRunner:
         if is_first and (charge := self._guard.charge_for(call, cleared.tool)):
             await self._recorder.give_back(charge)
         return False
+
+    async def _prepare(self, call: Call, cleared: Cleared) -> None:
+        if not (prepare := cleared.tool.prepare):
+            return
+        guard, calls = self._guard, self._state.calls
+        try:
+            getting = guard.threads.call(prepare, cleared.context)
+            note_prepared(cleared.context, await guard.clock.within(getting, cleared.tool.rules.timeout))
+        except Exception as error:
+            self._require_running(call)
+            if self._recorder.is_durable and call.id in (*calls.decisions, *calls.answers):
+                log.log_setup_failure(self._state, f"the headers for {call.name} could not be made", error)
+                raise Unprepared from None
+            if isinstance(error, PermissionDenied):
+                raise not_authorized(call, error) from None
+            raise denied(call, "guard_error", "its credentials could not be got") from error
 
     def _until(self) -> float | None:
         wait = self._state.started.limits.wait

@@ -6,7 +6,7 @@ from functools import partial
 from typing import cast
 
 from toolbound._audit.masking import Masker
-from toolbound._core.decisions import decision_on, require_external, response_to, settling
+from toolbound._core.decisions import answer_to, decision_on, require_external, response_to, settling
 from toolbound._core.entries import Entry, Settled
 from toolbound._core.errors import DefinitionError
 from toolbound._core.state import State
@@ -18,7 +18,7 @@ from toolbound._runtime.results import from_person
 from toolbound._runtime.screening import Screen
 from toolbound._tools.spec import Rules
 from toolbound._tools.toolbox import Toolbox
-from toolbound._tools.validation import InvalidInput
+from toolbound._tools.validation import InvalidInput, Validator, listed
 from toolbound.history._values import is_sendable, plain
 
 ScreenFor = Callable[[State, str], Screen | None]
@@ -116,13 +116,28 @@ class Decisions:
     async def respond(self, run_id: str, call_id: str, result: object, *, by: str, is_error: bool = False) -> State:
         _require_id(call_id)
         state = await self._store.get(run_id)
-        name = require_external(state, call_id).name
+        call = require_external(state, call_id)
+        if call.question:
+            return await self._answer(state, call, result, by, is_declined=bool(is_error))
+        name = call.name
         limit = state.owner_of(call_id).settings.known_tools[name].external or Rules.max_result_chars
         content = await from_person(
             state, call_id, result, limit, self._screen(state, call_id), is_error=bool(is_error)
         )
         response = partial(response_to, result=content, by=by)
         return await self._store.amend(run_id, lambda state: [response(state)], self._number)
+
+    async def _answer(self, state: State, call: Call, given: object, by: str, *, is_declined: bool) -> State:
+        asked, content = state.calls_with(call.id).questions[call.id][-1], None
+        if not is_declined and (schema := asked.question.get("schema")):
+            try:
+                content = await off_loop(None, Validator(schema, typed=False).validate, as_input(given))
+            except (InvalidInput, DefinitionError) as error:
+                problems = listed(error.problems, "answer") if isinstance(error, InvalidInput) else str(error)
+                why = printable(Masker(state).text(problems), keep="\n")
+                raise DefinitionError(f"Call {call.id} still waits, since this does not answer it:\n{why}") from None
+        answer = partial(answer_to, asked=asked, content=content, by=by, is_declined=is_declined)
+        return await self._store.amend(state.id, lambda state: [answer(state)], self._number)
 
     async def settle(self, run_id: str, call_id: str, *, happened: bool, by: str, result: object = None) -> State:
         _require_id(call_id)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from toolbound._clock import Clock
-from toolbound._core.entries import CallFinished, Ended, Entry
+from toolbound._core.entries import Asked, CallFinished, Ended, Entry
 from toolbound._core.gate import Candidate
 from toolbound._core.recorder import Recorder
 from toolbound._core.state import State
@@ -34,6 +34,10 @@ RunTool: TypeAlias = Callable[["Execution", Cleared], Awaitable[CallResult | Non
 
 class Suspended(Exception):
     """The run was suspended, and is left for another process to resume."""
+
+
+class Unprepared(Exception):
+    """A call that a person has approved or answered cannot start for now. The whole run stops, and can be resumed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +92,7 @@ class Execution:
         run, entry = top.opened(stored)
         # Record a write's known outcome even while suspending. Any other step can be repeated on resume.
         is_known = isinstance(entry, CallFinished) and entry.call_id in run.calls.writes and entry.outcome != "unknown"
-        if clock.stop.is_suspending and self.recorder.is_durable and not is_known:
+        if clock.stop.is_suspending and self.recorder.is_durable and not (is_known or isinstance(entry, Asked)):
             raise Suspended
         # Starting a write, answering and waiting cannot be undone, so a new message from the user must be read first.
         is_start = candidate is not None and candidate.call_id not in run.calls.writes

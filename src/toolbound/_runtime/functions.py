@@ -1,22 +1,33 @@
 """Runs the function of a call that has passed the gate, and follows up a write whose outcome is unknown."""
 
 import asyncio
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
 from toolbound._clock import Clock
-from toolbound._core.entries import WriteStarted
+from toolbound._core.entries import Asked, WriteStarted
+from toolbound._core.text import copied
 from toolbound._runtime.execution import Execution
 from toolbound._runtime.results import CallResult, from_late_write, from_tool
+from toolbound._tools.context import Answer, allow_questions, can_ask
 from toolbound._tools.executor import Returned, execute
 from toolbound._tools.guard import Cleared
+from toolbound.history._values import plain
+
+_MOST_QUESTIONS = 10
 
 
-async def run_function(execution: Execution, cleared: Cleared) -> CallResult:
-    """If the call is a write, its start is on record."""
+async def run_function(execution: Execution, cleared: Cleared) -> CallResult | None:
+    """If the call is a write, its start is on record. Returns None if it waits for the answer to a question."""
     state, call_id = execution.state, cleared.context.call_id
     screen, late = execution.screen_for(cleared.context), list[Returned]()
+    questions = state.calls.questions.get(call_id, [])
+    if execution.recorder.is_durable:
+        given = state.calls.answers.get(call_id)
+        answer = Answer(copied(questions[-1].resume), copied(given.content), given.is_declined) if given else None
+        allow_questions(cleared.context, answer)
 
     def settle(returned: Returned) -> None:
         late.append(returned)
@@ -30,6 +41,13 @@ async def run_function(execution: Execution, cleared: Cleared) -> CallResult:
         start_again=lambda: execution.record(WriteStarted(call_id, cleared.candidate.fingerprints)),
         settle=settle,
     )
+    may_ask = can_ask(cleared.context) and len(questions) < _MOST_QUESTIONS and not execution.clock.interruption
+    if (asking := returned.question) and returned.outcome == "failed" and may_ask:
+        wait = state.started.limits.wait
+        await execution.record(
+            Asked(call_id, plain(asking.question), plain(asking.resume), wait and time.time() + wait)
+        )
+        return None
     if returned.going_on and cleared.tool.rules.reconcile:
         await _reconcile_afterwards(execution, cleared, returned.going_on, late)
     result = await from_tool(state, cleared, returned, screen)

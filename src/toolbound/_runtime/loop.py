@@ -3,13 +3,16 @@
 from contextlib import suppress
 
 from toolbound._clock import Expired
-from toolbound._core.entries import CallFinished, Joined, LateResultsRead, Noted
+from toolbound._core.entries import CallFinished, Ended, Joined, LateResultsRead, Noted
 from toolbound._core.inbox import telling
-from toolbound._core.steps import Ask, Execute, Obstacle, Step, next_step, takes_messages
+from toolbound._core.steps import SETUP_ERROR, Ask, Execute, Obstacle, Step, next_step, takes_messages
+from toolbound._core.values import Failure
 from toolbound._runtime.caller_settings import apply_caller_settings
 from toolbound._runtime.calls import CallRunner
-from toolbound._runtime.execution import Execution, Suspended
+from toolbound._runtime.execution import Execution, Suspended, Unprepared
 from toolbound._runtime.rounds import Rounds
+
+_UNPREPARED = Failure(SETUP_ERROR, "The headers for a call could not be made, so it was not sent. The log says why.")
 
 
 async def drive(execution: Execution) -> list[object]:
@@ -43,12 +46,22 @@ class Loop:
             case Ask():
                 return await self._rounds.ask(step)
             case Execute():
-                return await self._calls.run(step.calls)
+                return await self._execute(step)
             case CallFinished():
                 with self._execution.observers.during(self._state.calls[step.call_id]):
                     await self._calls.give_up(step)
             case _:
                 await self._execution.record(step)
+        return None
+
+    async def _execute(self, step: Execute) -> Obstacle | None:
+        try:
+            return await self._calls.run(step.calls)
+        except Unprepared:
+            if self._state.is_sub_agent:
+                raise
+        # Its calls stay open, as after a crash. A cancellation refuses this, and the next step then ends the run.
+        await self._execution.record(Ended("stopped", "api_error", _UNPREPARED))
         return None
 
     async def _reconcile_earlier(self) -> bool:

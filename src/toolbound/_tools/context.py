@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 from typing_extensions import TypeVar
 
 from toolbound._core.state import State
 from toolbound._core.text import digest, shorten, whole_characters
-from toolbound._core.values import Call, Caller, within_tenant
+from toolbound._core.values import Call, Caller, Json, within_tenant
 
 Deps = TypeVar("Deps", default=Any)
 _LONGEST_PROGRESS = 2000
 # The attribute that holds the progress callback. It is not a field, so `asdict` and the constructor do not show it.
 _REPORT = "_report"
-_AFTER_UNTRUSTED = "_is_after_untrusted"
+_AFTER_UNTRUSTED, _PREPARED, _ANSWER = "_is_after_untrusted", "_prepared", "_answer"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +50,9 @@ class Context(Generic[Deps]):
             report(shorten(whole_characters(str(text)), _LONGEST_PROGRESS))
 
     def __getstate__(self) -> dict[str, Any]:
-        # A tool may pickle its context for another process. The progress callback cannot go with it.
-        return {key: value for key, value in vars(self).items() if key != _REPORT}
+        # A tool may pickle its context for another process. The progress callback cannot go with it, and credentials
+        # must not.
+        return {key: value for key, value in vars(self).items() if key not in (_REPORT, _PREPARED)}
 
 
 def context_of(state: State, deps: object, call: Call | None, report: Callable[[str], None] | None = None) -> Context:
@@ -68,3 +69,33 @@ def note_untrusted(context: Context) -> None:
 def is_after_untrusted(context: Context) -> bool:
     """Whether the model had read untrusted content when it asked for this write."""
     return _AFTER_UNTRUSTED in vars(context)
+
+
+def note_prepared(context: Context, value: object) -> None:
+    vars(context)[_PREPARED] = value
+
+
+def prepared(context: Context) -> Any:
+    """What the tool's `prepare` has given for this call. Outside a run it is None."""
+    return vars(context).get(_PREPARED)
+
+
+class Answer(NamedTuple):
+    """What became of a tool's `Question`."""
+
+    resume: Any
+    content: Json | None
+    is_declined: bool
+
+
+def allow_questions(context: Context, answer: Answer | None) -> None:
+    vars(context)[_ANSWER] = answer
+
+
+def can_ask(context: Context) -> bool:
+    return _ANSWER in vars(context)
+
+
+def answer_to_question(context: Context) -> Answer | None:
+    answer: Answer | None = vars(context).get(_ANSWER)
+    return answer

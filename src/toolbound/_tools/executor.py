@@ -14,6 +14,7 @@ from toolbound._clock import Clock, Expired, backoff
 from toolbound._core.errors import (
     PartialFailure,
     PermissionDenied,
+    Question,
     QuotaExceeded,
     ToolError,
     TransientError,
@@ -52,6 +53,7 @@ class Returned:
     partial: bool = False
     error: Exception | None = None
     going_on: tuple[Future[None], ...] = ()
+    question: Question | None = None
 
 
 # Where a write's ending goes, in case it comes after we stopped waiting. A read has none.
@@ -270,7 +272,8 @@ def _failure(cleared: Cleared, error: Exception) -> Returned:
         outcome: Outcome = "denied" if reason == "permission_denied" else "failed"
         is_partial = isinstance(error, PartialFailure) and cleared.tool.facts.effect != "read"
         message = message_of(error).strip()
-        return Returned(outcome, reason, message or f"The tool failed ({reason}).", bool(message), partial=is_partial)
+        returned = Returned(outcome, reason, message or f"The tool failed ({reason}).", bool(message))
+        return replace(returned, partial=is_partial, question=error if isinstance(error, Question) else None)
     if isinstance(error, rules.retry_on):
         return Returned("failed", "transient", "The tool failed with a temporary error.", error=error)
     message = f"The tool failed with an internal error (reference {reference(context.run_id, context.call_id)})."

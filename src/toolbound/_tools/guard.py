@@ -55,6 +55,11 @@ def denied(call: Call, reason: str, why: str) -> Refused:
     return Refused(CallFinished(call.id, "denied", reason, wording.denied(why)))
 
 
+def not_authorized(call: Call, refusal: PermissionDenied) -> Refused:
+    why = shorten(scrub(whole_characters(message_of(refusal))).strip(), _LONGEST_REFUSAL).removesuffix(".")
+    return denied(call, "not_authorized", why or "the caller may not do this")
+
+
 def interrupted(call: Call, reason: str) -> Refused:
     return Refused(CallFinished(call.id, "not_run", reason, wording.not_run(reason)))
 
@@ -167,13 +172,11 @@ class Guard:
             raise denied(call, "quota_exceeded", "its quota is used up for the rest of this run")
 
     async def _authorize(self, call: Call, tool: Spec, context: Context, arguments: Arguments) -> None:
-        why = ""
         try:
-            if not tool.rules.authorize or await self.ask(tool.rules.authorize, tool, context, arguments):
-                return
+            if tool.rules.authorize and not await self.ask(tool.rules.authorize, tool, context, arguments):
+                raise PermissionDenied
         except PermissionDenied as refusal:
-            why = shorten(scrub(whole_characters(message_of(refusal))).strip(), _LONGEST_REFUSAL).removesuffix(".")
-        raise denied(call, "not_authorized", why or "the caller may not do this")
+            raise not_authorized(call, refusal) from None
 
     def ask(self, rule: Callable[..., Any], tool: Spec, context: Context, arguments: Arguments) -> Awaitable[Any]:
         """Call one of the tool's functions of `(ctx, args)`."""

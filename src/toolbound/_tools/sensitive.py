@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from toolbound._core.blocks import blocks_in
 from toolbound._core.entries import (
+    Answered,
     CallFinished,
     Decided,
     Entry,
@@ -188,6 +189,8 @@ class Secrets:
                 shown = [entry.preview and entry.preview.values]
             case Decided():
                 shown = [entry.preview and entry.preview.values, entry.edit]
+            case Answered():
+                shown = [entry.content]
             case CallFinished() | Settled():
                 fields = self.fields_of(run, run.calls[entry.call_id].name)
                 return {*entry.secrets, *hidden_values(entry.result, fields)}

@@ -146,6 +146,8 @@ class Spec:
 
     # Whether it may raise `PartialFailure`.
     can_fail_partway = False
+    # Gets what a call needs before it can start, such as its caller's credentials. If that fails, nothing has run.
+    prepare: Callable[[Context], object] | None = None
     # A sub-agent's tools, by name.
     inner: Mapping[str, "Spec"] = MappingProxyType({})
 
