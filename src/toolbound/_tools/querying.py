@@ -27,7 +27,10 @@ DEFINITION: Json = {
         "type": "object",
         "properties": {
             "call_id": {"type": "string", "description": "The call_id that the cut result names."},
-            "sql": {"type": "string", "description": "One SQLite SELECT. The table is always named rows."},
+            "sql": {
+                "type": "string",
+                "description": "One SQLite SELECT over the table rows. Add WHERE or GROUP BY as needed.",
+            },
             "find": {"type": "string", "description": "Exact text to search for."},
             "offset": {"type": "integer", "minimum": 0, "description": "Only to go on from an earlier answer."},
         },
@@ -76,7 +79,7 @@ def _listing(lines: Iterable[str], offset: int, noun: str) -> str:
         if room < 0 and kept:
             return "\n".join([*kept, f"[More {noun} follow. For the next page use offset={offset + len(kept)}]"])
         kept.append(line if room >= 0 else f"{line[:MOST_READ]}… [cut: the rest of this row. Select less of it]")
-    return "\n".join(kept) or f"[No {noun}{f' from offset {offset} on' if offset else ''}.]"
+    return "\n".join(kept) or f"[No {noun}{f' from offset {offset} on. Start with offset=0' if offset else ''}.]"
 
 
 def _find(text: str, wanted: str, offset: int) -> str:
