@@ -10,8 +10,10 @@ import sys
 import time
 from contextlib import contextmanager
 
+import asking
 import pytest
-from support import MODEL, ROOT, cli
+from deploying import Site
+from support import MODEL, ROOT, cli, use
 
 from toolbound.testing import FakeClaude, call
 
@@ -216,3 +218,74 @@ def test_an_mcp_servers_progress_is_shown(env, fake, tmp_path):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"official": server}}))
     fake.add(call("export", name="订单"), "Done.")
     assert "… export: 正在导出 订单\n" in cli("run", "--mcp", "mcp.json", "Go.", env=env).stderr
+
+
+ASKING = f"""
+import json, pathlib, sys
+sys.path.insert(0, {str(ROOT / "tests")!r})
+import asking
+
+class Made:
+    def append(self, answer):
+        pathlib.Path("made").write_text(json.dumps(answer))
+
+ship = asking.shipping(Made(), asking.VISIT, asking.FORM)
+"""
+
+
+@pytest.fixture
+def asked(terminal, fake, tmp_path):
+    (tmp_path / "tools.py").write_text(ASKING)
+    fake.add(use("s", "ship", card=CARD), "Done.")
+    with terminal("--journal", "runs.db", "--json", "Go.") as person:
+        yield person
+
+
+def test_each_question_is_asked_until_its_answer_fits(asked, tmp_path):
+    asked.answer("Have you done it?", "y")
+    for boxes in ("0", "2"):
+        asked.answer("Answer it?", "y")
+        for name, typed in {"boxes": boxes, "speed": "", "insured": "n", "extras": '["wrap"]', "card": ""}.items():
+            asked.answer(f"    {name} (", typed)
+    status, printed = asked.end()
+    assert (status, json.loads(printed)["calls"][0]["outcome"]) == (0, "ok")
+    assert json.loads((tmp_path / "made").read_text()) == {
+        "boxes": 2,
+        "speed": "sea",
+        "insured": False,
+        "extras": ["wrap"],
+    }
+    assert [text for text in (asking.VISIT["url"], "charge ***", "does not answer it") if text not in asked.shown] == []
+    assert [text for text in (CARD, asking.RESUME, "\x1b[2J") if text in asked.shown] == []
+
+
+@pytest.mark.parametrize(("typed", "ends"), [("n", (0, "failed")), ("", (3, "pending")), (CTRL_D, (3, "pending"))])
+def test_a_question_is_declined_or_left_waiting(asked, tmp_path, typed, ends):
+    asked.answer("Have you done it?", typed)
+    status, printed = asked.end()
+    assert ((status, json.loads(printed)["calls"][0]["outcome"]), (tmp_path / "made").exists()) == (ends, False)
+    assert "[pending]" not in asked.shown
+
+
+def test_a_stored_question_is_shown_and_answered(journal):
+    with Site(journal) as site:
+        agent = site.library(asking.shipping(made := [], asking.VISIT, asking.FORM, asking.VISIT))
+        site.fake.add(use("s", "ship", card=CARD))
+        run = agent.run("Go.")
+        assert json.loads(site.runs("list", "--json"))[0]["waits_for"] == ["answer"]
+        assert f"visit: {asking.VISIT['url']}" in site.runs("show", run.id)
+        assert "Leave RESULT out to agree" in site.runs("respond", run.id, "s", "no")
+        assert "Answered ship (s)." in site.runs("respond", run.id, "s", "--by", "ann")
+        agent.resume(run.id)
+        for wrong, why in [([], "Give the answer"), (["yes"], "not JSON"), (['{"boxes": 1}'], "insured")]:
+            assert why in site.runs("respond", run.id, "s", *wrong)
+        assert "Answered" in site.runs("respond", run.id, "s", '{"boxes": 1, "insured": true}', "--by", "bob")
+        agent.resume(run.id)
+        assert "Declined" in site.runs("respond", run.id, "s", "--decline", "--by", "cy")
+        assert (agent.resume(run.id).calls[0].outcome, made) == ("failed", [])
+        shown = site.runs("show", run.id)
+        assert [
+            text for text in ("charge ***", "answered by ann", "answered by bob", "declined by cy") if text not in shown
+        ] == []
+        assert CARD not in shown and "\x1b" not in shown
+        assert asking.RESUME not in shown + site.runs("show", run.id, "--json", "--reveal")

@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
+from asking import FORM, VISIT, shipping
 from chatting import Shop, outline, part_for
 from serving import until
 from support import IMAGE, use
@@ -280,3 +281,35 @@ def test_retried_text_is_taken_back(shop, monkeypatch, release):
         client.do("regenerate")
     assert outline(client.do("look")) == ["A whole one."]
     client.reload()
+
+
+class Shipper(Shop):
+    def _tools(self):
+        return [shipping(self.writes, VISIT, FORM, approval=True)]
+
+
+@pytest.mark.parametrize("release", ["ai", "ai-6"])
+@pytest.mark.parametrize("declines", [False, True])
+def test_a_chat_page_answers_and_is_never_asked_to_run_the_tool(tmp_path, release, declines):
+    with Shipper(str(tmp_path / "runs.db")) as shop:
+        shop.fake.add(use("s", "ship"))
+        client = Client(shop, release, "bob")
+
+        def answer(error=None, **given):
+            client.do("addToolOutput", {"tool": "ship", "toolCallId": "s"} | given, error=client.state["error"])
+            return client.do("sendMessage", error=error)
+
+        (waiting,) = client.decide(client.say(), "s")["metadata"]["pending"]
+        assert (waiting["toolName"], waiting["question"]["url"]) == ("ship", VISIT["url"])
+        reply = answer(output={})
+        assert (part_for(reply, "s")["state"], reply["metadata"]["pending"][0]["hold"]) == ("input-available", 2)
+        client.reload()
+        answer(output={"boxes": 0, "insured": True}, error="boxes")
+        if declines:
+            part = part_for(answer(state="output-error", errorText="declined"), "s")
+            assert (part["errorText"], shop.writes) == ("failed: The question was declined.", [])
+        else:
+            part = part_for(answer(output={"boxes": 1, "insured": True}), "s")
+            assert (part["output"], shop.writes) == ("shipped", [{"boxes": 1, "insured": True}])
+        assert client.state["toolCalls"] == []
+        client.reload()

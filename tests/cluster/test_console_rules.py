@@ -1,13 +1,17 @@
-"""What the console shows of reasons, caps and sources, and what it does with `remember`."""
+"""What the console shows of reasons, caps, sources and questions, and what it does with `remember`."""
 
 import json
 
 import pytest
+from asking import CARD, FORM, RESUME, VISIT, shipping
 from axe_playwright_python.sync_playwright import Axe
 from deploying import Site
 from helpdesk import TOOLS, wiring
 from playwright.sync_api import expect
 from support import use
+
+from toolbound import tool
+from toolbound._tools.tool import spec_of
 
 
 @pytest.fixture
@@ -105,3 +109,61 @@ def test_a_write_that_reconcile_has_settled_is_not_shown_as_unknown(site, tab):
         console.go(f"/runs/{run_id}")
         expect(console.page.locator(".step summary", has_text="wire").locator(".chip")).to_have_text(chips)
         expect(console.page.locator(".chip", has_text="Outcome unknown")).to_have_count(0)
+
+
+def test_a_form_is_filled_in_and_the_next_question_gets_a_card_of_its_own(site, tab, tmp_path):
+    api = site.serve(shipping(made := [], VISIT, FORM))
+    run_id = ran(site, api("ann"), "Ship order 7.", use("s", "ship", order=7, card=CARD))
+    console = signed_in(tab, api)
+    colleague = signed_in(tab, api, locale="zh-CN", color_scheme="dark", viewport={"width": 390, "height": 1300})
+    expect(colleague.cards).to_contain_text(VISIT["url"])
+    expect(console.cards.locator(".question")).to_contain_text("ship asks:Sign in first.")
+    expect(console.page.locator("a[href*=sign-in]")).to_have_count(0)
+    console.button("I have done it").click()
+    card = console.card("Ship <b>7</b> and charge ***?")
+    card.get_by_label("Boxes").fill("two")
+    card.get_by_label("insured").select_option(label="No")
+    card.get_by_label("note").check()
+    console.button("Send answer", card).click()
+    expect(card.get_by_role("alert")).to_contain_text("boxes")
+    console.page.screenshot(path=tmp_path / "form.png", animations="disabled")
+    found = Axe().run(console.page)
+    assert found.violations_count == 0, found.generate_report()
+    expect(colleague.cards).to_have_count(2)
+    colleague.page.screenshot(path=tmp_path / "narrow.png", full_page=True)
+    card.get_by_label("Boxes").fill("9007199254740993")
+    console.button("Send answer", card).click()
+    expect(card.get_by_role("status")).to_have_text("Answered by you")
+    expect(colleague.cards.get_by_role("status")).to_contain_text(["ops", "ops"])
+    expect(colleague.cards.get_by_label("Boxes")).to_be_hidden()
+    assert api("ann").rest(run_id)["status"] == "answered"
+    assert made == [{"boxes": 9007199254740993, "speed": "sea", "insured": False, "extras": ["note"]}]
+    console.go(f"/runs/{run_id}")
+    expect(console.page.locator(".step", has_text="Answered by ops")).to_have_count(2)
+    expect(console.page.locator(".step", has_text="Asked a question")).to_have_count(2)
+    assert [text for text in (CARD, RESUME) if text in console.page.content()] == []
+
+
+def test_a_decline_a_cut_result_and_a_failed_setup_are_shown(site, tab, tmp_path):
+    faults = [RuntimeError()]
+
+    def prepare(ctx):
+        if faults:
+            raise faults.pop()
+
+    export = tool(lambda: "row " * 50_000, name="export", description="Export.", approval=True)
+    spec_of(export).prepare = prepare
+    api = site.serve(shipping(made := []), export)
+    run_id = ran(site, api("ann"), "Ship it.", use("s", "ship"), use("e", "export"))
+    console = signed_in(tab, api, f"/runs/{run_id}")
+    console.button("Decline").click()
+    console.button("Approve").click()
+    expect(console.card("The run has stopped").locator("header .chip")).to_have_text("Setup failed")
+    expect(console.cards.get_by_label("Boxes")).to_be_visible()
+    console.page.screenshot(path=tmp_path / "stopped.png", full_page=True)
+    console.button("Resume").click()
+    expect(console.page.locator(".step summary", has_text="Result cut")).to_contain_text("export")
+    expect(console.page.locator(".step", has_text="Declined by ops")).to_have_count(1)
+    console.page.locator(".step summary", has_text="Asked a question").click()
+    console.page.locator(".timeline").screenshot(path=tmp_path / "timeline.png")
+    assert made == []

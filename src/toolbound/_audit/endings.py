@@ -46,6 +46,8 @@ def explain(state: State) -> str:
 
 def explain_ending(state: State, ended: Ended) -> str:
     """How the run stood when it reached this ending."""
+    if ended.status == "waiting" and any(run.calls.questions for run in state.family):
+        return "waiting. A call needs approval, an answer, or its result from outside."
     if ended.status == "waiting" and any(run.calls.handed_out for run in state.family):
         return "waiting. A call needs approval, or its result from outside."
     # An objection may quote the answer that it held back.

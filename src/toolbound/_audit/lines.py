@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from toolbound._audit.questions import parts_of
 from toolbound._audit.reasons import caps_and_sources, in_words
 from toolbound._core import money
 from toolbound._core.text import counted, printable_json
@@ -92,6 +93,13 @@ def line(step: Json) -> Line:
             details = _given(*_values(step), ("cause", step.get("cause")), *caps_and_sources(step))
             tone: Tone = "bad" if "over_cap" in step.get("reasons", ()) else "wary"
             return Line(step["name"], "held", tone, f"{step['text']} · {step['id']}", details)
+        case "question":
+            return Line(step["name"], "asked", "wary", step["id"], _given(*_values(step), *parts_of(step["question"])))
+        case "answer":
+            facts = f"by {step['by']} at {step['at']}"
+            if step["declined"]:
+                return Line(step["name"], "declined", "bad", facts)
+            return Line(step["name"], "answered", "good", facts, _given(("answer", step["result"])))
         case "settled":
             verdict, facts = (
                 "took effect" if step["happened"] else "took no effect",

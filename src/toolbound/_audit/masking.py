@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from toolbound._audit.questions import shown_question
 from toolbound._core.state import State
 from toolbound._core.values import Call, Json
 from toolbound._tools.redaction import MASK, mask, texts_in, without_fields
@@ -92,6 +93,8 @@ class Masker:
         parts = {name: self._once(state, call, getattr(call, name)) for name in _MASKED}
         if call.caps or call.sources:
             parts |= self._caps_and_sources(state, call)
+        if call.question:
+            parts["question"] = shown_question(call.question, lambda value: self.part(state, call, value))
         return replace(call, input=self.input(state, call, call.input), **parts)
 
     def _caps_and_sources(self, state: State, call: Call) -> Json:
@@ -115,6 +118,11 @@ class Masker:
 
     def text(self, value: Any) -> Any:
         return value if self._reveal else mask(value, self._learnt.fields_of(None, ""), self._learnt.known)
+
+    def part(self, state: State, call: Call, value: Any) -> Any:
+        """Mask something that belongs to a call, by its tool's sensitive fields. Nothing is cached."""
+        sensitive = self._learnt.fields_of(state.owner_of(call.id), call.name)
+        return value if self._reveal else mask(value, sensitive, self._learnt.known)
 
     def _once(self, state: State, call: Call, value: Any) -> Any:
         """Mask part of a call. The cached result is reused unless the value contains a newly learned secret."""

@@ -13,6 +13,8 @@ from toolbound._core import money
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.entries import (
     Adjusted,
+    Answered,
+    Asked,
     BackedUp,
     CallFinished,
     ContextGiven,
@@ -36,7 +38,8 @@ from toolbound._core.entries import (
     Why,
 )
 from toolbound._core.state import State
-from toolbound._core.text import canonical, text_of
+from toolbound._core.steps import SETUP_ERROR
+from toolbound._core.text import canonical, text_of, to_json
 from toolbound._core.values import Call, Content, Json
 from toolbound._journal.records import Record
 
@@ -50,7 +53,14 @@ def moment(seconds: float) -> str:
 
 def overview(state: State, masker: Masker) -> Json:
     """A masked summary of a run. Thinking is left out, because a signature can hold the organisation's id."""
-    ended, calls = state.ended, [call_view(masker.call(state, call)) for call in state.calls.all.values()]
+    ended, every = state.ended, state.calls.all
+    if ended.status == "stopped":
+        # These wait for the run to be resumed, and no longer for what they were held for.
+        approved = state.calls.approved_to_start
+        every = every | {
+            call.id: replace(call, reason="approved", reasons=()) for call in approved if not call.question
+        }
+    calls = [call_view(masker.call(state, call)) for call in every.values()]
     pending = [masker.call(state, call) for call in state.pending]
     return {
         "id": state.id,
@@ -77,6 +87,7 @@ def call_view(call: Call) -> Json:
     shown |= {"result": None if call.result is None else _as_text(call.result)}
     shown |= {"cut": True} if call.cut else {}
     shown |= {"reasons": list(call.reasons)} if call.reasons else {}
+    shown |= {"question": call.question} if call.question else {}
     return shown | ({} if call.asked is None else {"asked": call.asked}) | besides_input(call)
 
 
@@ -241,6 +252,21 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
                 "text": why,
                 "reasons": ["external"],
             }
+        case Asked():
+            call = state.calls[entry.call_id]
+            call = masker.call(state, Call(call.id, call.name, call.input, question=entry.question))
+            return {
+                "kind": "question",
+                "id": call.id,
+                "name": call.name,
+                "input": call.input,
+                "question": call.question,
+            }
+        case Answered():
+            call = state.calls[entry.call_id]
+            result = to_json(masker.part(state, call, entry.content)) if entry.content else None
+            said = {"by": entry.by, "declined": entry.is_declined, "result": result}
+            return {"kind": "answer", "id": call.id, "name": call.name} | said
         case Settled():
             said = {"happened": entry.happened, "by": entry.by, "result": masker.text(_as_text(entry.result))}
             return {"kind": "settled", "id": entry.call_id, "name": state.calls[entry.call_id].name} | said
@@ -281,5 +307,6 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
             return {"kind": "backup", "text": "this journal was copied here, so later writes need approval"}
         case Ended():
             why = explain_ending(state, entry)
-            return {"kind": "ended", "status": entry.status, "text": masker.text(why)}
+            failure = {"error": {"type": SETUP_ERROR}} if entry.error and entry.error.type == SETUP_ERROR else {}
+            return {"kind": "ended", "status": entry.status, "text": masker.text(why)} | failure
     return None

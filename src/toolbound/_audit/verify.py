@@ -13,7 +13,16 @@ from toolbound._audit.masking import Masker, masked
 from toolbound._core import wording
 from toolbound._core.blocks import SERVER_CALLS, as_blocks
 from toolbound._core.decisions import RECONCILE
-from toolbound._core.entries import CallFinished, HandedOut, InputSchema, MovedToEnd, Policy, Settled, WriteStarted
+from toolbound._core.entries import (
+    Asked,
+    CallFinished,
+    HandedOut,
+    InputSchema,
+    MovedToEnd,
+    Policy,
+    Settled,
+    WriteStarted,
+)
 from toolbound._core.errors import DefinitionError
 from toolbound._core.loading import BUILT_IN, READERS
 from toolbound._core.state import State
@@ -133,6 +142,8 @@ def _ran_under(state: State) -> _RanUnder:
     for before, entry in (top.opened(entry) for top, entry in state.replay()):
         if isinstance(entry, WriteStarted | HandedOut):
             ran[entry.call_id] = before.settings.policy, None
+        elif isinstance(entry, Asked):
+            ran.pop(entry.call_id, None)
         # These two endings may come from a later process, whose tools are not those that the call ran with.
         elif isinstance(entry, CallFinished) and entry.attempts and entry.reason not in ("interrupted", "settled"):
             schema = entry.schema or before.settings.schemas.get(before.calls[entry.call_id].name)

@@ -34,13 +34,17 @@ def _standard_input() -> str:
         raise Unreadable("it is not UTF-8. Save the file as UTF-8") from None
 
 
-def edited_input(text: str, real: Json, shown: Json) -> Json:
+def json_object(name: str, text: str) -> Json:
     try:
-        edit = parse_json(text)
-        to_json(edit)
+        given = parse_json(text)
+        to_json(given)
     except ValueError as error:
         hint = " It has curly quotes or full-width punctuation." if set(text) & set("“”‘’，：｛｝") else ""
-        raise DefinitionError(f"The input is not JSON: {error}.{hint}") from None
-    if not isinstance(edit, dict):
-        raise DefinitionError('The input must be a JSON object, such as {"qty": 3}.')
-    return unmasked(edit, real, shown)
+        raise DefinitionError(f"{name} is not JSON: {error}.{hint}") from None
+    if not isinstance(given, dict):
+        raise DefinitionError(f'{name} must be a JSON object, such as {{"qty": 3}}.')
+    return given
+
+
+def edited_input(text: str, real: Json, shown: Json) -> Json:
+    return unmasked(json_object("The input", text), real, shown)

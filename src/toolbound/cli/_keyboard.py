@@ -16,6 +16,11 @@ _REMEMBER = ("r", "remember", "记住")
 _NOT_UTF8 = "The text is not UTF-8. Set the terminal to UTF-8, or save the file as UTF-8."
 
 
+def yes_or_no(typed: str) -> bool | None:
+    word = typed.strip().lower()
+    return word in _YES if word and word in (*_YES, *_NO) else None
+
+
 class Keyboard:
     def __init__(self) -> None:
         self._unread: str | None = None

@@ -4,6 +4,8 @@ import shlex
 
 from toolbound._audit import behind_reasons, besides_input, for_approver, moment
 from toolbound._audit.lines import REMEMBERED
+from toolbound._audit.masking import masked
+from toolbound._audit.questions import parts_of
 from toolbound._audit.reasons import caps_and_sources, in_words
 from toolbound._core.state import State
 from toolbound._core.text import printable_json
@@ -23,7 +25,7 @@ def before_deciding(run: State, call: Call) -> list[str]:
     if "arguments" in more:
         lines.append(f"  Its function will get {printable_json(more['arguments'])}")
     if "cause" in more:
-        lines.append(f"  It waits again: {' '.join(more['cause'].split())}")
+        lines.append(f"  It waits again: {_on_one_line(more['cause'])}")
     if call.reason != "external":
         lines.append(f"  This needs approval: {in_words(call.reasons)}.")
         lines += ["  This run's prompt is untrusted."] if run.started.untrusted else []
@@ -39,7 +41,11 @@ def next_steps(run: State) -> list[str]:
     if run.ended.status == "waiting":
         for call in run.pending:
             by = f" by {moment(until)}" if (until := run.calls_with(call.id).until.get(call.id)) else ""
-            if call.reason == "external":
+            if call.question:
+                respond = _command("respond", run.id, call.id) + (" JSON" if call.question["schema"] else "")
+                steps.append(f"Answer {call.name}{by}: {respond} (or --decline)")
+                steps += [f"  {label}: {_on_one_line(text)}" for label, text in parts_of(masked(run, call).question)]
+            elif call.reason == "external":
                 steps.append(f"Give {call.name} its result{by}: {_command('respond', run.id, call.id)} RESULT")
             else:
                 steps.append(f"Decide on {call.name}{by}: {_command('approve', run.id, call.id)} (or deny)")
@@ -48,6 +54,10 @@ def next_steps(run: State) -> list[str]:
                     steps.append(f"  With --remember, {REMEMBERED}.")
         steps.append(f"Go on, with the same --tools or --agent: {_command('resume', run.id)}")
     return ["Next, with the same --journal:", *(f"  {step}" for step in steps)] if steps else []
+
+
+def _on_one_line(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _command(name: str, *ids: str) -> str:

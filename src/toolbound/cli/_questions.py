@@ -1,21 +1,23 @@
-"""What a run asks of the person at the terminal: approvals, and the results of external tools."""
+"""What a run asks of the person at the terminal: approvals, answers to tools, and the results of external tools."""
 
 import time
 from functools import partial
 from typing import Literal
 
 from toolbound._audit.lines import REMEMBERED
-from toolbound._audit.masking import for_approver
+from toolbound._audit.masking import for_approver, masked
+from toolbound._audit.questions import require_same_question, times_asked
 from toolbound._clock import Expired
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.text import printable_json
 from toolbound._core.values import Call, Json
-from toolbound._runtime import Decisions, Runner
+from toolbound._runtime import Decisions, Runner, Store
 from toolbound._tools.context import Context
 from toolbound._tools.toolbox import Toolbox
 from toolbound._tools.validation import InvalidInput
+from toolbound.cli._form import fill_in
 from toolbound.cli._given import edited_input
-from toolbound.cli._keyboard import Keyboard, interruptible
+from toolbound.cli._keyboard import Keyboard, interruptible, yes_or_no
 from toolbound.cli._next_steps import before_deciding
 from toolbound.cli._watching import Watcher, mark_of
 
@@ -62,18 +64,25 @@ class Questions:
                 problem = "An empty input cannot be given here."
             except (DefinitionError, InvalidInput) as error:
                 problem = str(error)
-            for line in problem.split("\n"):
-                self._watcher.say((f"  {line}", "red"))
+            self._complain(problem)
         return None
 
     async def give_results(self, runner: Runner) -> None:
-        """Ask for the result of each external call that waits, and go on with the run until none is left to ask for."""
-        watcher, asked = self._watcher, set[str]()
+        """Ask for each result or answer that a call waits for, and go on with the run until none is left to ask for."""
+        watcher, asked = self._watcher, set[tuple[str, int]]()
+
+        def wait_of(call: Call) -> tuple[str, int]:
+            return call.id, times_asked(watcher.state, call.id)
+
         try:
-            while calls := [c for c in watcher.state.pending if c.reason == "external" and c.id not in asked]:
+            while calls := [c for c in watcher.state.pending if c.reason == "external" and wait_of(c) not in asked]:
                 for call in calls:
-                    asked.add(call.id)
-                    await self._give_result(Decisions(runner.store), call)
+                    asked.add(wait_of(call))
+                    try:
+                        await (self._answer if call.question else self._give_result)(runner.store, call)
+                    except RunConflict as conflict:
+                        # It has expired, or someone else was quicker.
+                        watcher.say((f"  {conflict}", "yellow"))
                 await watcher.follow(partial(runner.start_resuming, watcher.state.id, None, None))
         except KeyboardInterrupt:
             if not self._can_wait:
@@ -81,7 +90,7 @@ class Questions:
             watcher.ends_as(await runner.store.get(watcher.state.id))
             raise
 
-    async def _give_result(self, decisions: Decisions, call: Call) -> None:
+    async def _give_result(self, store: Store, call: Call) -> None:
         with interruptible(self._watcher.task):
             self._show(call)
             self._watcher.say("  This tool's result comes from you.")
@@ -90,12 +99,44 @@ class Questions:
             )
         if not result and self._can_wait:
             return
-        try:
-            run_id = self._watcher.state.id
-            await decisions.respond(run_id, call.id, result or _NO_RESULT, by="terminal", is_error=not result)
-        except RunConflict as conflict:
-            # It has expired, or someone else was quicker.
-            self._watcher.say((f"  {conflict}", "yellow"))
+        run_id = self._watcher.state.id
+        await Decisions(store).respond(run_id, call.id, result or _NO_RESULT, by="terminal", is_error=not result)
+
+    async def _answer(self, store: Store, call: Call) -> None:
+        state, say = self._watcher.state, self._watcher.say
+        question, seen = masked(state, call).question, times_asked(state, call.id)
+        assert question
+        self._show(call)
+        say("  ", (call.name, "bold"), " asks:")
+        for line in question["message"].splitlines():
+            say(f"  │ {line}")
+        if question["url"]:
+            say(f"  It asks you to visit this address. Check whose it is first: {question['url']}")
+        while True:
+            with interruptible(self._watcher.task):
+                agrees = self._agrees(question)
+                answer = fill_in(question["schema"] or {}, self._keyboard, say) if agrees else None
+            if agrees is None and self._can_wait:
+                return
+            require_same_question(await store.get(state.id), call.id, seen)
+            try:
+                await Decisions(store).respond(state.id, call.id, answer, by="terminal", is_error=not agrees)
+                return
+            except DefinitionError as error:
+                self._complain(str(error))
+
+    def _agrees(self, question: Json) -> bool | None:
+        """None if the person says nothing."""
+        asking = "Answer it?" if question["schema"] else "Have you done it?" if question["url"] else "Do you agree?"
+        choices = "y, n declines, Enter leaves it waiting" if self._can_wait else "y/N"
+        while typed := self._keyboard.line(f"  {asking} [{choices}] "):
+            if (said := yes_or_no(typed)) is not None:
+                return said
+        return None
+
+    def _complain(self, problem: str) -> None:
+        for line in problem.split("\n"):
+            self._watcher.say((f"  {line}", "red"))
 
     def _show(self, call: Call) -> None:
         shown = printable_json(for_approver(self._watcher.state, call).input)

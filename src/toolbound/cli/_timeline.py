@@ -32,8 +32,9 @@ def _print_timeline(view: Json) -> None:
             f"{took:>8}  {facts}",
         )
         for label, text in details:
-            # Never shorten a held call or a decision. An approver or an auditor must see all of it.
-            say((f"{label:>19}  ", "dim"), text if step["kind"] in ("held", "decision") else shorten(text, 200))
+            # Never shorten what someone was asked, or what they said. An approver or an auditor must see all of it.
+            is_whole = step["kind"] in ("held", "decision", "question", "answer")
+            say((f"{label:>19}  ", "dim"), text if is_whole else shorten(text, 200))
     if any("***" in str([call["input"], call.get("arguments")]) for call in view["pending"]):
         say()
         say(("Part of a waiting call is masked. Read it with --reveal before you act on it.", "yellow"))

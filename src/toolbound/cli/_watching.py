@@ -193,7 +193,8 @@ class Watcher(logging.Handler):
 
     def _sum_up(self, run: Run) -> None:
         for call in run.calls:
-            if call.id in self._started:
+            # A call that has asked a question has started, and has no outcome to show.
+            if call.id in self._started and (call.outcome != "pending" or call.id not in self.state.calls.questions):
                 self._finished(call)
         totals = [
             counted(run.rounds, "round"),
@@ -205,7 +206,8 @@ class Watcher(logging.Handler):
             self.say(("stopped: ", "bold yellow"), Masker(self.state).text(explain(self.state)))
         self.say((f"{run.status} · {' · '.join(totals)}", "dim"))
         for call in run.pending:
-            self.say(mark_of(call), *self._named(call), f" waits as {call.id}: {in_words(call.reasons)}")
+            why = "its tool has a question" if call.question else in_words(call.reasons)
+            self.say(mark_of(call), *self._named(call), f" waits as {call.id}: {why}")
         for line in next_steps(self.state) if self._is_stored else ():
             self.say(line)
         masker, report = Masker(self.state), run.verify() if self._verify else None

@@ -10,6 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from toolbound import JournalError, RunConflict, RunNotFound
+from toolbound._audit.questions import times_asked
 from toolbound._core.blocks import as_blocks
 from toolbound._core.phase import phases_with
 from toolbound._core.text import digest
@@ -67,7 +68,7 @@ class Chats:
         (message,) = request.messages
         if isinstance(message, AssistantMessage):
             run = await self._find(message.id, request.id, access)
-            await self._answer(run, message.parts, access)
+            await self._answer(run, message, access)
             return self._stream(run, access, message.parts)
         run = await self._run_for(message, request.id, access)
         if request.trigger == "regenerate-message" and run.reason == "api_error":
@@ -156,7 +157,7 @@ class Chats:
                     withheld.remove(call_id)
         return withheld
 
-    async def _answer(self, run: Summary, parts: list[ReplyPart], access: Access) -> None:
+    async def _answer(self, run: Summary, message: AssistantMessage, access: Access) -> None:
         """Apply the client's answers to the calls that wait now.
 
         The rest of its copy is ignored, and streamed again.
@@ -164,12 +165,17 @@ class Chats:
         if not (stored := await self._runs.reading.read(run)).state.pending:
             return
         reply = await self._throttle.compute_for(access, lambda: ChatReply.of(stored, View(stored.state, access)))
-        given = {part.tool_call_id: part for part in parts}
+        given = {part.tool_call_id: part for part in message.parts}
         # Go from last to first. Answering the first call resumes the run, and a running run accepts no more answers.
         for call in reversed(stored.state.pending):
             try:
+                hold = stored.state.calls_with(call.id).times_held[call.id]
+                if call.question:
+                    hold = times_asked(stored.state, call.id)
+                    # The client's output answers an earlier question. The stream gives it the new one.
+                    if message.hold_of(call.id) not in (None, hold):
+                        continue
                 if part := given.get(call.id):
-                    hold = stored.state.calls_with(call.id).times_held[call.id]
                     await self._pass_on(call, hold, part, reply, access)
             except RunConflict:
                 # Ignore the conflict if an operator, or a repeat of this request, has already answered the call.
@@ -180,8 +186,10 @@ class Chats:
         if call.reason == "external":
             if part.state in ("output-available", "output-error"):
                 failed = part.state == "output-error"
-                result = Result(call_id=call.id, result=part.error_text if failed else part.output, is_error=failed)
-                await self._runs.respond(reply.id, result, access)
+                output = part.error_text if failed else part.output
+                await self._runs.respond(
+                    reply.id, Result(call_id=call.id, result=output, is_error=failed, hold=hold), access
+                )
         elif part.state == "approval-responded" and (said := part.approval) and said.approved is not None:
             access.require("approve", access.identity)
             if said.id == reply.question_about(call.id):

@@ -2,6 +2,7 @@
 
 The SDK expects the browser to run any call that is not marked `providerExecuted`. So we mark every call, except an
 external one that waits for its result. If that is a write, only the one stream that has taken it leaves it unmarked.
+A call that waits on its tool's question is ours to run, and so is marked. The question is in the reply's metadata.
 
 The SDK also sends approvals only when no other call of the last step is open. So we do not yet show a call that waits
 for its turn, and a sub-agent's waiting calls get a step of their own.
@@ -73,6 +74,14 @@ def _for_browser(value: Any) -> Any:
         return to_json(value)
 
 
+def _as_pending(call: Json) -> Json:
+    pending = {"toolCallId": call["id"], "reason": call["reason"], "expires": call["expires"]}
+    if question := call.get("question"):
+        question = question | {"schema": _for_browser(question["schema"])}
+        pending |= {"toolName": call["name"], "question": question, "hold": call["hold"]}
+    return pending
+
+
 @dataclass(frozen=True)
 class _ChatCall:
     """One call of a reply. `facts` holds the latest value of each field of its events."""
@@ -101,6 +110,8 @@ class _ChatCall:
             return {"state": "output-denied", "approval": approval}
         if outcome != "pending":
             return {"state": "output-error", "errorText": f"{outcome}: {result}" if result else outcome}
+        if waits_for == "question":
+            return {"state": "input-available"}
         if waits_for == "external":
             return {"state": "input-available", "providerExecuted": facts["is_withheld"]}
         if waits_for and approval:
@@ -183,14 +194,15 @@ class ChatReply:
             self._note(step, has_started=True)
         while step["kind"] == "inside":
             step = step["step"]
-        if step["kind"] == "held" and step["id"] not in self._calls and self._delegating & {*self.steps[-1].calls}:
+        waits = step["kind"] in ("held", "question")
+        if waits and step["id"] not in self._calls and self._delegating & {*self.steps[-1].calls}:
             self.steps.append(Step())
-        if step["kind"] == "held" or step.get("id") in self._calls:
+        if waits or step.get("id") in self._calls:
             self._about_call(step["kind"], step)
 
     def _about_call(self, kind: str, step: Json) -> None:
         match kind:
-            case "started":
+            case "started" | "question":
                 self._note(step, has_started=True)
             case "call":
                 self._note(step, has_started=True, outcome=step["outcome"], result=step["result"])
@@ -212,7 +224,8 @@ class ChatReply:
                 self._note(call)
         for call in run["pending"]:
             more = {name: call.get(name) for name in _DESCRIPTOR}
-            self._note(call, waits_for=call["reason"], is_withheld=call["id"] in withheld, **more)
+            waits_for = "question" if call.get("question") else call["reason"]
+            self._note(call, waits_for=waits_for, is_withheld=call["id"] in withheld, **more)
         for step in self.steps:
             step.calls.sort(key=lambda call_id: order.get(call_id, len(order)))
 
@@ -237,8 +250,7 @@ class ChatReply:
     def metadata(self) -> Json:
         if not (run := self.run):
             return {"status": "running", "reason": None, "pending": []}
-        pending = [{"toolCallId": c["id"], "reason": c["reason"], "expires": c["expires"]} for c in run["pending"]]
-        return {"status": run["status"], "reason": run["reason"], "pending": pending}
+        return {"status": run["status"], "reason": run["reason"], "pending": list(map(_as_pending, run["pending"]))}
 
     def message(self) -> Json:
         return {"id": self.id, "role": "assistant", "metadata": self.metadata, "parts": list(self._parts())}

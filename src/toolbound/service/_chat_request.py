@@ -96,12 +96,28 @@ class ReplyPart(_FromSdk):
     approval: Approval | None = None
 
 
+class _Pending(_FromSdk):
+    tool_call_id: str
+    hold: int | None = None
+
+
+class _Metadata(_FromSdk):
+    pending: Annotated[list[_Pending], Field(max_length=_MOST_REPLY_PARTS, fail_fast=True)] = []
+
+
 class AssistantMessage(_FromSdk):
     """The client's copy of a reply. It holds the answers to waiting calls, and shows what the client already has."""
 
     id: MessageId
     role: Literal["assistant"]
     parts: Annotated[list[ReplyPart], Field(max_length=_MOST_REPLY_PARTS, fail_fast=True)]
+    metadata: _Metadata | None = None
+
+    def hold_of(self, call_id: str) -> int | None:
+        """Which of the call's questions the client has seen. None if it does not send the metadata back."""
+        if not self.metadata:
+            return None
+        return next((call.hold or 0 for call in self.metadata.pending if call.tool_call_id == call_id), 0)
 
 
 class ChatRequest(StrictBody):

@@ -24,11 +24,15 @@ _FINISH_REASONS = {
 
 
 class _PartState(NamedTuple):
-    """The parts of a call's state that decide whether to send the call again."""
+    """The parts of a call's state that decide whether to send the call again.
+
+    The client's `output` may be its own answer to the tool's question, and not the call's result.
+    """
 
     state: str | None
     provider_executed: bool | None
-    question: str | None = None
+    question: str | None
+    output: tuple[Any, str | None]
 
 
 class _SentCall(NamedTuple):
@@ -59,7 +63,7 @@ class _Copy:
             self.joined.add(part.id)
         elif part.tool_call_id:
             question = part.approval.id if part.approval and part.state == "approval-requested" else None
-            standing = _PartState(part.state, part.provider_executed, question)
+            standing = _PartState(part.state, part.provider_executed, question, (part.output, part.error_text))
             was_denied = part.approval is not None and part.approval.approved is False
             self.calls[part.tool_call_id] = _SentCall(standing, part.input, self.last_step, was_denied)
 
@@ -146,7 +150,8 @@ class ChatStream:
     def _call(self, part: Json) -> Iterator[Json]:
         call_id, state, last_step = part["toolCallId"], part["state"], self._copy.last_step
         is_ours = part["providerExecuted"]
-        standing = _PartState(state, is_ours, part["approval"]["id"] if state == "approval-requested" else None)
+        question = part["approval"]["id"] if state == "approval-requested" else None
+        standing = _PartState(state, is_ours, question, (part.get("output"), part.get("errorText")))
         shown = self._copy.calls.get(call_id)
         # Only the client can put a call into `approval-responded`, and it then stays so while it runs.
         is_under_way = shown and state == "input-available" and is_ours and not self._reply.run

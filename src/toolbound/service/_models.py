@@ -120,14 +120,25 @@ class Decision(StrictBody):
 
 class Result(StrictBody):
     call_id: str
-    result: Annotated[Any, Field(description="Text, any JSON, or content blocks as in a prompt.")]
-    is_error: bool = False
+    result: Annotated[Any, Field(description="Text, any JSON, or blocks as in a prompt. For a `question`, an object.")]
+    is_error: Annotated[bool, Field(description="The result describes a failure. It declines a `question`.")] = False
+    hold: Annotated[int | None, Field(description="The call's `hold` as you saw it. 409 if it has asked again.")] = None
 
 
 class Settlement(StrictBody):
     call_id: str
     happened: bool
     result: Annotated[Any, Field(description="What to tell the model.")] = None
+
+
+class QuestionView(BaseModel):
+    """What a tool asks before it does anything. It is the tool's text, so show it as text, with the tool's name."""
+
+    message: str
+    answer_schema: Annotated[
+        dict[str, Any] | None, Field(alias="schema", description="The JSON Schema of the answer. Null takes any.")
+    ]
+    url: Annotated[str | None, Field(description="An address to visit first. Never open it unasked.")]
 
 
 class CallView(BaseModel):
@@ -146,6 +157,9 @@ class CallView(BaseModel):
     ] = None
     cause: Annotated[str | None, Field(description="Why it waits again after an approval.")] = None
     reasons: Annotated[list[str], Field(description="If it waits: every reason why, the most serious first.")] = []
+    question: Annotated[QuestionView | None, Field(description="If it waits for an answer: its tool's question.")] = (
+        None
+    )
     cut: Annotated[bool, Field(description="The model got only a part of the result, which is in `result`.")] = False
 
 
@@ -178,7 +192,7 @@ class SourceView(BaseModel):
 
 class PendingCall(CallView):
     expires: str | None
-    hold: Annotated[int, Field(description="How often the call has been held for approval.")]
+    hold: Annotated[int, Field(description="How often it has been held for approval, or with a `question`, has asked.")]
     caps: Annotated[list[CapView], Field(description="Its tool's caps, for operators and whoever may decide.")] = []
     sources: Annotated[list[SourceView], Field(description="Where its values came from, for the same callers.")] = []
 
@@ -200,7 +214,7 @@ class RunView(BaseModel):
     cost: Annotated[str | None, Field(description="US dollars as a decimal, such as `0.0042`. Null if not known.")]
     calls: list[CallView]
     pending: Annotated[
-        list[PendingCall], Field(description="The calls that wait for a decision or an external result.")
+        list[PendingCall], Field(description="The calls that wait for a decision, an answer or an external result.")
     ]
     unsettled: Annotated[list[CallView], Field(description="The writes whose outcome is unknown.")]
     error: dict[str, Any] | None

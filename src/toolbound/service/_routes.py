@@ -107,7 +107,7 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
 
     @router.post("/{run_id}/results", response_model=models.RunView)
     async def give_result(run_id: str, result: models.Result, who: Who) -> Any:
-        """Give a call of an external tool its result, and resume the run."""
+        """Give a call of an external tool its result, or answer or decline a call's `question`, and resume the run."""
         return as_json(await runs.respond(run_id, result, who))
 
     @router.post("/{run_id}/settlements", response_model=models.RunView)

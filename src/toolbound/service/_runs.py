@@ -13,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from toolbound import DefinitionError, JournalError, RunConflict, RunNotFound
 from toolbound._audit import for_approver, unmasked
+from toolbound._audit.questions import require_same_question
 from toolbound._core.blocks import text_block
 from toolbound._core.charges import Charge
 from toolbound._core.state import State
@@ -146,12 +147,16 @@ class Runs:
 
     async def respond(self, run_id: str, given: Result, access: Access) -> Json:
         run, by = await self._allowed(run_id, "respond", access), str(access.identity.label)
-        await self.reading.throttle.compute_for(access, partial(_require_inline, given.result))
-        return await self._change(
-            run,
-            access,
-            lambda decisions: decisions.respond(run_id, given.call_id, given.result, by=by, is_error=given.is_error),
-        )
+
+        async def respond(decisions: Decisions) -> State:
+            state = (await self.reading.read(run)).state
+            if (call := state.find(given.call_id)) and call.question:
+                require_same_question(state, call.id, given.hold)
+            else:
+                await self.reading.throttle.compute(partial(_require_inline, given.result))
+            return await decisions.respond(run_id, given.call_id, given.result, by=by, is_error=given.is_error)
+
+        return await self._change(run, access, respond)
 
     async def settle(self, run_id: str, given: Settlement, access: Access) -> Json:
         run, by = await self._allowed(run_id, "settle", access), str(access.identity.label)

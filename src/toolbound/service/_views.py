@@ -14,6 +14,7 @@ from toolbound._audit import (
     overview,
     steps,
 )
+from toolbound._audit.questions import times_asked
 from toolbound._core.blocks import as_blocks
 from toolbound._core.entries import Ended, Joined, Replied
 from toolbound._core.state import State
@@ -24,7 +25,7 @@ from toolbound.service._access import Access
 from toolbound.service._names import name_of
 
 # The fields of a step or a call that hold what went into a tool or came out of it.
-_DETAILS = ("input", "asked", "arguments", "cause", "result", "summary")
+_DETAILS = ("input", "asked", "arguments", "cause", "question", "result", "summary")
 
 
 def listed(run: Summary, access: Access) -> Json:
@@ -108,21 +109,26 @@ class View:
     def _pending(self, call: Call) -> Json:
         """A waiting call.
 
-        Whoever must answer or approve it sees its input, arguments and cause, even if calls are otherwise hidden.
+        Whoever must give its result or approve it sees its input, arguments and cause, even if calls are otherwise
+        hidden. Whoever must answer its question sees the question.
         A customer sees no caps or sources, which would teach them how to get past the guard.
         """
         calls = self._state.calls_with(call.id)
         until = calls.until.get(call.id)
         may_decide = "approve" in self._access.actions(self._owner)
         shown = self.call(call)
-        if may_decide or call.reason == "external" or self._access.sees_calls:
+        hold = calls.times_held[call.id]
+        if call.question:
+            shown["question"] = self._masker.call(self._state, call).question
+            hold = times_asked(self._state, call.id)
+        elif may_decide or call.reason == "external" or self._access.sees_calls:
             whole = for_approver(self._state, call)
             shown |= {"input": whole.input} | besides_input(whole)
             if self._access.is_approver:
                 shown |= behind_reasons(whole)
             elif may_decide:
                 shown |= behind_reasons(replace(whole, caps=tuple(map(_without_others, whole.caps))))
-        return shown | {"expires": until and moment(until), "hold": calls.times_held[call.id]}
+        return shown | {"expires": until and moment(until), "hold": hold}
 
     def steps(self, stored: Stored, since: int = 0) -> list[Json]:
         """The steps as they are streamed, which is without drafts even for an operator."""

@@ -11,11 +11,12 @@ import typer
 from toolbound._audit.lines import REMEMBERED
 from toolbound._audit.masking import Masker
 from toolbound._audit.timeline import overview
+from toolbound._core.decisions import require_external
 from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.state import State
 from toolbound._core.values import Call
 from toolbound._runtime import Decisions, Runner, Store, blocking
-from toolbound.cli._given import edited_input, given_text
+from toolbound.cli._given import edited_input, given_text, json_object
 from toolbound.cli._next_steps import next_steps, open_ends
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
@@ -114,18 +115,34 @@ def deny(
 def respond(
     run_id: RunId,
     call_id: Annotated[str, typer.Argument(metavar="CALL")],
-    result: Annotated[str, typer.Argument(metavar="RESULT", help="Text or JSON. `-` is standard input.")],
-    error: Annotated[bool, typer.Option("--error", help="The call failed, and RESULT says why.")] = False,
+    result: Annotated[
+        str | None,
+        typer.Argument(metavar="RESULT", help="Text or JSON, or a JSON object for a question. `-` is standard input."),
+    ] = None,
+    error: Annotated[
+        bool, typer.Option("--error", "--decline", help="The call failed, and RESULT says why. Or decline a question.")
+    ] = False,
     agent: AgentOption = None,
     journal: AgentsJournalOption = None,
     by: ByOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give a call of an external tool its result. The model gets it when the run is resumed."""
-    said = given_text("RESULT", result)
-    with _screening(agent, journal) as (_, decisions):
-        run = asyncio.run(decisions.respond(run_id, call_id, said, by=_who(by), is_error=error))
-    _report(run, f"Recorded the {'failure' if error else 'result'} of {_named(run, call_id)}.", as_json)
+    """Give a call of an external tool its result, or answer a tool's question. Then resume the run."""
+    said = None if result is None else given_text("RESULT", result)
+    with _screening(agent, journal) as (store, decisions):
+        question = require_external(blocking(store.get(run_id)), call_id).question
+        if said is None and not (question and (error or not question["schema"])):
+            raise DefinitionError("Give the answer as a JSON object, or --decline." if question else "Give RESULT.")
+        # Such a question is answered by agreeing, and a RESULT of "no" must not count as that.
+        if said is not None and question and not (error or question["schema"] or said.strip() == "{}"):
+            raise DefinitionError("This question has no fields. Leave RESULT out to agree, or give --decline.")
+        given = json_object("The answer", said) if said and question and not error else said
+        run = asyncio.run(decisions.respond(run_id, call_id, given, by=_who(by), is_error=error))
+    if question:
+        done = "Declined the question of" if error else "Answered"
+    else:
+        done = f"Recorded the {'failure' if error else 'result'} of"
+    _report(run, f"{done} {_named(run, call_id)}.", as_json)
 
 
 def settle(

@@ -90,11 +90,15 @@ def _listed(run: Summary, held: list[Call]) -> Json:
         "updated": moment(run.updated),
         "rounds": run.rounds,
         "tokens": run.tokens,
-        "waits_for": sorted({"result" if call.reason == "external" else "approval" for call in held}),
+        "waits_for": sorted(set(map(_awaited, held))),
         "reasons": [reason for reason in DOUBTS if any(reason in call.reasons for call in held)],
         "expires": run.expires and moment(run.expires),
         "unsettled": run.unsettled,
     }
+
+
+def _awaited(call: Call) -> str:
+    return "answer" if call.question else "result" if call.reason == "external" else "approval"
 
 
 def _needs(run: Json) -> str:

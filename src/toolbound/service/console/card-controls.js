@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 import { parse, readable } from "./json.js";
 import { t } from "./language.js";
 import { button } from "./parts.js";
+import { answerIn } from "./question.js";
 import { isRoutine } from "./reasons.js";
 import { redraw } from "./screen.js";
 
@@ -103,7 +104,17 @@ function asObject(text) {
   }
 }
 
+function answer(card, act) {
+  const say = (body, verdict) => act("results", { hold: card.call.hold, ...body }, verdict);
+  const decline = () => say({ result: null, is_error: true }, [t("Declined by you"), "bad"]);
+  const send = () => say({ result: answerIn(card) }, [t("Answered by you"), "good"]);
+  const { schema, url } = card.call.question;
+  const label = schema ? t("Send answer") : url ? t("I have done it") : t("Agree");
+  return h(".buttons", null, button(t("Decline"), decline, "danger"), button(label, send, "primary"));
+}
+
 function respond(card, act) {
+  if (card.call.question) return answer(card, act);
   const send = (isError, verdict) => () => {
     if (card.draft.text.trim()) act("results", { result: card.draft.text, is_error: isError }, verdict);
     else setProblem(card, t("Write the result first."));

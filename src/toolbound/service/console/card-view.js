@@ -4,9 +4,10 @@ import { h } from "./dom.js";
 import { callerOf, moment } from "./format.js";
 import { t } from "./language.js";
 import { advice, chip, failure, fields, longText, time } from "./parts.js";
+import { answerForm, questionView } from "./question.js";
 import { capsView, isRoutine, sourcesView } from "./reasons.js";
 import { runHref } from "./route.js";
-import { DOUBTS, OUTCOMES, STOPS, UNTRUSTED_PROMPT } from "./words.js";
+import { DOUBTS, OUTCOMES, STOPS, UNTRUSTED_PROMPT, endingOf } from "./words.js";
 
 const KINDS = {
   approve: [t("Needs approval"), "wary"],
@@ -27,7 +28,7 @@ export function cardView(card, cards, session, { withRun }) {
       "header",
       null,
       h(withRun ? "h2" : "h3", { id: `${id}-title` }, call ? h("code", null, call.name) : t("The run has stopped")),
-      chip(KINDS[kind]),
+      chip(kind === "resume" ? endingOf(run) : call.question ? [t("Needs an answer"), "busy"] : KINDS[kind]),
       isOverCap && chip([t("Over the cap"), "bad"]),
       run.untrusted && chip(UNTRUSTED_PROMPT),
       withRun &&
@@ -80,14 +81,16 @@ function why({ kind, run, call }) {
   }
   const look = (reason) => (isRoutine(reason) ? "p.dim" : reason === "over_cap" ? "p.note.bad" : "p.note.wary");
   return [
-    call.reasons.map((reason) => h(look(reason), null, DOUBTS[reason] ?? reason)),
+    call.question ? questionView(call) : call.reasons.map((reason) => h(look(reason), null, DOUBTS[reason] ?? reason)),
     call.cause && h(".note.wary.cause", null, h("strong", null, t("Why it waits again")), longText("p", t(call.cause))),
     call.expires && h("p.dim", null, t("Expires:"), " ", time(call.expires, moment)),
   ];
 }
 
-function subject({ kind, run, call, draft, verdict, isBusy }) {
+function subject(card) {
+  const { kind, run, call, draft, verdict, isBusy } = card;
   if (kind === "resume") return failure(run);
+  if (call.question) return [call.input && values(call), answerForm(card)];
   if (draft.edit === null) return values(call);
   const oninput = (event) => (draft.edit = event.target.value);
   const rows = Math.min(JSON.stringify(call.input, null, 1).split("\n").length + 1, 20);

@@ -3,7 +3,7 @@
 import { nullIfMissing, runPath } from "./api.js";
 import { t } from "./language.js";
 import { redraw } from "./screen.js";
-import { OUTCOMES, settlement } from "./words.js";
+import { OUTCOMES, answeredBy, settlement } from "./words.js";
 
 // The run's latest neighbours are searched for the write that a held call may repeat, besides all that are unsettled.
 const NEIGHBOURS = 10;
@@ -63,7 +63,7 @@ export class Cards {
 
   #add({ key }) {
     const { drafts } = this.#session;
-    if (!drafts.has(key)) drafts.set(key, { text: "", edit: null, remember: false });
+    if (!drafts.has(key)) drafts.set(key, { text: "", edit: null, remember: false, fields: new Map() });
     this.all.push({ id: `card-${++lastNumber}`, draft: drafts.get(key) });
     return this.all.at(-1);
   }
@@ -81,6 +81,7 @@ export class Cards {
     const edit = card.kind === "approve" && lastStepOf(card.call, steps, "decision")?.input;
     if (edit) card.call = { ...card.call, input: edit, arguments: null };
     card.draft.edit = null;
+    card.isClosedForOthers = true;
     this.#close(card, verdictOn(card, run, steps));
   }
 
@@ -130,6 +131,8 @@ const LIKENESSES = {
 /** What someone else, or the clock, has done about a card. */
 function verdictOn({ kind, call }, run, steps) {
   if (!run) return [t("The run has been erased."), "plain"];
+  const answer = call?.question && stepsOf(call, steps, "answer")[call.hold - 1];
+  if (answer) return answeredBy(answer);
   if (run.pending.some((each) => each.id === call?.id) && lastStepOf(call, steps)?.kind === "held") {
     return [t("It waits again. See its new card."), "wary"];
   }
@@ -148,7 +151,9 @@ function verdictOn({ kind, call }, run, steps) {
     : (OUTCOMES[end?.outcome] ?? OUTCOMES.not_run);
 }
 
-function lastStepOf(call, steps, kind) {
+const lastStepOf = (call, steps, kind) => stepsOf(call, steps, kind).at(-1);
+
+function stepsOf(call, steps, kind) {
   const innermost = (step) => (step.kind === "inside" ? innermost(step.step) : step);
-  return steps.map(innermost).findLast((step) => step.id === call.id && (!kind || step.kind === kind));
+  return steps.map(innermost).filter((step) => step.id === call.id && (!kind || step.kind === kind));
 }

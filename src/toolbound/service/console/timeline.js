@@ -3,9 +3,10 @@ import { h } from "./dom.js";
 import { clock, count, duration, money, tokensIn } from "./format.js";
 import { t } from "./language.js";
 import { chip, facts, fields, longText, time } from "./parts.js";
+import { questionView } from "./question.js";
 import { capsView, sourcesView } from "./reasons.js";
 import { stored } from "./stored.js";
-import { DOUBTS, OUTCOMES, SKIPS, endingOf, settlement } from "./words.js";
+import { DOUBTS, OUTCOMES, SKIPS, answeredBy, endingOf, settlement } from "./words.js";
 
 const MOST_REMEMBERED = 200;
 const text = (value) => value && longText("pre", value);
@@ -55,12 +56,13 @@ const KINDS = {
     ],
   ],
   call: (step) => [
-    tool(step),
+    [tool(step), step.cut && [" ", chip([t("Result cut"), "wary"])]],
     outcomeOf(step),
     [
       [t("Model asked"), step.asked && fields(step.asked)],
       ...values(step),
       [t("Result"), text(step.result)],
+      [t("Result cut"), step.cut && t("The model got only this part. The whole is kept, and the model can read it.")],
       [t("Reason"), (step.outcome === "not_run" && SKIPS[step.reason]) || step.reason],
       [t("By"), step.by],
       attempts(step),
@@ -72,6 +74,12 @@ const KINDS = {
     step.reasons?.includes("over_cap") ? [t("Held: over the cap"), "bad"] : [t("Held"), "wary"],
     [...why(step), [t("Why it waits again"), step.cause && text(t(step.cause))], ...values(step)],
   ],
+  question: (step) => [
+    tool(step),
+    [t("Asked a question"), "wary"],
+    [[t("Question"), step.question && questionView(step)], ...values(step)],
+  ],
+  answer: (step) => [tool(step), answeredBy(step), [[t("By"), step.by], [t("Answer"), text(step.result)]]],
   decision: (step) => [
     tool(step),
     verdictOf(step),
@@ -94,7 +102,7 @@ const KINDS = {
   // Its text begins with the reason's code. That a run was answered says nothing of its writes, so it is not green.
   ended: (step) => [
     t("Run"),
-    step.status === "stopped" ? endingOf({ reason: step.text.split(".")[0] }) : [endingOf(step)[0], "plain"],
+    step.status === "stopped" ? endingOf({ ...step, reason: step.text.split(".")[0] }) : [endingOf(step)[0], "plain"],
     [[t("Details"), text(step.text)]],
   ],
   joined: (step) => [t("User"), [t("Added a message"), "plain"], [[t("Says"), text(step.text)]]],

@@ -20,6 +20,9 @@ export const UNTRUSTED_PROMPT = [t("Untrusted prompt"), "wary"];
 export const settlement = (happened, step) =>
   happened ? t("Settled by {by}: it took effect", step) : t("Settled by {by}: it took no effect", step);
 
+export const answeredBy = (step) =>
+  step.declined ? [t("Declined by {by}", step), "bad"] : [t("Answered by {by}", step), "good"];
+
 /** Why a write was skipped. */
 export const SKIPS = {
   earlier_denied: t("An earlier write in the same reply was not approved."),
@@ -88,6 +91,7 @@ export function standingOf(run) {
   return [run.queued ? [t("Queued"), "busy"] : endingOf(run), ...(isInDoubt ? [OUTCOMES.unknown] : [])];
 }
 
-export function endingOf({ status, reason }) {
+export function endingOf({ status, reason, error }) {
+  if (error?.type === "setup_error") return [t("Setup failed"), "bad"];
   return reason ? [STOPS[reason]?.[0] ?? reason, reason === "cancelled" ? "plain" : "bad"] : STATUSES[status];
 }
