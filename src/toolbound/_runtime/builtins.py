@@ -99,8 +99,10 @@ async def _search(execution: Execution, call_id: str, given: Json) -> CallFinish
     names = await execution.threads.run(execution.agent.toolbox.search, given["query"])
     if not names:
         return CallFinished(call_id, "ok", None, _NONE_FOUND)
+    # A weak model needs telling.
+    said = {"loaded": names, "next": "Now call the one that fits."}
     # The best comes last, so that it is the last to be unloaded.
-    entry = CallFinished(call_id, "ok", None, to_json({"loaded": names}), loads=tuple(reversed(names)))
+    entry = CallFinished(call_id, "ok", None, to_json(said), loads=tuple(reversed(names)))
     if loads_by_reference(execution.client.endpoint, execution.state.settings.policy.model):
         return replace(entry, result=[{"type": "tool_reference", "tool_name": name} for name in names])
     return entry
