@@ -16,6 +16,7 @@ from toolbound._model.clients import from_environment, redirected
 from toolbound._runtime import Settings, Store, open_store, runner_of
 from toolbound._tools.toolbox import Toolbox
 from toolbound.cli._loading import load_agent, load_tools
+from toolbound.cli._openapi import OpenapiFlags
 
 DEFAULT_JOURNAL = "runs.db"
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -58,12 +59,12 @@ def seconds_in(flag: str, given: str) -> int:
 
 @contextmanager
 def loaded_tools(
-    tools: list[Path] | None, agent: str | None, mcp: Path | None
+    tools: list[Path] | None, agent: str | None, mcp: Path | None, api: OpenapiFlags | None = None
 ) -> Iterator[tuple[Toolbox, Settings | None]]:
     """The tools, and the settings of the agent if they are an agent's. The MCP servers live as long as the block."""
-    if agent and (tools or mcp):
-        raise DefinitionError("Give --agent, or --tools and --mcp, not both.")
-    found = [tool for path in tools or () for tool in load_tools(path)]
+    if agent and (tools or mcp or api):
+        raise DefinitionError("Give --agent, or --tools, --mcp and --openapi, not both.")
+    found = [tool for path in tools or () for tool in load_tools(path)] + (api.tools() if api else [])
     if agent:
         settings = runner_of(load_agent(agent)).settings
         yield settings.toolbox, settings
@@ -84,8 +85,9 @@ def loaded_settings(
     model: str | None,
     base_url: str | None,
     max_tokens: int | None,
+    api: OpenapiFlags | None = None,
 ) -> Iterator[Settings]:
-    with loaded_tools(tools, agent, mcp) as (toolbox, own):
+    with loaded_tools(tools, agent, mcp, api) as (toolbox, own):
         settings = own or runner_of(AsyncAgent(chosen_model(model))).settings
         yield replace(
             settings,

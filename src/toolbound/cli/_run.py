@@ -19,6 +19,14 @@ from toolbound._core.values import Caller
 from toolbound._runtime import Runner, RunOptions, Selection, Settings, Store, open_store, system_prompt
 from toolbound.cli._keyboard import Keyboard, readable
 from toolbound.cli._next_steps import next_steps
+from toolbound.cli._openapi import (
+    OpenapiAllowOption,
+    OpenapiAuthOption,
+    OpenapiFlags,
+    OpenapiHeaderOption,
+    OpenapiOption,
+    OpenapiUrlOption,
+)
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     AgentOption,
@@ -45,6 +53,11 @@ def run(
     tools: ToolsOption = None,
     agent: AgentOption = None,
     mcp: McpOption = None,
+    openapi: OpenapiOption = None,
+    openapi_url: OpenapiUrlOption = None,
+    openapi_allow: OpenapiAllowOption = None,
+    openapi_header: OpenapiHeaderOption = None,
+    openapi_auth: OpenapiAuthOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
     max_tokens: MaxTokensOption = None,
@@ -87,7 +100,8 @@ def run(
         raise DefinitionError("--untrusted goes with a question that is given as an argument.")
     wait = None if max_wait is None else seconds_in("--max-wait", max_wait)
     cost = None if max_cost is None else as_dollars("--max-cost", max_cost, zero=False)
-    with reserved_stdout() as stdout, loaded_settings(tools, agent, mcp, model, base_url, max_tokens) as settings:
+    api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
+    with reserved_stdout() as stdout, loaded_settings(tools, agent, mcp, model, base_url, max_tokens, api) as settings:
         recorded = open_store(journal) if journal else settings.journal
         if conversation is not None:
             recorded = recorded or open_store(DEFAULT_JOURNAL)

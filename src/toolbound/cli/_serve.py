@@ -14,11 +14,20 @@ from typing import Annotated, Any
 
 import typer
 
+from toolbound import AsyncAgent
 from toolbound._core.errors import DefinitionError, needing_extra
 from toolbound._core.values import Caller
 from toolbound._runtime import BaseAgent, open_store, runner_of, with_settings
 from toolbound.cli._loading import load_agent, load_function
-from toolbound.cli._options import DEFAULT_JOURNAL, DepsOption
+from toolbound.cli._openapi import (
+    OpenapiAllowOption,
+    OpenapiAuthOption,
+    OpenapiFlags,
+    OpenapiHeaderOption,
+    OpenapiOption,
+    OpenapiUrlOption,
+)
+from toolbound.cli._options import DEFAULT_JOURNAL, DepsOption, chosen_model
 from toolbound.cli._terminal import say
 from toolbound.cli._tokens import authenticator, read_tokens
 
@@ -32,7 +41,9 @@ DrainOption = Annotated[float, typer.Option(min=0, help="Seconds that runs get t
 
 
 def serve(
-    target: Target,
+    target: Annotated[
+        str | None, typer.Argument(metavar="MODULE:NAME", help="An Agent or AsyncAgent of yours.")
+    ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
     tokens: Annotated[
@@ -51,11 +62,23 @@ def serve(
     hide_calls: Annotated[
         bool, typer.Option("--hide-calls", help="Only approvers see tool inputs and results.")
     ] = False,
+    openapi: OpenapiOption = None,
+    openapi_url: OpenapiUrlOption = None,
+    openapi_allow: OpenapiAllowOption = None,
+    openapi_header: OpenapiHeaderOption = None,
+    openapi_auth: OpenapiAuthOption = None,
+    model: Annotated[str | None, typer.Option(help="The model, with --openapi. By default ANTHROPIC_MODEL.")] = None,
 ) -> None:
-    """Serve an agent over HTTP."""
+    """Serve an agent over HTTP: your own, or one with the tools of --openapi."""
     with needing_extra("service"):
         from toolbound.service import create_app
-    agent, token = _prepared(target, journal), secrets.token_urlsafe(32)
+    api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
+    if bool(target) == bool(api) or (target and model):
+        raise DefinitionError("Give either your agent, as MODULE:NAME, or --openapi and --model.")
+    if api and temporal:
+        raise DefinitionError("Workers need the tools too, so --temporal goes with an agent of yours.")
+    agent = _prepared(load_agent(target) if target else AsyncAgent(chosen_model(model), api.tools()), journal)
+    token = secrets.token_urlsafe(32)
     callers = read_tokens(tokens) if tokens else {token: Caller("operator", ["runs:approve", "runs:confirm"])}
     with needing_extra("temporal"):
         app = create_app(
@@ -72,7 +95,7 @@ def serve(
         )
 
     def announce(url: str) -> None:
-        say(f"Serving {target} at {url}")
+        say(f"Serving {target or openapi} at {url}")
         if not tokens:
             say(f"Token: {token}")
 
@@ -124,7 +147,7 @@ def worker(
         from temporalio.client import Client
 
         from toolbound.temporal import work
-    agent, factory = _prepared(target, journal), load_function(deps) if deps else None
+    agent, factory = _prepared(load_agent(target), journal), load_function(deps) if deps else None
 
     async def main() -> None:
         await runner_of(agent).ready()
@@ -147,8 +170,7 @@ def worker(
     asyncio.run(main())
 
 
-def _prepared(target: str, journal: str | None) -> BaseAgent[Any]:
-    agent = load_agent(target)
+def _prepared(agent: BaseAgent[Any], journal: str | None) -> BaseAgent[Any]:
     if journal or not runner_of(agent).settings.journal:
         with_settings(agent, replace(runner_of(agent).settings, journal=open_store(journal or DEFAULT_JOURNAL)))
     # This does nothing if the agent's module has set up logging.

@@ -1,0 +1,115 @@
+"""The inside of a tool that calls one operation."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from toolbound._core.errors import ToolError
+from toolbound._core.text import random_id
+from toolbound._core.values import Json, names
+from toolbound._tools.context import Context, prepared
+from toolbound._tools.spec import Arguments, Spec
+from toolbound._tools.validation import InvalidInput, Validator
+from toolbound.openapi._document import Operation
+from toolbound.openapi._http import ApiServer, NoResponse
+from toolbound.openapi._inputs import Inputs
+from toolbound.openapi._outcomes import failure_of, result_of
+from toolbound.openapi._paths import PathTemplate
+from toolbound.openapi._request import body_fields, request_for
+
+# A tool can also be called as a plain function.
+_OUTSIDE_A_RUN: Context = Context()
+# A larger response is read in a thread.
+_MOST_ON_LOOP = 20_000
+
+
+class ApiBackend(NamedTuple):
+    """What an API's tools share. `paths` has all the document's paths for each method, allowed or not."""
+
+    server: ApiServer
+    headers: Callable[[Context], object]
+    paths: Mapping[str, Sequence[PathTemplate]]
+
+
+class OperationSpec(Spec):
+    """The model sees names that the API of Claude accepts. Guards see the document's own."""
+
+    def __init__(
+        self, operation: Operation, name: str, inputs: Inputs, backend: ApiBackend, options: Mapping[str, Any]
+    ) -> None:
+        path = PathTemplate(operation.path)
+        legal = inputs.legal
+        self._originals = {shown: key for key, shown in legal.items()}
+        self._inputs, self._backend = inputs, backend
+        self._request = partial(request_for, operation.method, path, backend.paths[operation.method], inputs)
+
+        async def call(input: Json, context: Context = _OUTSIDE_A_RUN) -> str | bytes:
+            return await self._call(self._restore(input), context)
+
+        sensitive = names(options.get("sensitive"))
+        sensitive |= {legal[key] for key, each in inputs.arguments.items() if sensitive & {key, each.name}}
+        effect = "read" if operation.method in ("GET", "HEAD") else "write"
+        definition = {"name": name, "description": _description(operation), "input_schema": inputs.schema}
+        super().__init__(call, definition, {"effect": effect, **options, "sensitive": sensitive})
+        self.prepare = backend.headers
+
+    def _take_business_rules(self) -> None:
+        """Caps and `trust` name arguments as the guards see them."""
+        shown = self._schema
+        self._schema = {"properties": self._restore(shown["properties"])}
+        super()._take_business_rules()
+        self._schema = shown
+        # Sources are looked up in the input as the model sent it.
+        self.sourced = [self._inputs.legal[key] for key in self.sourced]
+
+    def _restore(self, data: Json) -> Json:
+        return {self._originals.get(key, key): value for key, value in data.items()}
+
+    @cached_property
+    def _body_validator(self) -> Validator | None:
+        body = self._inputs.body
+        return Validator(body.rules, typed=False) if body and body.rules else None
+
+    def validate(self, data: Json) -> Arguments:
+        """Whatever would keep the request from being sent is found here, before anyone is asked to approve it."""
+        arguments = super().validate(data)
+        # An extra field under an argument's own name would pass unchecked.
+        for shown, key in self._originals.items():
+            if key != shown and key in arguments.sent:
+                raise InvalidInput([((key,), f"give it as {shown}")])
+        restored = self._restore(arguments.sent)
+        has_body = self._request(restored).body is not None
+        validator = self._body_validator if has_body else None
+        if validator and (problems := list(validator.problems(body_fields(self._inputs, restored)))):
+            raise InvalidInput(problems)
+        return Arguments(arguments.sent, self._restore(arguments.for_guards), arguments.for_function)
+
+    async def _call(self, data: Json, context: Context) -> str | bytes:
+        try:
+            request = self._request(data)
+        except InvalidInput as error:
+            raise ToolError(str(error)) from None
+        own: Any = prepared(context)
+        if own is None:
+            own = self._backend.headers(context)
+            own = await own if inspect.isawaitable(own) else own
+        is_read, headers = self.facts.effect == "read", dict(own)
+        if self._inputs.key_header:
+            headers[self._inputs.key_header] = context.idempotency_key or random_id("call")
+        try:
+            response = await self._backend.server.send(request, headers, seconds=self.rules.timeout, is_read=is_read)
+        except NoResponse as error:
+            raise failure_of(error, is_read=is_read) from None
+        read = partial(result_of, response, own, is_read=is_read)
+        return await asyncio.to_thread(read) if len(response.body or b"") > _MOST_ON_LOOP else read()
+
+
+def _description(operation: Operation) -> str:
+    texts = (operation.source.get(key) for key in ("summary", "description"))
+    said = dict.fromkeys(text.strip() for text in texts if isinstance(text, str) and text.strip())
+    route = (
+        f"{operation.method} {operation.path}{' (deprecated)' if operation.source.get('deprecated') is True else ''}"
+    )
+    return "\n".join([*said, route])
