@@ -19,6 +19,7 @@ Every public class and function. [Concepts](../concepts.md) defines the terms. A
 SECTIONS = [
     ("Agents", "toolbound", "agents", "Agent AsyncAgent Limits Caller"),
     ("Tools", "toolbound", "tools", "tool Tool Context Cap"),
+    ("Rehearsal", "toolbound", "rehearsal", "Rehearsal Case Difference"),
     ("Results", "toolbound", "agents", "Run Call Conversation Usage Failure Report Check"),
     (
         "Streams and events",

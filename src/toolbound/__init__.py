@@ -25,6 +25,8 @@ from toolbound._core.events import (
 )
 from toolbound._core.values import Call, Caller, Failure, Limits, Usage
 from toolbound._runtime.agents import Agent, AsyncAgent
+from toolbound._runtime.rehearsal.comparing import Difference
+from toolbound._runtime.rehearsal.report import Case, Rehearsal
 from toolbound._runtime.run import Event, Finished, Run
 from toolbound._runtime.stored import Conversation
 from toolbound._runtime.streams import AsyncStream, Stream
@@ -40,11 +42,13 @@ __all__ = [
     "Call",
     "Caller",
     "Cap",
+    "Case",
     "Check",
     "Compacted",
     "Context",
     "Conversation",
     "DefinitionError",
+    "Difference",
     "Event",
     "Failure",
     "Finished",
@@ -54,6 +58,7 @@ __all__ = [
     "NoAnswer",
     "PermissionDenied",
     "QuotaExceeded",
+    "Rehearsal",
     "Report",
     "Retrying",
     "RoundFinished",

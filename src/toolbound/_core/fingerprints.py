@@ -23,7 +23,7 @@ def spellings(asked: Json, validated: Json, with_defaults: dict[str, Any]) -> tu
     The input as sent still matches when a default such as `now()` differs each time. The input as the function gets it
     still matches when a default is spelled out, or when 10 is written "10.00".
     """
-    return ("sent", _meaning(asked)), ("sent", _meaning(validated)), ("got", _meaning(with_defaults))
+    return ("sent", meaning(asked)), ("sent", meaning(validated)), ("got", meaning(with_defaults))
 
 
 def fingerprints(name: str, spelled: Iterable[Spelling]) -> tuple[str, ...]:
@@ -32,7 +32,7 @@ def fingerprints(name: str, spelled: Iterable[Spelling]) -> tuple[str, ...]:
 
 def fingerprint_as_sent(name: str, sent: object) -> str:
     """The fingerprint that can be computed from a history alone, without the tool."""
-    return digest(name, "sent", _meaning(sent))
+    return digest(name, "sent", meaning(sent))
 
 
 def any_call_of(name: str) -> str:
@@ -40,23 +40,24 @@ def any_call_of(name: str) -> str:
     return digest(name, "any")
 
 
-def _meaning(value: Any) -> object:
+def meaning(value: Any) -> object:
+    """A value in a form that is the same for all its spellings."""
     if isinstance(value, Enum):
-        return _meaning(value.value)
+        return meaning(value.value)
     if value is None or isinstance(value, str | bool):
         return value
     if isinstance(value, int | float | Decimal):
         return {"number": str(Decimal(str(value)).normalize(_EXACT))}
     if isinstance(value, Mapping):
-        return {str(key): _meaning(item) for key, item in value.items()}
+        return {str(key): meaning(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_meaning(item) for item in value]
+        return [meaning(item) for item in value]
     if isinstance(value, set | frozenset):
-        return sorted(map(_meaning, value), key=repr)
+        return sorted(map(meaning, value), key=repr)
     if hasattr(value, "get_secret_value"):
-        return _meaning(value.get_secret_value())
+        return meaning(value.get_secret_value())
     if hasattr(value, "model_dump"):
-        return _meaning(dict(value))
+        return meaning(dict(value))
     if is_dataclass(value):
-        return {field.name: _meaning(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: meaning(getattr(value, field.name)) for field in fields(value)}
     return repr(value)

@@ -16,6 +16,8 @@ from toolbound._pricing.prices import GivenPrices, Prices
 from toolbound._runtime.log import log_long_timeouts
 from toolbound._runtime.on_event import OnEvent
 from toolbound._runtime.portal import Portal
+from toolbound._runtime.rehearsal.rehearsing import Rehearser, Sources
+from toolbound._runtime.rehearsal.report import Rehearsal
 from toolbound._runtime.run import OutputT, Run
 from toolbound._runtime.runner import Runner
 from toolbound._runtime.settings import (
@@ -180,6 +182,12 @@ class BaseAgent(Generic[OutputT]):
         """
         return self._runner.as_tool({**options, "name": name, "description": description})
 
+    async def _rehearse(self, runs: Sources, tries: int, deps: object, live_reads: bool) -> Rehearsal:
+        async def deps_for(caller: Caller | None) -> object:
+            return deps
+
+        return await Rehearser(self._runner, deps_for, tries, live_reads).rehearse(runs)
+
     def _use(self, settings: Settings) -> None:
         self._runner = Runner(settings)
         self._stored = StoredRuns(self._runner)
@@ -273,6 +281,11 @@ class AsyncAgent(BaseAgent[OutputT]):
     async def cancel(self, run_id: str) -> Run[OutputT]:
         """Like `Agent.cancel`: end a stored run."""
         return await self._stored.cancel(run_id)
+
+    async def rehearse(self, runs: Sources, *, tries: int = 1, deps: Any = None, live_reads: bool = False) -> Rehearsal:
+        """Like `Agent.rehearse`: try this agent on stored runs. They may also come from an async iterator."""
+        with unwrapping():
+            return await self._rehearse(runs, tries, deps, live_reads)
 
     async def close(self) -> None:
         """Like `Agent.close`: cancel the runs in progress, and release what the agent has opened."""
@@ -472,6 +485,21 @@ class Agent(BaseAgent[OutputT]):
             run_id: The run's id.
         """
         return blocking(self._stored.cancel(run_id))
+
+    def rehearse(self, runs: Sources, *, tries: int = 1, deps: Any = None, live_reads: bool = False) -> Rehearsal:
+        """Give this agent the prompts of stored runs, each with its caller and earlier history, and compare the writes.
+
+        The model is really asked, and the guard and the checks really run. Results and decisions come from the record.
+        No write runs, nobody is told, no journal changes, and no rate or cap is used up.
+
+        Args:
+            runs: Stored `Run`s, such as `old.runs()` gives, or the paths of case files.
+            tries: How often to play each, since models vary.
+            deps: What the guard's functions, and live reads, find in `ctx.deps`.
+            live_reads: Whether a read without a recorded result really runs. Otherwise the model is told that it has
+                none.
+        """
+        return self._portal.thread.call(self._rehearse, runs, tries, deps, live_reads)
 
     def close(self) -> None:
         """Cancel the runs in progress, and release what the agent has opened. A short script need not call this."""

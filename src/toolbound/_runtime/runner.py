@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -20,7 +21,7 @@ from toolbound._model.client import Client
 from toolbound._model.clients import Clients
 from toolbound._runtime import log
 from toolbound._runtime.builtins import run_builtin
-from toolbound._runtime.execution import Execution, connect
+from toolbound._runtime.execution import Execution, RunTool, connect
 from toolbound._runtime.functions import run_function
 from toolbound._runtime.job import Job
 from toolbound._runtime.late_writes import LateWrites
@@ -54,7 +55,7 @@ class Runner:
         self.settings = settings
         self.threads = Threads(partial(_clean_up, settings.thread_cleanups))
         self._clients = Clients(settings.client)
-        self._quirks = ModelQuirks()
+        self.quirks = ModelQuirks()
         self._rates = MemoryRates()
         self._log = log.Log(settings.toolbox)
         # Keep the jobs alive. The event loop holds tasks only weakly, and a caller that was cancelled twice holds none.
@@ -84,14 +85,15 @@ class Runner:
             return self.store.start(new, self._resumer(job, new.caller, lacks_deps=deps is None, new=new))
 
         # The other options are stored with the run, but a credential must not be, and a function cannot be.
-        return self._job(hold, deps, events, new.params, {"system": system} if callable(system) else {})
+        unstored = {"system": system} if callable(system) else {}
+        return self._job(hold, deps, events, partial(self._agent_for, new.params, unstored))
 
     async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
         """Store a run for any worker. Returns its state, and whether the request is new."""
         return await self.store.submit(self._request(prompt, options, has_deps=has_deps))
 
     def _request(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> RunRequest:
-        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=has_deps)
+        new = RunRequest(self.settings, prompt, options, self.quirks, has_deps=has_deps)
         if not self.settings.screens:
             return new
         after = options.get("after")
@@ -110,7 +112,7 @@ class Runner:
         started, prompt = queued.state.started, queued.state.transcript.prompt["content"]
         options: RunOptions = {"run_id": started.run_id, "caller": started.caller}
         options |= {"conversation": queued.summary.conversation, "untrusted": started.untrusted}
-        new = RunRequest(self.settings, prompt, options, self._quirks, has_deps=started.has_deps)
+        new = RunRequest(self.settings, prompt, options, self.quirks, has_deps=started.has_deps)
         return await self.store.start_queued(new, queued)
 
     def start_resuming(
@@ -132,7 +134,11 @@ class Runner:
         def hold(job: Job) -> Holding:
             return store.resume(run_id, self._resumer(job, caller, lacks_deps=lacks_deps, only_due=only_due))
 
-        return self._job(hold, deps, events, {}, {})
+        return self._job(hold, deps, events, partial(self._agent_for, {}, {}))
+
+    async def play(self, recorder: MemoryRecorder, agent: Settings, deps: object, run_tool: RunTool) -> Run:
+        """Drive a run that is not a real one, with another way to run its tools. Nothing of it is logged."""
+        return await self._job(lambda _: nullcontext(recorder), deps, None, lambda _: agent, run_tool).result()
 
     def _resumer(
         self,
@@ -146,7 +152,7 @@ class Runner:
         def resuming(state: State) -> Resumed | None:
             if only_due and not state.phase.is_due:
                 return None
-            entry = resumption(self.settings, caller, self._quirks, state)
+            entry = resumption(self.settings, caller, self.quirks, state)
             if entry and state.started.has_deps and lacks_deps:
                 raise DefinitionError(f"Run {state.id} was started with deps, which are not stored. Pass deps= again.")
             if entry:
@@ -156,14 +162,19 @@ class Runner:
 
         return Resumer(resuming, partial(moving, self.settings), partial(_wait_behind, new, job.clock))
 
-    def _job(
-        self, hold: Callable[[Job], Holding], deps: object, events: EventQueue | None, params: Json, unstored: Json
-    ) -> Job:
-        def agent_for(state: State) -> Settings:
-            return settings_of(state, self.settings, params).with_changes(**unstored)
+    def _agent_for(self, params: Json, unstored: Json, state: State) -> Settings:
+        return settings_of(state, self.settings, params).with_changes(**unstored)
 
+    def _job(
+        self,
+        hold: Callable[[Job], Holding],
+        deps: object,
+        events: EventQueue | None,
+        agent_for: Callable[[State], Settings],
+        stand_in: RunTool | None = None,
+    ) -> Job:
         client = self._clients.get()
-        job = Job(lambda job: self._execute(job, hold(job), client, deps, events, agent_for))
+        job = Job(lambda job: self._execute(job, hold(job), client, deps, events, agent_for, stand_in))
         self._jobs.add(job)
         job.task.add_done_callback(lambda _: self._jobs.discard(job))
         return job
@@ -176,6 +187,7 @@ class Runner:
         deps: object,
         events: EventQueue | None,
         agent_for: Callable[[State], Settings],
+        stand_in: RunTool | None,
     ) -> Run:
         """Hold the run, and drive it as far as it goes."""
         finished, outputs, hooks = None, [], EventHooks(deps, self.threads, self._background)
@@ -184,12 +196,14 @@ class Runner:
                 job.begin(state := recorder.state)
                 if job.was_running:
                     execution = self._execution(recorder, job.clock, agent_for(state), client, deps, events, hooks)
+                    if stand_in:
+                        execution = replace(execution, run_tool=stand_in, observers=Observers(self.quirks))
                     with closing(execution.late_writes):
                         outputs = await drive(execution)
                 memory = (
                     recorder.memory if isinstance(recorder, MemoryRecorder) else MemoryStore(await recorder.snapshot())
                 )
-            run = Run(state, self.settings.output, outputs, memory, self.settings.journal)
+            run = Run(state, self.settings.output, outputs, memory, None if stand_in else self.settings.journal)
             finished = None if state.ended.status == "running" else Finished(run)
         finally:
             if events:
@@ -217,15 +231,15 @@ class Runner:
         return Execution(
             state=state,
             agent=agent,
-            quirks=self._quirks,
+            quirks=self.quirks,
             client=client,
             transport=transport,
             clock=clock,
-            observers=Observers(tracing, self._quirks, self._log, events, hooks.add(agent.on_event, state)),
+            observers=Observers(tracing, self.quirks, self._log, events, hooks.add(agent.on_event, state)),
             events=events,
             recorder=recorder,
             unknowns=unknowns,
-            run_tool=_run_tool,
+            run_tool=run_tool,
             deps=deps,
             threads=self.threads,
             late_writes=LateWrites(state.id, partial(_settle, unknowns, state)),
@@ -235,7 +249,7 @@ class Runner:
         )
 
     def as_tool(self, options: Mapping[str, Any]) -> Tool:
-        return Tool(SubAgent(self.settings, self._quirks, self._log, options))
+        return Tool(SubAgent(self.settings, self.quirks, self._log, options))
 
     async def ready(self, *, needs_client: bool = True) -> None:
         """Fail now, rather than in the first run, if there is no key or the journal cannot be used."""
@@ -268,7 +282,7 @@ def _settle(unknowns: Unknowns, state: State, entry: Settled) -> Settled:
     return blocking(unknowns.settle_own(state.position, state.id, entry))
 
 
-async def _run_tool(execution: Execution, cleared: Cleared) -> CallResult | None:
+async def run_tool(execution: Execution, cleared: Cleared) -> CallResult | None:
     if cleared.tool.name not in execution.agent.toolbox.tools:
         return await run_builtin(execution, cleared)
     return await (run_sub_agent if cleared.tool.facts.delegates else run_function)(execution, cleared)

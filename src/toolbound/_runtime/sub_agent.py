@@ -18,7 +18,6 @@ from toolbound._core.sub_agents import starting, within
 from toolbound._core.text import text_of
 from toolbound._model.clients import as_client
 from toolbound._runtime.execution import Execution, connect
-from toolbound._runtime.log import Log
 from toolbound._runtime.loop import drive
 from toolbound._runtime.observers import Observer, Observers
 from toolbound._runtime.quirks import ModelQuirks
@@ -47,7 +46,7 @@ def _called_directly(prompt: object) -> None:
 
 
 class SubAgent(Spec):
-    def __init__(self, agent: Settings, quirks: ModelQuirks, log: Log, options: Mapping[str, Any]) -> None:
+    def __init__(self, agent: Settings, quirks: ModelQuirks, log: Observer, options: Mapping[str, Any]) -> None:
         for option in options.keys() & ToolOptions.__optional_keys__ - SubAgentOptions.__optional_keys__ - {
             "name",
             "description",

@@ -80,6 +80,13 @@ class Toolbox:
         is_ours = (name == SEARCH_TOOL and self.deferred) or (name == self.reader and loaded.has_cut)
         return self.tools.get(name) or (builtin(name) if is_ours else None)
 
+    def with_tools(self, tools: dict[str, Spec]) -> "Toolbox":
+        """A copy in which these stand in for the tools of the same names."""
+        other = copy.copy(self)
+        other.tools, other.facts = tools, {name: own.facts for name, own in tools.items()}
+        other.reconciles, other._without = any(own.reconciles for own in tools.values()), {}  # noqa: SLF001 (a copy)
+        return other
+
     def without(self, hidden: Collection[str]) -> "Toolbox":
         """A copy without the hidden tools. The order is kept, so callers with the same tools share a prompt cache."""
         if rest := self._without.get(key := frozenset(hidden)):

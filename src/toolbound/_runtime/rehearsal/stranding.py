@@ -1,0 +1,38 @@
+"""Finds the calls that an agent could not finish or settle if it were deployed. No model is asked."""
+
+from collections.abc import Iterator
+
+from toolbound._audit.masking import Masker
+from toolbound._core.state import State
+from toolbound._runtime.settings import Settings
+from toolbound._tools.validation import InvalidInput
+
+
+def stranded_in(state: State, agent: Settings) -> Iterator[str]:
+    """This may run validators, and so blocks."""
+    for run, call in state.every_call():
+        tool, about = agent.toolbox.tool_for(state, call.id), f"{state.id}: {call.name} ({call.id})"
+        is_open = call.outcome == "pending" and state.ended.is_resumable
+        if (
+            call.id in run.calls.writes
+            and call.id not in run.calls.handed_out
+            and (is_open or call.outcome == "unknown")
+        ):
+            if not tool:
+                yield f"{about} is a write of unknown outcome, and its tool is gone"
+        elif call.outcome == "unknown" and not tool:
+            yield f"{about} is a write of unknown outcome, and its tool is gone"
+        # A call that was handed out needs only its result, and not its tool.
+        elif (
+            is_open and call.name in run.settings.known_tools and (call.question or call.id not in run.calls.handed_out)
+        ):
+            if not tool:
+                yield f"{about} waits, and its tool is gone"
+                continue
+            try:
+                tool.validate(call.input)
+            except InvalidInput as error:
+                problems = "; ".join(f"{'.'.join(map(str, path)) or 'input'}: {what}" for path, what in error.problems)
+                yield f"{about} waits, and its input no longer fits: {Masker(state).text(problems)}"
+            except Exception as error:
+                yield f"{about} waits, and a validator of its tool raises {type(error).__name__}"
