@@ -8,7 +8,7 @@ from toolbound._core.text import printable, shorten
 from toolbound._core.values import Json
 
 
-def _text(value: object) -> str:
+def escaped(value: object) -> str:
     return html.escape(printable(str(value), keep="\n\t"))
 
 
@@ -17,25 +17,29 @@ def style() -> str:
 
 
 def page(title: str, views: list[Json]) -> str:
+    return document(title, "".join(map(fragment, views)))
+
+
+def document(title: str, main: str, more_style: str = "") -> str:
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{_text(title)} · toolbound</title>
-<style>{style()}</style>
-<main>{"".join(map(fragment, views))}</main>
+<title>{escaped(title)} · toolbound</title>
+<style>{style()}{more_style}</style>
+<main>{main}</main>
 </html>
 """
 
 
 def fragment(view: Json) -> str:
-    facts = "<br>".join(map(_text, headline(view)))
+    facts = "<br>".join(map(escaped, headline(view)))
     closing = ("Answer", view["text"]) if view["text"] else ("No answer", view["ending"])
     return f"""
-<h1>{_text(view["id"])} <span class="state {status_tone(view["status"])}">{_text(view["status"])}</span></h1>
+<h1>{escaped(view["id"])} <span class="state {status_tone(view["status"])}">{escaped(view["status"])}</span></h1>
 <p class="facts">{facts}</p>
-<dl class="said"><dt>Prompt<dd>{_text(view["prompt"])}</dd><dt>{closing[0]}<dd>{_text(closing[1])}</dd></dl>
+<dl class="said"><dt>Prompt<dd>{escaped(view["prompt"])}</dd><dt>{closing[0]}<dd>{escaped(closing[1])}</dd></dl>
 <div class="steps">{"".join(_row(step, view["seconds"] or 1) for step in view["steps"])}</div>
 """
 
@@ -44,11 +48,11 @@ def _row(step: Json, total: float) -> str:
     title, state, tone, facts, details = line(step)
     place = f"left:{step['start'] / total:.2%};width:{step['seconds'] / total:.2%}"
     glance = shorten(" → ".join(text for _, text in details), 200)
-    more = "".join(f"<dt>{label}<dd>{_text(text)}</dd>" for label, text in (("about", facts), *details))
+    more = "".join(f"<dt>{label}<dd>{escaped(text)}</dd>" for label, text in (("about", facts), *details))
     return f"""
 <details class="{step["kind"]}"><summary>
-<span class="title">{_text(title)}</span><span><span class="state {tone}">{_text(state)}</span></span>
+<span class="title">{escaped(title)}</span><span><span class="state {tone}">{escaped(state)}</span></span>
 <span class="track"><i class="{tone}" style="{place}"></i></span>
 <span class="time">{duration(step["seconds"]) if step["seconds"] else ""}</span>
-<span class="glance">{_text(facts)}<code>{_text(glance)}</code></span>
+<span class="glance">{escaped(facts)}<code>{escaped(glance)}</code></span>
 </summary><dl>{more}</dl></details>"""

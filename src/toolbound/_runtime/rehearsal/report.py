@@ -165,7 +165,7 @@ def _is_whole(judged: Judged) -> bool:
     return not judged.error and judged.summary.reason != "cancelled"
 
 
-def _lines(rehearsal: Rehearsal) -> Iterator[str]:
+def headline(rehearsal: Rehearsal) -> Iterator[str]:
     found = figures(rehearsal)
     failed = f", of which {found['failed']} could not be played" if found["failed"] else ""
     verdicts = f"{found['same']} same, {found['changed']} changed, {found['unsure']} unsure{failed}"
@@ -180,6 +180,10 @@ def _lines(rehearsal: Rehearsal) -> Iterator[str]:
         costs = " → ".join(money.for_people(each["cost"]) for each in (before, after))
         counts = ", ".join(f"{name} {before[name]:g} → {after[name]:g}" for name in ("rounds", "approvals"))
         yield f"In the {counted(found['compared'], 'case')} played to the end: {counts}, cost {costs}"
+
+
+def _lines(rehearsal: Rehearsal) -> Iterator[str]:
+    yield from headline(rehearsal)
     for verdict in ("changed", "unsure", "same"):
         cases = [
             case for case in rehearsal.cases if case.verdict == verdict and (verdict != "same" or case.differences)
