@@ -38,6 +38,7 @@ SECTIONS = [
     ("Histories", "toolbound.history", "history", "check repair trim estimate_tokens Finding Repair Change"),
     ("Middleware", "toolbound.middleware", "middleware", "RepairHistory"),
     ("MCP", "toolbound.mcp", "mcp", "MCPServer ServerUnavailable"),
+    ("OpenAPI", "toolbound.openapi", "openapi", "OpenAPI"),
     ("The service", "toolbound.service", "service", "create_app"),
     ("Workers", "toolbound.temporal", "deployment", "work"),
     ("Testing", "toolbound.testing", "testing", "FakeClaude call Reply HttpError Request record replay"),

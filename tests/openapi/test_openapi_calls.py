@@ -393,6 +393,20 @@ def test_run_takes_a_document(api, tmp_path):
     assert lacking.returncode == 2 and "--openapi-allow" in lacking.stderr
 
 
+def test_a_write_that_waited_is_approved_and_resumed_with_the_same_flags(api, tmp_path):
+    (tmp_path / "shop.json").write_text(json.dumps(SHOP))
+    flags = ["--openapi", "shop.json", "--openapi-url", api.url, "--openapi-allow", "put", "--journal", "runs.db"]
+    with FakeClaude(call("put", id="7"), "Well.") as fake:
+        env = {"ANTHROPIC_API_KEY": "dummy-key", "ANTHROPIC_MODEL": MODEL, "ANTHROPIC_BASE_URL": fake.url}
+        waiting = cli("run", *flags, "--untrusted", "--json", "Go.", env=env, cwd=tmp_path)
+        (run,) = json.loads(cli("runs", "list", "--json", cwd=tmp_path).stdout)
+        unfit = cli("runs", "approve", run["id"], "--input", "{}", *flags, cwd=tmp_path)
+        approved = cli("runs", "approve", run["id"], *flags, cwd=tmp_path)
+        assert (waiting.returncode, unfit.returncode != 0, approved.returncode, api.seen) == (3, True, 0, [])
+        done = cli("runs", "resume", run["id"], *flags, env=env, cwd=tmp_path)
+    assert (done.returncode, [(each.method, each.path) for each in api.seen]) == (0, [("PUT", "/v1/orders/7")])
+
+
 def test_serve_takes_a_document(api, tmp_path, journal):
     (tmp_path / "shop.json").write_text(json.dumps(SHOP))
     flags = ["--openapi", "shop.json", "--openapi-url", api.url, "--openapi-allow", "*", "--openapi-auth", "app:own"]

@@ -17,7 +17,7 @@ from toolbound._core.values import Json
 _KEPT, _KEPT_AT_MOST = 0.3, 0.5
 
 
-class Cut(NamedTuple):
+class Boundary(NamedTuple):
     """A way to shorten a history: drop the messages before index `resume`, except `prompts` and `late`.
 
     Attributes:
@@ -41,7 +41,7 @@ class Cut(NamedTuple):
         return [message for n, message in enumerate(messages[: self.resume]) if n not in spared]
 
 
-def cuts_in(messages: list[Json], joined: int) -> list[Cut]:
+def cuts_in(messages: list[Json], joined: int) -> list[Boundary]:
     """The possible cuts, smallest first: before each prompt, and then before each reply to the current prompt.
 
     `joined` is how many user messages have joined the current prompt. No cut separates a call from its result. The last
@@ -62,7 +62,7 @@ def cuts_in(messages: list[Json], joined: int) -> list[Cut]:
                 open_calls.discard(block["tool_use_id"])
     earlier, current = prompts[: -1 - joined], tuple(prompts[-1 - joined :]) or (0,)
     rounds, late = [n for n in replies if n > current[0]], tuple(_unseen_late_results(messages))
-    return [Cut(n, current, late) for n in [*earlier, current[0], *rounds[1:]]]
+    return [Boundary(n, current, late) for n in [*earlier, current[0], *rounds[1:]]]
 
 
 def end_of_last_reply(messages: list[Json]) -> int:
@@ -94,12 +94,12 @@ def _is_note(block: Json) -> bool:
     return text_of([block]).startswith((wording.NOTE, wording.TOOL_OUTPUT))
 
 
-def choose(messages: list[Json], cuts: list[Cut], room: float) -> Cut:
+def choose(messages: list[Json], cuts: list[Boundary], room: float) -> Boundary:
     """The cut that leaves room to grow, so that the next compaction is far off."""
     code_calls = code_calls_in(messages)
     ahead = [0, *accumulate(estimate_read([message], code_calls) for message in messages)]
 
-    def kept(cut: Cut) -> int:
+    def kept(cut: Boundary) -> int:
         return sum(ahead[n + 1] - ahead[n] for n in cut.spared) + ahead[-1] - ahead[cut.resume]
 
     earlier = [cut for cut in cuts if cut.resume < cut.prompts[0]]
@@ -172,7 +172,7 @@ def make_plan(messages: list[Json], head: int, pressure: Pressure, joined: int) 
 
 
 class _Planner:
-    def __init__(self, messages: list[Json], head: int, pressure: Pressure, cuts: list[Cut]) -> None:
+    def __init__(self, messages: list[Json], head: int, pressure: Pressure, cuts: list[Boundary]) -> None:
         self._messages, self._head, self._pressure, self._cuts = messages, head, pressure, cuts
         self._code_calls = code_calls_in(messages)
         self._prompt, self._total = cuts[-1].prompts[-1], max(self._weight(messages), 1)
@@ -203,11 +203,11 @@ class _Planner:
         cut = choose(messages, self._cuts, room)
         only_drops_summary = self._has_summary and len(cut.dropped(messages)) == 1
         if self._weight(messages) <= _FULL * room or (only_drops_summary and not is_squeezed):
-            cut = Cut(0, ())
+            cut = Boundary(0, ())
         kept = _with_shorter_results(cut.kept(messages), text_room * (_FULL if was_refused else 1), self._code_calls)
         if is_squeezed and self._weight(kept) > 0.8 * self._total and len(kept) > 1:
             # The kept messages are still too large and cannot be cut, like a server tool's result. Summarize them too.
-            cut = Cut(len(messages), (self._prompt,))
+            cut = Boundary(len(messages), (self._prompt,))
             kept = cut.kept(messages)
         new_summary = min(estimate(messages[0]), room / 3) if self._has_summary and cut.resume else 0
         least_gain = self._total / 20 if is_squeezed else 0 if was_refused else room / 10
@@ -215,7 +215,7 @@ class _Planner:
             return None
         return self._with_summary(messages, cut, kept, room, shortest=50 if is_squeezed else 500)
 
-    def _with_summary(self, messages: list[Json], cut: Cut, kept: list[Json], room: float, shortest: int) -> Plan:
+    def _with_summary(self, messages: list[Json], cut: Boundary, kept: list[Json], room: float, shortest: int) -> Plan:
         scale, window = self._scale, self._pressure.window or 2 * self._pressure.tokens
         tokens = int(min(room * scale / 6, _LONGEST_SUMMARY))
         free = window - self._head_tokens - tokens - _INSTRUCTION

@@ -18,6 +18,14 @@ from toolbound._core.values import Call
 from toolbound._runtime import Decisions, Runner, Store, blocking
 from toolbound.cli._given import edited_input, given_text, json_object
 from toolbound.cli._next_steps import next_steps, open_ends
+from toolbound.cli._openapi import (
+    OpenapiAllowOption,
+    OpenapiAuthOption,
+    OpenapiFlags,
+    OpenapiHeaderOption,
+    OpenapiOption,
+    OpenapiUrlOption,
+)
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     AgentOption,
@@ -50,17 +58,23 @@ def approve(
     tools: ToolsOption = None,
     agent: AgentOption = None,
     mcp: McpOption = None,
+    openapi: OpenapiOption = None,
+    openapi_url: OpenapiUrlOption = None,
+    openapi_allow: OpenapiAllowOption = None,
+    openapi_header: OpenapiHeaderOption = None,
+    openapi_auth: OpenapiAuthOption = None,
     journal: AgentsJournalOption = None,
     by: ByOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Approve a waiting call. It runs when the run is resumed.
 
-    With --tools, --agent or --mcp, a call that could not run is refused at once, and goes on waiting.
+    Given the tools or the agent, a call that could not run is refused at once, and goes on waiting.
     """
+    api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
     # Read this before loading the user's code, which could read standard input too.
-    text, has_code = None if edit is None else given_text("--input", edit), bool(tools or agent or mcp)
-    with reserved_stdout() if has_code else nullcontext(), loaded_tools(tools, agent, mcp) as (toolbox, own):
+    text, has_code = None if edit is None else given_text("--input", edit), bool(tools or agent or mcp or api)
+    with reserved_stdout() if has_code else nullcontext(), loaded_tools(tools, agent, mcp, api) as (toolbox, own):
         store = journal_of(own, journal)
         state = blocking(store.get(run_id))
         call_id, given = call_id or _only_approval(state), None
@@ -86,6 +100,11 @@ def deny(
     tools: ToolsOption = None,
     agent: AgentOption = None,
     mcp: McpOption = None,
+    openapi: OpenapiOption = None,
+    openapi_url: OpenapiUrlOption = None,
+    openapi_allow: OpenapiAllowOption = None,
+    openapi_header: OpenapiHeaderOption = None,
+    openapi_auth: OpenapiAuthOption = None,
     journal: AgentsJournalOption = None,
     by: ByOption = None,
     reason: Annotated[str | None, typer.Option(help="What to tell the model.")] = None,
@@ -93,10 +112,11 @@ def deny(
 ) -> None:
     """Deny a waiting call. The model is told when the run is resumed.
 
-    With --tools, --agent or --mcp, a call whose tool is gone can be denied even after it was approved.
+    Given the tools or the agent, a call whose tool is gone can be denied even after it was approved.
     """
-    has_code = bool(tools or agent or mcp)
-    with reserved_stdout() if has_code else nullcontext(), loaded_tools(tools, agent, mcp) as (toolbox, own):
+    api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
+    has_code = bool(tools or agent or mcp or api)
+    with reserved_stdout() if has_code else nullcontext(), loaded_tools(tools, agent, mcp, api) as (toolbox, own):
         store = journal_of(own, journal)
         state = blocking(store.get(run_id))
         stranded = [call for call in _approved(state) if has_code and not toolbox.tool_for(state, call.id)]

@@ -10,6 +10,14 @@ import typer
 from toolbound._core.errors import DefinitionError
 from toolbound._runtime import Runner, blocking
 from toolbound.cli._loading import load_function
+from toolbound.cli._openapi import (
+    OpenapiAllowOption,
+    OpenapiAuthOption,
+    OpenapiFlags,
+    OpenapiHeaderOption,
+    OpenapiOption,
+    OpenapiUrlOption,
+)
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     AgentOption,
@@ -36,6 +44,11 @@ def resume(
     tools: ToolsOption = None,
     agent: AgentOption = None,
     mcp: McpOption = None,
+    openapi: OpenapiOption = None,
+    openapi_url: OpenapiUrlOption = None,
+    openapi_allow: OpenapiAllowOption = None,
+    openapi_header: OpenapiHeaderOption = None,
+    openapi_auth: OpenapiAuthOption = None,
     journal: AgentsJournalOption = None,
     model: ModelOption = None,
     base_url: BaseUrlOption = None,
@@ -48,13 +61,14 @@ def resume(
 
     The exit codes are those of `toolbound run`.
     """
-    if not (tools or agent or mcp):
+    api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
+    if not (tools or agent or mcp or api):
         raise DefinitionError("Resuming needs the run's tools. Give --tools FILE.py or --agent MODULE:NAME.")
     if not agent and not model:
         model = blocking(existing_journal(journal or DEFAULT_JOURNAL).get(run_id)).settings.policy.model
     with (
         reserved_stdout() as stdout,
-        loaded_settings(tools, agent, mcp, model, base_url, max_tokens) as settings,
+        loaded_settings(tools, agent, mcp, model, base_url, max_tokens, api) as settings,
         asyncio.Runner() as loop,
     ):
         watcher = Watcher(stdout, sys.stderr, as_json=as_json, verify=verify, is_stored=True)
