@@ -139,7 +139,7 @@ def test_an_expired_session_is_renewed(both, remote, tools, forgotten):
 
 def test_the_status_of_a_parallel_call_proves_nothing(one, remote, tools):
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(asyncio.run, tools[0]({"hold": True, "breaks": True}))
+        slow = pool.submit(asyncio.run, tools[1]({"hold": True, "breaks": True}))
         assert remote.held.wait(30)
         assert one.play(call("write", status=401), "Done.", tools=tools).calls[0].outcome == "failed"
         remote.released.set()
@@ -148,7 +148,7 @@ def test_the_status_of_a_parallel_call_proves_nothing(one, remote, tools):
 
 def test_a_call_under_way_outlives_its_session(one, remote, tools):
     with ThreadPoolExecutor() as pool:
-        slow = pool.submit(asyncio.run, tools[0]({"hold": True}))
+        slow = pool.submit(asyncio.run, tools[1]({"hold": True}))
         assert remote.held.wait(30)
         remote.sessions.clear()
         run = one.play([call("read", size=n) for n in range(1, 5)], "Done.", tools=tools)

@@ -4,15 +4,14 @@ import asyncio
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from mcp_servers import SERVERS, http_server
 from support import IMAGE, PNG, ROOT, outcomes, text
 
 import toolbound.mcp
@@ -22,7 +21,6 @@ from toolbound.mcp._config import tools_from_config
 from toolbound.mcp._schemas import for_api
 from toolbound.testing import FakeClaude, HttpError, call
 
-SERVERS = ROOT / "tests" / "mcp_servers"
 RAW = str(SERVERS / "raw.py")
 ENTRY = {"command": sys.executable, "args": [RAW]}
 OK = ("ok", None)
@@ -66,18 +64,6 @@ def environment(**more):
     return os.environ | {"PYTHONPATH": str(ROOT / "src")} | more
 
 
-@contextmanager
-def http_server(port=0, script="official.py"):
-    with socket.create_server(("127.0.0.1", port)) as listener:
-        port, fd = listener.getsockname()[1], listener.fileno()
-        process = subprocess.Popen([sys.executable, SERVERS / script, str(fd)], pass_fds=[fd])
-    try:
-        yield port
-    finally:
-        process.kill()
-        process.wait()
-
-
 def test_the_public_names():
     assert toolbound.mcp.__all__ == ["MCPServer", "ServerUnavailable"]
 
@@ -98,12 +84,12 @@ def test_options_win_over_trusted_hints():
 
 @pytest.mark.parametrize("setting", [{"allow": ["ecko"]}, {"options": {"ecko": {}}}])
 def test_a_name_that_the_server_lacks_is_refused(setting):
-    with pytest.raises(DefinitionError, match=r"`ecko`.*It has: echo, reply"):
+    with pytest.raises(DefinitionError, match=r"`ecko`.*It has: die, echo, hang"):
         raw(**setting).open()
 
 
 def test_tools_work_from_any_loop_and_thread(both):
-    server = raw()
+    server = raw(allow="echo")
     echo = both.wait(server.__aenter__()).tools[0]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: json.loads(asyncio.run(echo({"n": n}))), range(8)))
@@ -141,7 +127,7 @@ def test_each_calls_progress_reaches_the_stream_and_the_observer(every, exporter
 
 def test_names_and_keys_are_adapted_and_sent_as_they_were(one):
     schema = {"type": "object", "properties": {"a b": {"type": "integer"}, "$top": {}}, "required": ["a b"]}
-    names = ["files.read", "files_read", "查询", "x" * 200]
+    names = ["files.read", "files_read", "x" * 200, "查询"]
     seen = []
     options = {"files.read": {"authorize": lambda ctx, args: not seen.append(args)}}
     with raw(tools=[{"name": name, "inputSchema": schema} for name in names], options=options) as server:
@@ -246,7 +232,7 @@ def test_an_unanswered_write_is_unknown_and_the_next_call_works(both, monkeypatc
 def test_a_server_that_died_while_idle_is_restarted_before_a_write(one):
     with raw() as server:
         os.kill(int(lines("pids")[0]), signal.SIGKILL)
-        while server._connection()._session.is_open:
+        while server._link()._watcher._connection.session.is_open:
             time.sleep(0.01)
         assert outcomes(one.play(call("echo"), "Done.", tools=server.tools)) == [OK]
 

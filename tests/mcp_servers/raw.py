@@ -33,14 +33,23 @@ def call(name, arguments):
     return None if name == "ignore" else {"result": echo}
 
 
+def page(cursor):
+    if cursor == "" and MODE == "empty-refused":
+        return {"error": {"code": -32602, "message": "Invalid params"}}
+    start = 2 if cursor == "" and MODE == "empty-second" else int(cursor or 0)
+    following = {"empty-last": "", "empty-refused": "", "repeated": cursor}.get(MODE)
+    if start + 2 < len(TOOLS) or MODE == "endless":
+        following = "" if MODE == "empty-second" else str(start + 2)
+    more = {} if following is None else {"nextCursor": following}
+    return {"result": {"tools": TOOLS[start : start + 2], **more}}
+
+
 def answer(method, params):
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "raw", "version": "1"}}
         return {"result": {"protocolVersion": "2025-06-18", **about}}
     if method == "tools/list":
-        start = int(params.get("cursor") or 0)
-        more = {"nextCursor": str(start + 2)} if start + 2 < len(TOOLS) or MODE == "endless" else {}
-        return {"result": {"tools": TOOLS[start : start + 2], **more}}
+        return page(params.get("cursor"))
     if method == "tools/call":
         return call(params["name"], params.get("arguments"))
     return {"error": {"code": -32601, "message": "Method not found"}}

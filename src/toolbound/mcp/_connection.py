@@ -1,71 +1,52 @@
-"""Keeps a session alive on a loop thread of its own, so that callers may be on any thread or loop."""
+"""A session with one set of headers, which is replaced when it is lost."""
 
 import asyncio
 import re
-from collections.abc import Coroutine
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from toolbound._core.errors import TransientError
 from toolbound._core.values import Json
-from toolbound._runtime.portal import loop_thread
-from toolbound.mcp._sending import NO_ANSWER, NotSent, Report, SessionLost, send
+from toolbound.mcp._askers import Asker
+from toolbound.mcp._credentials import Credentials
+from toolbound.mcp._questions import Form
+from toolbound.mcp._sending import NotSent, Report, SendAgain, send
 from toolbound.mcp._session import Session
-from toolbound.mcp._targets import CommandTarget, HttpTarget, ServerUnavailable, log
+from toolbound.mcp._targets import ServerUnavailable, Target, log
 
 if TYPE_CHECKING:
     from mcp.types import CallToolResult
-    from mcp.types import Tool as Listed
 
-T = TypeVar("T")
 CLOSED = "The tool's server has been closed, so the call was not sent."
 
 
 class Connection:
-    def __init__(self, target: CommandTarget | HttpTarget, start_timeout: float) -> None:
-        self._target, self._start_timeout = target, start_timeout
-        self._session: Session | None = None
+    def __init__(
+        self, target: Target, credentials: Credentials, start_timeout: float, on_change: Callable[[], None]
+    ) -> None:
+        self.credentials = credentials
+        self.session: Session | None = None
+        self._target = target
+        self._start_timeout = start_timeout
+        self._on_change = on_change
         self._expired: list[Session] = []
         self._mending: asyncio.Task[Session | ServerUnavailable] | None = None
         self._closed = False
-        self._thread = loop_thread()
-        self._loop = self._thread.call(_running_loop)
 
-    def list_tools(self) -> list["Listed"]:
-        return self._thread.call(self._healthy).listing
-
-    async def call(self, name: str, arguments: Json, report: Report) -> "CallToolResult":
-        if self._closed:
-            raise NotSent(CLOSED)
-        return await self._on_loop(self._call(name, arguments, report))
-
-    def close(self) -> None:
-        self._closed = True
-        self._thread.leave(self._clean_up, wait=True)
-
-    async def _on_loop(self, work: Coroutine[Any, Any, T]) -> T:
-        try:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
-        except asyncio.CancelledError:
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            # The connection's event loop has ended. The caller was not cancelled.
-            raise TransientError(NO_ANSWER) from None
-
-    async def _call(self, name: str, arguments: Json, report: Report) -> "CallToolResult":
+    async def call(self, call: Asker, arguments: Json, form: Form, report: Report) -> "CallToolResult | Form":
         try:
             try:
-                return await send(await self._healthy(), name, arguments, report)
-            except SessionLost:
-                return await send(await self._healthy(), name, arguments, report)
+                return await send(await self.healthy(), call, arguments, form, report)
+            except SendAgain:
+                return await send(await self.healthy(), call, arguments, form, report)
         except ServerUnavailable as error:
             # The cause may quote the server's own output, which is for the operator.
             log.warning("%s", error)
             status = found[0] if (found := re.search(r" \(HTTP \d{3}\)", str(error))) else ""
             raise NotSent(f"The tool's server is not available{status}, so the call was not sent.") from None
 
-    async def _healthy(self) -> Session:
-        if self._session and self._session.is_open and not self._session.in_doubt:
-            return self._session
+    async def healthy(self) -> Session:
+        if self.session and self.session.is_open and not self.session.in_doubt:
+            return self.session
         # All waiting calls share one reconnect task. It outlives their timeouts, so a slow start is not restarted again
         # and again.
         if self._mending is None or self._mending.done():
@@ -80,7 +61,7 @@ class Connection:
 
         A failure is returned, since nobody may be waiting to catch it.
         """
-        if old := self._session:
+        if old := self.session:
             if old.is_open and await old.answers():
                 return old
             if old.expired:
@@ -93,16 +74,15 @@ class Connection:
             return ServerUnavailable(f"The MCP server `{self._target.label}` was closed.")
         if old:
             log.warning("Reconnecting to the MCP server `%s`.", self._target.label)
-        session = self._session = Session(self._target, self._start_timeout)
+        session = self.session = Session(self._target, self.credentials, self._start_timeout, self._on_change)
         try:
             await session.started()
         except ServerUnavailable as error:
             return error
+        if old:
+            self._on_change()
         return session
 
-    async def _clean_up(self) -> None:
-        await asyncio.gather(*(session.close() for session in (*self._expired, self._session) if session))
-
-
-async def _running_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.get_running_loop()
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.gather(*(session.close() for session in (*self._expired, self.session) if session))

@@ -13,8 +13,10 @@ from toolbound.history._rules.images import image_type
 if TYPE_CHECKING:
     from mcp.types import CallToolResult
 
+Content = str | list[Json]
 
-def convert(result: "CallToolResult") -> str | list[Json]:
+
+def convert(result: "CallToolResult") -> Content:
     parts = [part.model_dump(mode="json", by_alias=True, exclude_unset=True) for part in result.content]
     blocks = [_block(part) for part in parts]
     if result.structured_content is not None and not _repeats(result.structured_content, parts):

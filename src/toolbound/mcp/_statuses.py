@@ -68,7 +68,9 @@ def watching(method: str) -> Iterator[Status]:
 
 async def on_request(request: "Request") -> None:
     if status := await _watcher(request):
-        status.requests += 1
+        # `auth` sends a request again after the server has turned its token away, and then only the last one counts.
+        status.requests += status.code not in (401, 403)
+        status.code = 0
 
 
 async def on_response(response: "Response") -> None:
@@ -88,6 +90,7 @@ async def on_response(response: "Response") -> None:
 async def _watcher(request: "Request") -> Status | None:
     """The status that tracks this request, if any. A call also sends other requests, as when it resumes a stream."""
     status = _watched.get(None)
-    if status and request.method == "POST" and json.loads(await request.aread()).get("method") == status.method:
+    is_message = request.method == "POST" and request.headers.get("content-type") == "application/json"
+    if status and is_message and json.loads(await request.aread()).get("method") == status.method:
         return status
     return None

@@ -7,20 +7,25 @@ import sys
 import threading
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from toolbound._core.errors import ToolboundError
+from toolbound.mcp._credentials import Credentials
 from toolbound.mcp._statuses import on_request, on_response
 from toolbound.mcp._stderr import StderrMask
 
 if TYPE_CHECKING:
+    from httpx2 import Auth
     from mcp.client._transport import TransportStreams
 
 log = logging.getLogger("toolbound.mcp")
 # A whole result arrives as one event. `mcp` limits an event to 1 MiB by default, which is less than a screenshot.
 _LARGEST_EVENT_BYTES = 128 * 1024 * 1024
+# Set only in the task that sends the answer to a question. The session's own token may have expired while it waited.
+renewed_headers: ContextVar[dict[str, str]] = ContextVar("toolbound_mcp_renewed_headers")
 
 
 class ServerUnavailable(ToolboundError):
@@ -48,7 +53,7 @@ class CommandTarget:
         return self.command
 
     @asynccontextmanager
-    async def open(self, signs: Signs) -> AsyncIterator["TransportStreams"]:
+    async def open(self, signs: Signs, credentials: Credentials) -> AsyncIterator["TransportStreams"]:
         from mcp.client.stdio import StdioServerParameters, stdio_client
 
         parameters = StdioServerParameters(command=self.command, args=self.args, env=self.env, cwd=self.cwd)
@@ -91,7 +96,7 @@ def _process_of(transport: AbstractAsyncContextManager[Any]) -> Any:
 @dataclass(frozen=True)
 class HttpTarget:
     url: str = field(repr=False)
-    headers: dict[str, str] = field(repr=False)
+    auth: "Auth | None" = field(repr=False)
 
     @property
     def label(self) -> str:
@@ -99,9 +104,15 @@ class HttpTarget:
         return urlsplit(self.url).netloc.rpartition("@")[2]
 
     @asynccontextmanager
-    async def open(self, signs: Signs) -> AsyncIterator["TransportStreams"]:
+    async def open(self, signs: Signs, credentials: Credentials) -> AsyncIterator["TransportStreams"]:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
+
+        async def renew(request: httpx2.Request) -> None:
+            if not self.auth:
+                request.headers.update(renewed_headers.get({}))
+            elif token := request.headers.get("authorization"):
+                credentials.learn({"authorization": token})
 
         async def note(response: httpx2.Response) -> None:
             # `mcp` reports a 401 and a 500 in the same words.
@@ -110,11 +121,22 @@ class HttpTarget:
 
         # Reading has no timeout here, because each tool has its own.
         timeout = httpx2.Timeout(None, connect=10)
-        hooks: dict[str, list[Callable[..., Any]]] = {"request": [on_request], "response": [note, on_response]}
+        hooks: dict[str, list[Callable[..., Any]]] = {"request": [renew, on_request], "response": [note, on_response]}
         async with (
-            httpx2.AsyncClient(headers=self.headers, timeout=timeout, event_hooks=hooks) as http,
+            httpx2.AsyncClient(headers=credentials.headers, auth=self.auth, timeout=timeout, event_hooks=hooks) as http,
             streamable_http_client(
                 self.url, http_client=http, max_sse_event_size=_LARGEST_EVENT_BYTES, keep_open_on_network_error=True
             ) as streams,
         ):
             yield streams
+
+
+Target = CommandTarget | HttpTarget
+
+
+def is_http(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    return parts.scheme in ("http", "https") and bool(parts.hostname)

@@ -1,24 +1,21 @@
 """The inside of a tool that a server lists."""
 
-import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from toolbound._core.errors import TransientError
 from toolbound._core.values import Effect, Json, names
 from toolbound._tools.context import Context
-from toolbound._tools.jsonable import is_large
 from toolbound._tools.spec import Arguments, Spec
 from toolbound._tools.validation import Validator
-from toolbound.mcp._content import convert
+from toolbound.mcp._content import Content
 from toolbound.mcp._schemas import for_api
-from toolbound.mcp._sending import NotSent, Report, SessionDoubted
+from toolbound.mcp._sending import NotSent, SessionDoubted
 
 if TYPE_CHECKING:
-    from mcp.types import CallToolResult
     from mcp.types import Tool as Listed
 
-Send = Callable[[str, Json, Report], Awaitable["CallToolResult"]]
+Send = Callable[[str, Json, Context], Awaitable[Content]]
 # A tool can also be called as a plain function, and then nobody hears of its progress.
 _OUTSIDE_A_RUN: Context = Context()
 
@@ -32,10 +29,9 @@ class ServerSpec(Spec):
         schema = listed.input_schema
         shown, self._originals = for_api(schema)
 
-        async def call(input: Json, context: Context = _OUTSIDE_A_RUN) -> str | list[Json]:
+        async def call(input: Json, context: Context = _OUTSIDE_A_RUN) -> Content:
             try:
-                result = await send(listed.name, self._restore(input), context.progress)
-                return await asyncio.to_thread(convert, result) if is_large(result) else convert(result)
+                return await send(listed.name, self._restore(input), context)
             except (NotSent, SessionDoubted) as error:
                 # These errors are worth a retry, but only for a read: `TransientError` would make a write's outcome
                 # unknown.
@@ -64,6 +60,14 @@ class ServerSpec(Spec):
         legal = {original: key for key, original in self._originals.items()}
         sent = {legal.get(key, key): value for key, value in restored.items()}
         return Arguments(sent, self._restore(self._with_defaults(sent)), {"input": restored})
+
+
+def is_for_model(listed: "Listed") -> bool:
+    """False for a tool that its server reserves for the buttons of its own page."""
+    match listed.meta:
+        case {"ui": {"visibility": list(audiences)}}:
+            return "model" in audiences
+    return True
 
 
 def hinted_effect(listed: "Listed") -> Effect:
