@@ -31,7 +31,7 @@ class _Options(BaseModel):
     sensitive: list[str] | str = []
 
 
-class _Entry(BaseModel):
+class _ServerEntry(BaseModel):
     model_config = ConfigDict(strict=True)
 
     command: str | None = None
@@ -107,12 +107,12 @@ def _server(entry: Json, prefix: str) -> ConfiguredServer:
     if entry.get("type") in ("sse", "ws"):
         raise DefinitionError(f"The transport `{entry['type']}` is not supported. Use stdio or streamable HTTP.")
     # Other clients keep keys of their own here, but a misspelt `allow` must not let every tool in.
-    known = [*_Entry.model_fields, "disabled", "enabled"]
+    known = [*_ServerEntry.model_fields, "disabled", "enabled"]
     for key in entry:
         if key not in known and (close := get_close_matches(key.strip().lower(), known, 1, 0.8)):
             raise DefinitionError(f"There is no key `{key}`. Did you mean `{close[0]}`?")
     try:
-        settings = _Entry.model_validate(entry).model_dump(exclude_unset=True)
+        settings = _ServerEntry.model_validate(entry).model_dump(exclude_unset=True)
     except ValidationError as error:
         problem = error.errors()[0]
         cause = "Input should be an object" if problem["type"] == "model_type" else problem["msg"]
