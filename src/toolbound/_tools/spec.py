@@ -146,6 +146,8 @@ class Spec:
 
     # Whether it may raise `PartialFailure`.
     can_fail_partway = False
+    # Whether it may raise `Question`.
+    can_ask = False
     # Gets what a call needs before it can start, such as its caller's credentials. If that fails, nothing has run.
     prepare: Callable[[Context], object] | None = None
     # A sub-agent's tools, by name.
@@ -242,8 +244,8 @@ class Spec:
                     raise DefinitionError(f"input_examples[{n}] does not fit its schema:\n{problems}")
 
     @property
-    def has_external(self) -> bool:
-        return self.rules.external or any(tool.has_external for tool in self.inner.values())
+    def may_hand_out(self) -> bool:
+        return self.rules.external or self.can_ask or any(tool.may_hand_out for tool in self.inner.values())
 
     @property
     def reconciles(self) -> bool:

@@ -132,8 +132,8 @@ def run(
 
 @contextmanager
 def _able_to_hand_out(settings: Settings) -> Iterator[Settings]:
-    """Give the settings a temporary journal if they have none and a tool is external, since its calls must wait."""
-    if settings.journal or not any(tool.has_external for tool in settings.toolbox.tools.values()):
+    """Give the settings a temporary journal if they have none and a call may have to wait for a result or an answer."""
+    if settings.journal or not any(tool.may_hand_out for tool in settings.toolbox.tools.values()):
         yield settings
         return
     with (

@@ -23,7 +23,7 @@ _OUTSIDE_A_RUN: Context = Context()
 class ServerSpec(Spec):
     """An MCP tool. The model sees an adapted schema, and calls are validated against the server's own schema too."""
 
-    can_fail_partway = True
+    can_fail_partway = can_ask = True
 
     def __init__(self, listed: "Listed", name: str, send: Send, options: Mapping[str, Any]) -> None:
         schema = listed.input_schema
