@@ -39,6 +39,13 @@ class Unreachable(JournalError):
     """The database cannot be reached now, but may be back soon."""
 
 
+class OldFormat(JournalError):
+    """The journal would have to be migrated, and is open only for reading."""
+
+    def __init__(self, found: int) -> None:
+        super().__init__(f"The journal has the older format {found}, and is open only for reading.")
+
+
 def blocking(operation: Coroutine[Any, Any, T]) -> T:
     """Run a store operation in this thread, without an event loop. The operation must not take a lease.
 
@@ -73,6 +80,7 @@ class Database(ABC):
         round_down: A template for the SQL that rounds a positive number down.
         join_texts: The aggregate that joins texts with a separator.
         lock: Guards the connections, and the change between holding leases and holding none.
+        is_read_only: It refuses every write, and is neither created nor migrated.
         generation: Changes when the database was restored under this process. What was read before may then be wrong.
     """
 
@@ -82,6 +90,7 @@ class Database(ABC):
     round_down: ClassVar[str] = "CAST({} AS INTEGER)"
     join_texts: ClassVar[str] = "group_concat"
     lock_free_rows: ClassVar[str] = ""
+    is_read_only = False
     generation = ""
 
     def __init__(self) -> None:
@@ -121,8 +130,16 @@ class Database(ABC):
         """
 
     @abstractmethod
+    def copy_unmigrated(self, path: Path) -> None:
+        """Write a consistent copy to an empty file, as a SQLite journal of the format that this one has."""
+
+    @abstractmethod
     def _disconnect(self) -> None:
         """Close the connections. The next use connects again."""
+
+    def _require_writable(self) -> None:
+        if self.is_read_only:
+            raise JournalError("The journal is open only for reading.")
 
     def now(self, execute: Execute) -> float:
         """The time of day, by a clock that all the journal's processes share."""

@@ -20,11 +20,12 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from toolbound._core.errors import DefinitionError, JournalError
-from toolbound._journal.database import Database, Execute, Rows, Stale, Unreachable
+from toolbound._journal.database import Database, Execute, OldFormat, Rows, Stale, Unreachable
 from toolbound._journal.leases import RunHeld
 from toolbound._journal.postgres_pool import BoundedConnection, Connections
 from toolbound._journal.postgres_restore import ADD_STAMP, INCOMPLETE, Found, Stamp, mark_restored, may_mark
 from toolbound._journal.schema import FORMAT, migrate
+from toolbound._journal.sqlite import write_journal
 
 _NOT_PLAIN = re.compile("[^\x02-\x7f]")
 _ESCAPED = re.compile("\x01([0-9a-f]{6})")
@@ -57,6 +58,7 @@ STATEMENT_SECONDS = 30.0
 _MIGRATION_PAUSE_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 _FIRST_STAMPED = 3
+_ROWS_AT_ONCE = 100
 _SETTING_UP = int.from_bytes(b"tlbd")
 _DIALECT = {
     "key": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
@@ -115,6 +117,23 @@ def _settings(**timeouts: float) -> str:
     return ", ".join([_FLUSH, *calls])
 
 
+@contextmanager
+def _explaining() -> Iterator[None]:
+    try:
+        yield
+    except psycopg.Error as error:
+        lost = isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout)
+        kind = Unreachable if lost else JournalError
+        raise kind(f"The PostgreSQL journal cannot be used: {' '.join(str(error).split())}") from None
+
+
+def _rows_of(execute: Execute, table: str, columns: list[str]) -> Iterator[Sequence[Any]]:
+    execute(f"DECLARE copied NO SCROLL CURSOR FOR SELECT {', '.join(columns)} FROM {table}", [])
+    while rows := execute(f"FETCH {_ROWS_AT_ONCE} FROM copied", []).fetchall():
+        yield from rows
+    execute("CLOSE copied", [])
+
+
 def _require_known(version: int) -> None:
     if version > FORMAT:
         raise JournalError(f"The database has the newer journal format {version}. Upgrade toolbound to use it.")
@@ -136,14 +155,15 @@ class Postgres(Database):
     join_texts = "string_agg"
     lock_free_rows = " FOR UPDATE SKIP LOCKED"
 
-    def __init__(self, url: str, *, create: bool) -> None:
+    def __init__(self, url: str, *, create: bool, read_only: bool = False) -> None:
         try:
             self._address = conninfo_to_dict(url)
             self._term = float(os.environ.get("TOOLBOUND_LEASE_SECONDS", 15))
         except (psycopg.Error, ValueError):
             # Hide psycopg's message, because it would repeat the URL with its password.
             raise DefinitionError("The journal's PostgreSQL URL, or TOOLBOUND_LEASE_SECONDS, is malformed.") from None
-        self._create = create
+        self._create = create and not read_only
+        self.is_read_only = read_only
         self._inherited: list[object] = []
         super().__init__()
 
@@ -162,11 +182,14 @@ class Postgres(Database):
 
     @contextmanager
     def transaction(self, *, write: bool, flush: bool = True) -> Iterator[Execute]:
+        if write:
+            self._require_writable()
         begin = f"BEGIN ISOLATION LEVEL {'READ COMMITTED' if write else 'REPEATABLE READ'}"
+        begin += " READ ONLY" * self.is_read_only
         # The idle timeout stops a frozen process from keeping a run's row locked. The lock timeout is needed because a
         # backend that waits for a lock does not notice that we have disconnected.
         settings = _settings(idle_in_transaction_session=self._term, lock=2 * STATEMENT_SECONDS)
-        try:
+        with _explaining():
             if not self._is_set_up:
                 self._set_up()
             for _ in range(2):
@@ -178,10 +201,6 @@ class Postgres(Database):
                         return
                 self._alone(self._mark_restored)
             raise Unreachable(INCOMPLETE)
-        except psycopg.Error as error:
-            lost = isinstance(error, psycopg.OperationalError | psycopg.errors.IdleInTransactionSessionTimeout)
-            kind = Unreachable if lost else JournalError
-            raise kind(f"The PostgreSQL journal cannot be used: {' '.join(str(error).split())}") from None
 
     def _may_go_on(self, execute: Execute, found: list[Found], write: bool) -> bool:
         """False if the journal was restored, and its unfinished runs must be marked first."""
@@ -206,8 +225,22 @@ class Postgres(Database):
     def _set_up(self) -> None:
         with self.lock:
             if not self._is_set_up:
-                self._alone(self._bring_up_to_date)
+                self._require_current() if self.is_read_only else self._alone(self._bring_up_to_date)
                 self._is_set_up = True
+
+    def _require_current(self) -> None:
+        with self._in_any_format() as execute:
+            self._stamp = Stamp(execute)
+            if (version := self._format(execute)) < FORMAT:
+                raise OldFormat(version)
+
+    @contextmanager
+    def _in_any_format(self) -> Iterator[Execute]:
+        """A transaction that only reads, and asks for no stamp."""
+        begin = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+        settings = _settings(idle_in_transaction_session=_MIGRATION_PAUSE_SECONDS, lock=2 * STATEMENT_SECONDS)
+        with _explaining(), self._connections.transaction(begin, settings, STATEMENT_SECONDS) as (connection, _):
+            yield partial(_execute, connection)
 
     def _alone(self, function: Callable[[Execute], None]) -> None:
         """Call a function in a transaction that has no time limit, while no other process is in such a transaction."""
@@ -226,19 +259,23 @@ class Postgres(Database):
                     return function(execute)
             time.sleep(_POLL_SECONDS)
 
-    def _bring_up_to_date(self, execute: Execute) -> None:
-        self._stamp = Stamp(execute)
+    def _format(self, execute: Execute) -> int:
+        """The journal's format, or 0 if it is yet to be created."""
         visible = "SELECT 1 FROM pg_tables WHERE tablename = 'toolbound_format' AND schemaname = current_schema()"
         if execute(visible, []).fetchall():
             if not (row := execute("SELECT version FROM toolbound_format", []).fetchone()):
                 raise Unreachable(INCOMPLETE)
-            _require_known(version := row[0])
-        elif self._create:
-            version = 0
+            _require_known(row[0])
+            return int(row[0])
+        if not self._create:
+            raise JournalError("There is no journal in that database.")
+        return 0
+
+    def _bring_up_to_date(self, execute: Execute) -> None:
+        self._stamp = Stamp(execute)
+        if not (version := self._format(execute)):
             for statement in _OWN_TABLES:
                 execute(statement, [])
-        else:
-            raise JournalError("There is no journal in that database.")
         if version < FORMAT:
             self._migrate(execute, version)
 
@@ -259,6 +296,10 @@ class Postgres(Database):
 
     def copy_to(self, path: Path) -> Database:
         raise DefinitionError("Only a SQLite journal can be backed up this way. For PostgreSQL, use pg_dump.")
+
+    def copy_unmigrated(self, path: Path) -> None:
+        with self._in_any_format() as execute:
+            write_journal(path, self._format(execute), partial(_rows_of, execute))
 
     def _disconnect(self) -> None:
         with self.lock:

@@ -410,6 +410,9 @@ class RunReader:
         return wanted
 
     def _remember(self, run: Stored, size: int) -> None:
+        # No next turn can follow.
+        if self._database.is_read_only:
+            return
         # Replaced as a whole, so that threads need no lock. The newest comes first.
         kept = {run.summary.conversation_number: (run.summary.created, run.state, size)}
         room = _MOST_REMEMBERED - size

@@ -140,6 +140,12 @@ FORMAT = len(_MIGRATIONS)
 APPLICATION_ID = int.from_bytes(b"tlbd")
 
 
+def create_tables(execute: Execute, dialect: Dialect, version: int) -> None:
+    """Make the empty tables of a format, which may be an older one."""
+    for migration in _MIGRATIONS[:version]:
+        migration(execute, dialect)
+
+
 def migrate(execute: Execute, dialect: Dialect, found: int) -> None:
     """Migrate the tables from format `found`. This is one transaction, so a crash leaves the old format intact."""
     for migration in _MIGRATIONS[found:]:
@@ -152,7 +158,7 @@ def migrate(execute: Execute, dialect: Dialect, found: int) -> None:
         index_conversations(execute)
 
 
-def label_file(execute: Execute) -> None:
+def label_file(execute: Execute, version: int = FORMAT) -> None:
     """Say in a SQLite file's header that it is a journal, and of which format."""
     execute(f"PRAGMA application_id = {APPLICATION_ID}", [])
-    execute(f"PRAGMA user_version = {FORMAT}", [])
+    execute(f"PRAGMA user_version = {version}", [])

@@ -5,15 +5,15 @@ import sqlite3
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from toolbound._core.errors import JournalError
 from toolbound._journal import sqlite_locks
-from toolbound._journal.database import Database, Execute
-from toolbound._journal.schema import APPLICATION_ID, FORMAT, label_file, migrate
+from toolbound._journal.database import Database, Execute, OldFormat, slots
+from toolbound._journal.schema import APPLICATION_ID, FORMAT, create_tables, label_file, migrate
 from toolbound._journal.sqlite_locks import OwnerLock, is_locked
 
 T = TypeVar("T")
@@ -42,9 +42,10 @@ class Sqlite(Database):
     # A write may wait for as long as another process takes to rewrite the file, and reads must not wait behind it.
     reading_threads = 1
 
-    def __init__(self, path: str, *, create: bool) -> None:
+    def __init__(self, path: str, *, create: bool, read_only: bool = False) -> None:
         self._path = Path(path).expanduser().resolve()
-        self._create = create
+        self._create = create and not read_only
+        self.is_read_only = read_only
         self._flushing = True
         self._connection: sqlite3.Connection | None = None
         self._log: os.stat_result | None = None
@@ -58,6 +59,7 @@ class Sqlite(Database):
     def transaction(self, *, write: bool, flush: bool = True) -> Iterator[Execute]:
         with self._explaining(), ExitStack() as stack:
             if write:
+                self._require_writable()
                 # Each attempt takes the connection anew, so that reads can use it in between.
                 connection = self._patiently(lambda: stack.enter_context(self._writing(flush)))
             else:
@@ -153,6 +155,18 @@ class Sqlite(Database):
     # Opening
 
     def _connect(self) -> sqlite3.Connection:
+        connection = self._new_connection()
+        try:
+            if (found := self._patiently(lambda: self._open(connection))) < FORMAT:
+                if self.is_read_only:
+                    raise OldFormat(found)
+                self._upgrade(connection)
+        except BaseException:
+            self._close(connection)
+            raise
+        return connection
+
+    def _new_connection(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             raise JournalError(
                 f"A journal needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
@@ -165,14 +179,18 @@ class Sqlite(Database):
             raise JournalError(f"There is no journal at {self._path}.")
         # SQLite's own timeout is short, so that `_patiently` can check whether maintenance is the cause.
         timeout = BUSY_SECONDS / 10
-        connection = sqlite3.connect(self._path, timeout=timeout, isolation_level=None, check_same_thread=False)
-        try:
-            if self._patiently(lambda: self._open(connection)) < FORMAT:
-                self._upgrade(connection)
-        except BaseException:
-            self._close(connection)
-            raise
+        if not self.is_read_only:
+            return sqlite3.connect(self._path, timeout=timeout, isolation_level=None, check_same_thread=False)
+        # Any reader makes the log and its index if they are missing, and only "rw" removes them again. But "rw" would
+        # also move a log that a dead process has left into the file.
+        mode = "rw" if self._can_write() and not Path(f"{self._path}-wal").exists() else "ro"
+        uri = f"{self._path.as_uri()}?mode={mode}"
+        connection = sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
+        connection.execute("PRAGMA query_only = ON")
         return connection
+
+    def _can_write(self) -> bool:
+        return os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
 
     def _open(self, connection: sqlite3.Connection) -> int:
         if not (found := self._format(connection)):
@@ -181,7 +199,7 @@ class Sqlite(Database):
         for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
             connection.execute(f"PRAGMA {setting}")
         # WAL mode needs write access. A backup has no log yet, so it can still be read from a read-only place.
-        can_write = os.access(self._path, os.W_OK) and os.access(self._path.parent, os.W_OK)
+        can_write = self._can_write() and not self.is_read_only
         if connection.execute(f"PRAGMA journal_mode{' = WAL' * can_write}").fetchone() == ("wal",):
             # Reading is what opens the log.
             connection.execute("PRAGMA user_version").fetchall()
@@ -290,6 +308,10 @@ class Sqlite(Database):
             raise
         return copy
 
+    def copy_unmigrated(self, path: Path) -> None:
+        with self._explaining(), closing(self._new_connection()) as source, closing(sqlite3.connect(path)) as copy:
+            source.backup(copy)
+
     def _dump(self) -> Generator[tuple[str, tuple[Any, ...]], None, None]:
         """The statements that copy the journal row by row. A page copy would include the header and deleted data."""
         with self._explaining(), self._connected() as connection, connection:
@@ -318,7 +340,8 @@ class Sqlite(Database):
             return False
         if is_locked(self._life_path(owner)):
             return True
-        self._life_path(owner).unlink(missing_ok=True)
+        if not self.is_read_only:
+            self._life_path(owner).unlink(missing_ok=True)
         return False
 
     def on_idle(self) -> None:
@@ -337,8 +360,20 @@ class Sqlite(Database):
         super().after_fork(in_child=in_child)
 
 
+def write_journal(path: Path, version: int, rows_of: Callable[[str, list[str]], Iterable[Sequence[Any]]]) -> None:
+    """Make a journal of a format in an empty file. `rows_of` is given the name of each table, and its columns."""
+    with closing(_Draft(str(path), create=True)) as draft, draft.transaction(write=True) as execute:
+        create_tables(execute, _DIALECT, version)
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+        for (table,) in execute(tables, []).fetchall():
+            columns = [name for (name,) in execute("SELECT name FROM pragma_table_info(?)", [table]).fetchall()]
+            for row in rows_of(table, columns):
+                execute(f"INSERT INTO {table} VALUES ({slots(columns)})", row)
+        label_file(execute, version)
+
+
 class _Draft(Sqlite):
-    """A backup in the making. Nobody else has it open, and if anything fails it is thrown away."""
+    """A copy in the making. Nobody else has it open, and if anything fails it is thrown away."""
 
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self._path, isolation_level=None, check_same_thread=False)

@@ -6,7 +6,7 @@ if the run is still as it was read. If it is not, the operation starts again.
 
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from toolbound._core.values import Identity, Json
 from toolbound._journal import append, backup, marks, queue, rates, reading, stats, upkeep
 from toolbound._journal.append import Commits, read_free
 from toolbound._journal.broadcast import Broadcast
-from toolbound._journal.database import Database, Execute, Stale, off_loop
+from toolbound._journal.database import Database, Execute, Stale, blocking, off_loop
 from toolbound._journal.leases import Leases, RunHeld
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
@@ -129,6 +129,12 @@ class Store:
     async def summaries(self, limit: int, selection: Selection, *, skip: int = 0) -> list[Summary]:
         """Newest first."""
         return await self.database.read(reading.latest, limit, selection, skip)
+
+    def every_summary(self, selection: Selection) -> Iterator[Summary]:
+        """Newest first, and read some at a time. This blocks."""
+        while page := blocking(self.summaries(_PAGE, selection)):
+            yield from page
+            selection = replace(selection, before=page[-1].number)
 
     async def prompts(self, runs: list[Summary], to_mask: list[Summary]) -> tuple[dict[int, str], dict[int, Secrets]]:
         """The text of each run's prompt, and the secrets for each of those `to_mask`, both by the run's number.
@@ -373,6 +379,8 @@ class Store:
         return run
 
     async def _expire(self, run: Summary) -> bool:
+        if self.database.is_read_only:
+            return False
         with suppress(RunHeld, RunNotFound, JournalError):
             return bool(await self.amend(run.id, _nothing))
         return False

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from toolbound._core.errors import ToolboundError
-from toolbound.cli import _demo, _history, _run, _runs, _serve, _simulate
+from toolbound.cli import _demo, _history, _rehearse, _run, _runs, _serve, _simulate
 from toolbound.cli._terminal import INTERRUPTED, MISUSE, complain
 
 __all__ = ["main"]
@@ -20,6 +20,7 @@ app = typer.Typer(
     rich_markup_mode="markdown",
 )
 app.command()(_run.run)
+app.command()(_rehearse.rehearse)
 app.command()(_demo.demo)
 app.command()(_history.check)
 app.command()(_history.repair)

@@ -7,7 +7,7 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-from toolbound._core.errors import ToolboundError
+from toolbound._core.errors import DefinitionError, ToolboundError
 from toolbound.history._files.forms import MAX_BYTES, too_large
 from toolbound.history._files.syntax import Unreadable
 
@@ -33,8 +33,24 @@ def back_up(path: Path) -> Path:
     return backup
 
 
-def write_file(path: Path, data: bytes, *, like: Path | None = None) -> None:
-    """Write a file atomically. A new file gets the permissions of `like`, or else is private to its owner."""
+def require_room_for_page(path: Path) -> None:
+    """Raise unless `write_file` can put an HTML page there, and would replace nothing but another."""
+    try:
+        if path.is_dir():
+            raise DefinitionError(f"{path} cannot be written: is a directory.")
+        if path.is_file() and path.suffix.lower() not in (".html", ".htm"):
+            raise DefinitionError(f"{path} exists and is not an HTML file, so it is not replaced. Choose another name.")
+        if path.is_file() or not path.exists():
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise ToolboundError(f"{path} cannot be written: {str(error.strerror).lower()}.") from None
+
+
+def write_file(path: Path, data: bytes, *, like: Path | None = None, private: bool = False) -> None:
+    """Write a file atomically. A new file gets the permissions of `like`, or else is private to its owner.
+
+    With `private`, so is one that replaces another.
+    """
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(data)
@@ -47,7 +63,7 @@ def write_file(path: Path, data: bytes, *, like: Path | None = None) -> None:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            if model := target if target.exists() else like:
+            if (model := target if target.exists() else like) and not private:
                 shutil.copymode(model, draft)
             draft.replace(target)
     except OSError as error:

@@ -13,7 +13,7 @@ import typer
 from toolbound import AsyncAgent
 from toolbound._core.errors import DefinitionError, needing_extra
 from toolbound._model.clients import from_environment, redirected
-from toolbound._runtime import Settings, Store, open_store, runner_of
+from toolbound._runtime import Settings, Store, open_store, readable, runner_of
 from toolbound._tools.toolbox import Toolbox
 from toolbound.cli._loading import load_agent, load_tools
 from toolbound.cli._openapi import OpenapiFlags
@@ -45,6 +45,18 @@ RunId = Annotated[str, typer.Argument(metavar="RUN", help="The run's id.")]
 
 def existing_journal(where: str) -> Store:
     return open_store(where, create=False)
+
+
+@contextmanager
+def journal_to_look_at(where: str) -> Iterator[Store]:
+    """Like `existing_journal`, but one of an older format is not migrated, since its release may still be using it."""
+    unchanged = open_store(where, read_only=True)
+    with readable(unchanged) as found:
+        if found is not unchanged:
+            yield found
+            return
+    # Overdue calls expire when they are looked at, which is a write.
+    yield existing_journal(where)
 
 
 def journal_of(agent: Settings | None, given: str | None) -> Store:

@@ -11,7 +11,7 @@ from toolbound._core.text import printable, printable_json
 if TYPE_CHECKING:
     from rich.console import Console
 
-FAILED, MISUSE, WAITING, INTERRUPTED = 1, 2, 3, 130
+FAILED, MISUSE, WAITING, INCOMPLETE, INTERRUPTED = 1, 2, 3, 4, 130
 STYLES = {"model": "blue", "good": "green", "bad": "red", "wary": "yellow", "plain": "dim"}
 
 # Text, or text and its Rich style.

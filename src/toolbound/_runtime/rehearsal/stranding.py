@@ -1,11 +1,44 @@
 """Finds the calls that an agent could not finish or settle if it were deployed. No model is asked."""
 
+import time
 from collections.abc import Iterator
 
 from toolbound._audit.masking import Masker
+from toolbound._core.decisions import expiring
+from toolbound._core.errors import JournalError, RunNotFound
 from toolbound._core.state import State
+from toolbound._journal.database import Unreachable, blocking
+from toolbound._journal.reading import Selection
+from toolbound._journal.store import Store
 from toolbound._runtime.settings import Settings
 from toolbound._tools.validation import InvalidInput
+
+_OPEN = (
+    Selection(phases=["running", "decided", "waiting"]),
+    Selection(phases=["stopped"], reason="api_error"),
+    Selection(unsettled=True),
+)
+
+
+def stranded_in_journal(store: Store, agent: Settings) -> Iterator[str]:
+    """Like `stranded_in`, for each of the agent's runs that can go on or has an unsettled write."""
+    found = (run for selection in _OPEN for run in store.every_summary(selection))
+    for run_id in dict.fromkeys(run.id for run in found if run.agent in (None, agent.name)):
+        try:
+            state = blocking(store.read_alone(run_id)).state
+        except RunNotFound:
+            continue
+        except Unreachable:
+            raise
+        except JournalError as error:
+            yield f"{run_id} cannot be read: {error}"
+            continue
+        # Not `Settings.owns`: the runs that an agent would no longer know for its own are the very ones at risk.
+        if state.started.agent == agent.name or not state.settings.policy.tools.keys().isdisjoint(agent.facts):
+            # A read-only journal still has the calls that are overdue, and no deploy can strand those.
+            for entry in expiring(state, time.time()):
+                state.apply(entry)
+            yield from stranded_in(state, agent)
 
 
 def stranded_in(state: State, agent: Settings) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import sys
 from contextlib import suppress
-from enum import StrEnum
 from itertools import compress
 from typing import Annotated
 
@@ -12,45 +11,34 @@ from toolbound._audit.lines import status_tone
 from toolbound._audit.timeline import moment
 from toolbound._core.errors import JournalError, RunNotFound
 from toolbound._core.gate import DOUBTS
-from toolbound._core.phase import phases_with
 from toolbound._core.text import counted
 from toolbound._core.values import Call, Identity, Json
 from toolbound._runtime import Selection, Store, Summary, blocking
-from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal
+from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, journal_to_look_at
+from toolbound.cli._runs import filters
 from toolbound.cli._terminal import STYLES, aligned, print_json, say
 
-Status = StrEnum("Status", ["answered", "stopped", "waiting", "running"])
 _HEADINGS = ["RUN", "STARTED", "STATUS", "ROUNDS", "TOKENS", "CONVERSATION", "CALLER", "AGENT", "VERSION", "NEEDS"]
 _NUMBERS = ("ROUNDS", "TOKENS")
 
 
 def list_runs(
     journal: JournalOption = DEFAULT_JOURNAL,
-    status: Annotated[Status | None, typer.Option(help="Only runs with this status.")] = None,
-    caller: Annotated[str | None, typer.Option(metavar="ID", help="Only this caller's runs.")] = None,
-    tenant: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only this tenant's runs. Needed if --caller has a tenant.")
-    ] = None,
-    conversation: Annotated[str | None, typer.Option(metavar="ID", help="Only this conversation's runs.")] = None,
-    agent: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Only the runs of the agent that was given this `name=`.")
-    ] = None,
-    version: Annotated[str | None, typer.Option(help="Only the runs that began with this `version=`.")] = None,
-    unsettled: Annotated[bool, typer.Option("--unsettled", help="Only runs with a write of unknown outcome.")] = False,
+    status: filters.StatusOption = None,
+    caller: filters.CallerOption = None,
+    tenant: filters.TenantOption = None,
+    conversation: filters.ConversationOption = None,
+    agent: filters.AgentNameOption = None,
+    version: filters.VersionOption = None,
+    unsettled: filters.UnsettledOption = False,
+    since: filters.SinceOption = None,
     limit: Annotated[int, typer.Option(min=1, max=10**9, help="How many runs to list.")] = 20,
     as_json: JsonOption = False,
 ) -> None:
     """List the newest runs."""
-    selection = Selection(
-        phases=phases_with(status),
-        caller=caller,
-        tenant=tenant,
-        conversation=conversation,
-        agent=agent,
-        version=version,
-        unsettled=unsettled,
-    )
-    runs = blocking(_listing(existing_journal(journal), limit, selection))
+    selection = filters.selection(status, caller, tenant, conversation, agent, version, unsettled, since)
+    with journal_to_look_at(journal) as store:
+        runs = blocking(_listing(store, limit, selection))
     if as_json:
         print_json(runs)
     else:

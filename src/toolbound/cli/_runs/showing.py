@@ -11,13 +11,13 @@ from toolbound._audit.page import page
 from toolbound._audit.timeline import timeline
 from toolbound._core.errors import DefinitionError
 from toolbound._runtime import blocking
-from toolbound.cli._files import write_file
+from toolbound.cli._files import require_room_for_page, write_file
 from toolbound.cli._next_steps import next_steps, open_ends
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     JournalOption,
     JsonOption,
-    existing_journal,
+    journal_to_look_at,
 )
 from toolbound.cli._terminal import print_json, say
 from toolbound.cli._timeline import print_timelines
@@ -34,15 +34,15 @@ def show(
     """Explain a run, or a whole conversation: rounds, calls, decisions and tokens, and why each run ended."""
     if (run_id is None) == (conversation is None):
         raise DefinitionError("Give the id of a run, or --conversation ID.")
-    store = existing_journal(journal)
-    runs = (
-        [blocking(store.read_alone(run_id))] if run_id is not None else blocking(store.conversation(str(conversation)))
-    )
+    with journal_to_look_at(journal) as store:
+        if run_id is not None:
+            runs = [blocking(store.read_alone(run_id))]
+        else:
+            runs = blocking(store.conversation(str(conversation)))
     masker = Masker(runs[-1].state, reveal=reveal)
     views = [timeline(run.state, run.records, masker) | open_ends(run.state) for run in runs]
     if html:
-        if html.is_file() and html.suffix.lower() not in (".html", ".htm"):
-            raise DefinitionError(f"{html} exists and is not an HTML file, so it is not replaced. Choose another name.")
+        require_room_for_page(html)
         write_file(html, page(run_id or str(conversation), views).encode())
         say(f"Wrote {html}.", file=sys.stderr)
     if as_json:
