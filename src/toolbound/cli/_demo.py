@@ -72,3 +72,11 @@ def demo(
             say(("> ", "dim"), question)
             if loop.run(watcher.watch(partial(runner.start, question, {}))).reason == "api_error":
                 raise typer.Exit(FAILED)
+        if not live:
+            from toolbound.cli._demo_rehearsal import rehearse
+
+            say()
+            say(
+                (f"{len(_SCENES) + 1}. A rehearsal: a new prompt is tried on stored runs, and no write is made", "bold")
+            )
+            rehearse()

@@ -177,7 +177,7 @@ def headline(rehearsal: Rehearsal) -> Iterator[str]:
         yield f"{found['tries']} tries each: {rates}. Rehearse the unchanged agent to see how much of that is noise."
     if found["compared"]:
         before, after = found["before"], found["after"]
-        costs = " → ".join(money.for_people(each["cost"]) for each in (before, after))
+        costs = " → ".join(money.for_people(each["cost"]).removeprefix("cost ") for each in (before, after))
         counts = ", ".join(f"{name} {before[name]:g} → {after[name]:g}" for name in ("rounds", "approvals"))
         yield f"In the {counted(found['compared'], 'case')} played to the end: {counts}, cost {costs}"
 
