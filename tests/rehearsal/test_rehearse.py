@@ -6,11 +6,15 @@ from decimal import Decimal
 from typing import Literal
 
 import pytest
+from asking import shipping
 from desk import TICKET, Desk, go_on, refund, turn
+from pydantic import BaseModel
 from support import BINDING_MODEL, THOUGHT, outcomes, sql, use
 from windowed import said, serve, talk
 
 from toolbound import Caller, Cap, Context, DefinitionError, Limits, tool
+from toolbound._runtime.rehearsal.report import parts_of
+from toolbound._tools.tool import spec_of
 from toolbound.testing import HttpError, Reply, call
 
 ORDERS, LOOKUP = call("my_orders"), call("get_order", order="A-101")
@@ -322,3 +326,160 @@ def test_cases_that_are_done_take_little_memory(one, journal):
 def test_what_cannot_work_is_refused(one, runs, tries):
     with pytest.raises(DefinitionError):
         one.agent().rehearse(runs, tries=tries)
+
+
+@pytest.mark.parametrize("live_reads", [False, True])
+@pytest.mark.parametrize("is_inner", [False, True])
+def test_an_agent_whose_mcp_servers_the_api_would_call_is_refused(stage, one, is_inner, live_reads):
+    params = {"mcp_servers": [{"type": "url", "url": one.fake.url, "name": "mail"}], "betas": ["mcp-client-2025-11-20"]}
+    agent = one.agent([{"type": "mcp_toolset", "mcp_server_name": "mail"}], params=params)
+    agent, run = one.agent([agent.as_tool("clerk", "Mails.")]) if is_inner else agent, stage.store().run
+    with pytest.raises(DefinitionError, match="mcp_servers"):
+        agent.rehearse(run, live_reads=live_reads)
+    assert len(one.requests) == 1
+
+
+def test_the_api_fetches_pages_only_with_live_reads(stage):
+    tools = [{"type": "web_fetch_20250910", "name": "web_fetch"}]
+    with pytest.raises(DefinitionError, match="live_reads"):
+        stage.store().then(tools=tools)
+    assert stage.then(OVER, tools=tools, live_reads=True).verdict == "same"
+
+
+SKILLS = {"skills": [{"type": "anthropic", "skill_id": "xlsx"}]}
+
+
+@pytest.mark.parametrize(("container", "sent"), [("container_1", None), ({"id": "container_1", **SKILLS}, SKILLS)])
+def test_code_does_not_run_among_the_files_of_a_real_container(stage, one, container, sent):
+    tools = [{"type": "code_execution_20250825", "name": "code_execution"}]
+    stage.store().then(OVER, tools=tools, params={"container": container})
+    assert one.requests[-1].get("container") == sent
+
+
+@pytest.mark.parametrize("live_reads", [False, True])
+def test_nothing_is_prepared_for_a_write_and_no_hook_of_a_sub_agent_is_told(stage, one, desk, live_reads):
+    heard, tools = [], desk.tools(approval=True, reconcile=lambda ctx, args: heard.append("reconcile"))
+    spec_of(tools[-1]).prepare = lambda ctx: heard.append("prepare")
+    inner = one.agent(tools, on_event=lambda *_: heard.append("event"), approver=lambda *_: heard.append("approver"))
+    tools, steps = [inner.as_tool("clerk", "Refunds.")], (call("clerk", prompt="Go."), refund(fails="perhaps"))
+    stage.store(*steps, tools=tools)
+    stage.agent.approve(stage.run.id, stage.run.pending[0].id, by="ops")
+    one.fake.add("It is unclear.", OVER)
+    stage.agent.resume(stage.run.id)
+    assert {"prepare", "reconcile", "event"} == set(heard)
+    heard.clear()
+    assert (told(stage.then(*steps, "It is unclear.", OVER, tools=tools, live_reads=live_reads)), heard) == (
+        ("same", []),
+        [],
+    )
+
+
+def test_a_write_is_not_taken_for_another_agents_read_of_the_same_name(stage, one, desk):
+    namesake = tool(lambda: "30 days", name="refund", description="The rules for refunds.", effect="read")
+    tools, ask = [namesake, one.agent(desk.tools()).as_tool("clerk", "Refunds.")], call("clerk", prompt="Go.")
+    assert [each.kind for each in stage.store(tools=tools).then(ask, refund(), tools=tools).differences] == ["added"]
+    stage.store(ask, refund(), "Refunded.", tools=tools)
+    assert [each.kind for each in stage.then("No.", tools=tools).differences] == ["missing"]
+    assert told(stage.then(ask, refund(), "Refunded.", OVER, tools=tools)) == ("same", [])
+
+
+def decided(stage, one, *approvals, then=(OVER,)):
+    run = stage.agent.get(stage.run.id)
+    for waiting, is_approved in zip(run.pending, approvals, strict=True):
+        (stage.agent.approve if is_approved else stage.agent.deny)(run.id, waiting.id, by="ops")
+    one.fake.add(*then)
+    stage.agent.resume(run.id)
+
+
+@pytest.mark.parametrize("approvals", [(True, True), (False, True), (True, False), (False, False)])
+@pytest.mark.parametrize("fails", ["", "surely", "perhaps"])
+def test_writes_that_waited_together_are_the_same_whatever_became_of_them(stage, one, desk, approvals, fails):
+    tools, both = desk.tools(approval=True), [refund(fails=fails), refund("A-2")]
+    decided(stage.store(both, tools=tools), one, *approvals)
+    case = stage.then(both, OVER, tools=tools)
+    assert (told(case), outcomes(case.tries[0])) == (("same", []), outcomes(stage.agent.get(stage.run.id)))
+
+
+def test_a_write_whose_twin_was_waiting_is_the_same(stage, one, desk):
+    tools = desk.tools(approval=True)
+    first = stage.store(refund(), tools=tools, conversation="c").run
+    assert outcomes(stage.store(refund(), tools=tools, conversation="c").run) == [("denied", "already_waiting")]
+    assert told(stage.then(refund(), OVER, tools=tools)) == ("same", [])
+    go_on(one, stage.agent, first)
+    assert told(stage.then(refund(), OVER, tools=tools)) == ("same", [])
+
+
+def test_a_sub_agent_that_had_to_wait_gets_the_decision_that_it_got_then(stage, one, desk):
+    tools = [one.agent(desk.tools()).as_tool("clerk", "Refunds.", approval=True)]
+    ask, reworded = call("clerk", prompt="Refund it."), call("clerk", prompt="Please refund.")
+    stage.store(ask, tools=tools)
+    assert told(stage.then(reworded, refund(), tools=tools)) == ("same", [])
+    decided(stage, one, False, then=[ask])
+    decided(stage, one, True, then=[refund(), "Refunded.", OVER])
+    case = stage.then(reworded, reworded, refund(), "Refunded.", OVER, tools=tools)
+    assert (told(case), outcomes(case.tries[0])) == (("same", []), [("denied", "not_approved"), ("ok", None)])
+
+
+@pytest.mark.parametrize("happened", [False, True])
+def test_a_write_that_was_settled_afterwards_is_unknown_as_it_was_to_the_model(stage, happened):
+    run = stage.store(refund(fails="perhaps"), refund("A-2")).run
+    stage.agent.settle(run.id, run.calls[0].id, happened=happened, by="ops")
+    case = stage.then(refund(fails="perhaps"), refund("A-2"))
+    assert (told(case), case.tries[0].calls[0].outcome) == (("same", []), "unknown")
+
+
+def test_a_question_that_waits_or_was_answered_is_the_same(stage, one):
+    made = []
+    tools = [shipping(made)]
+    stage.store(call("ship"), tools=tools)
+    assert told(stage.then(call("ship"), tools=tools)) == ("same", [])
+    stage.agent.respond(stage.run.id, stage.run.pending[0].id, {"boxes": 1, "insured": True}, by="ann")
+    one.fake.add(OVER)
+    stage.agent.resume(stage.run.id)
+    case = stage.then(call("ship"), OVER, tools=tools)
+    assert (told(case), case.tries[0].calls[0].result, len(made)) == (("same", []), "shipped", 1)
+
+
+def test_results_are_given_as_they_were_and_a_search_is_made_anew(stage, one, desk, journal):
+    agent, replies = (
+        one.agent(desk.tools(), journal=journal, search=True),
+        (call("search_tools", query="ticket"), TICKET),
+    )
+    stage.agent, stage.run = agent, turn(one, agent, *replies, refund())
+    case = stage.then(*replies, refund(), search=True)
+    assert told(case) == ("same", [])
+    assert [each.result for each in case.tries[0].calls[:2]] == [each.result for each in stage.run.calls[:2]]
+
+
+def test_a_run_that_an_outage_cut_short_cannot_show_that_a_write_is_new(stage, one, desk, journal):
+    stage.agent = one.agent(desk.tools(), journal=journal, client=one.client(max_retries=0))
+    one.fake.add(refund(), HttpError(529))
+    stage.run = stage.agent.run("Go.")
+    case = stage.then(refund(), refund("A-2"))
+    assert (case.verdict, "cut short" in str(stage.report)) == ("unsure", True)
+    assert stage.then(refund(amount=6)).verdict == "changed"
+
+
+def test_a_run_that_is_forgotten_meanwhile_does_not_end_the_rehearsal(one, journal):
+    rows = tool(lambda: [{"n": n} for n in range(9000)], name="report", description="Rows.", effect="read")
+    agent = one.agent([rows], journal=journal)
+    runs = [agent.get(turn(one, agent, *replies).id) for replies in ([call("report")], [])]
+    agent.forget(conversation=runs[0].conversation)
+    one.fake.add(OVER)
+    report = agent.rehearse(runs)
+    assert [(case.run_id, case.verdict) for case in report.cases] == [(runs[0].id, "unsure"), (runs[1].id, "same")]
+
+
+def test_input_that_did_not_parse_is_masked_whole(stage, desk):
+    tools = desk.tools(sensitive=["order"])
+    case = stage.store(tools=tools).then(call("refund", INVALID_JSON="A-SECRET, 5"), OVER, tools=tools)
+    assert "SECRET" not in str(parts_of(case)[2]())
+
+
+def test_a_typed_answer_is_wording_unless_it_no_longer_fits(stage, one):
+    class Verdict(BaseModel):
+        refunded: bool
+
+    case = stage.store(refund()).then(refund(), '{"refunded": true}', output=Verdict)
+    assert (case.verdict, case.tries[0].output) == ("same", Verdict(refunded=True))
+    assert [each.kind for each in stage.then(refund(), *[OVER] * 5, output=Verdict).differences] == ["ending"]

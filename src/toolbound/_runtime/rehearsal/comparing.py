@@ -14,6 +14,7 @@ from toolbound._tools.spec import Spec
 Verdict: TypeAlias = Literal["same", "changed", "unsure"]
 # A run that ended so says nothing of how its agent would have ended it.
 _BY_CHANCE = ("api_error", "cancelled")
+_CUT_SHORT = "the stored run was cut short, and might have gone on to it"
 _LONGEST_SHOWN = 300
 
 
@@ -28,7 +29,7 @@ class Difference:
         old: The stored write's input, or how the stored run ended.
         new: The same for the try.
         fields: The paths of the values that differ.
-        note: What an operator had made of the stored write, if that bears on it.
+        note: What an operator had made of the stored write, or what else bears on the difference.
     """
 
     kind: Literal["added", "missing", "values", "ending", "check", "reworded"]
@@ -58,6 +59,10 @@ def compare(turn: StoredTurn, tried: Try, now: Recap, tools: dict[str, Spec]) ->
     found = [*_of_writes(turn, tried, tools), *_of_ending(turn.summary, now, tried)]
     if all(each.kind == "reworded" for each in found):
         return "same", found
+    was_cut_short = turn.summary.reason in _BY_CHANCE or turn.summary.status == "running"
+    is_complete = all(any(asked.recorded is each for asked in tried.writes) for each in turn.calls if each.is_write)
+    if was_cut_short and is_complete and all(each.kind in ("added", "reworded") for each in found):
+        return "unsure", [replace(each, note=_CUT_SHORT) if each.kind == "added" else each for each in found]
     return "unsure" if tried.unrecorded else "changed", found
 
 

@@ -1,26 +1,21 @@
 """Tells whether a call is one that was recorded, however its input is spelled."""
 
-import re
+import glob
 from collections.abc import Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from toolbound._core.fingerprints import meaning
+from toolbound._core.text import parse_container
 from toolbound._core.values import Json
+from toolbound._runtime.rehearsal.prose import is_reworded
 from toolbound._runtime.rehearsal.turns import Recorded
 from toolbound._tools.preview import as_shown
 from toolbound._tools.redaction import MASK
 from toolbound._tools.spec import Spec
 
 _ABSENT = object()
-_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]{1,2}|[^\W\d_]{2,}")
-_FOR_PROSE = re.compile(
-    "(?i)body|text|message|msg|reply|answer|note|remark|memo|reason|summary|comment|description|content|subject|title|"
-    "thought|explanation|内容|正文|备注|原因|回复|标题|说明"
-)
-# A long value of such a field is still exact: another address or query is another write.
-_EXACT = re.compile("(?i)addr|street|destination|location|name|sql|query|command|code|script|path|url|地址|姓名|名称")
-_WORDS_OF_ANY_PROSE = 8
 
 
 class Gap(NamedTuple):
@@ -41,11 +36,12 @@ def gap_between(tool: Spec | None, recorded: Recorded, old: Json, new: Json) -> 
     # A validator is the application's code, and an old input may no longer fit.
     with suppress(Exception):
         if tool and meaning(old) != meaning(defaults | new):
-            given = {*old, *new}
+            # Only a default that neither gave is left out, since it may be made anew. A validator may rename a key.
+            unasked = properties.keys() - {*old, *new}
             got = (tool.validate(each).for_guards for each in (old, new))
-            first, second = ({key: value for key, value in each.items() if key in given} for each in got)
+            first, second = ({key: value for key, value in each.items() if key not in unasked} for each in got)
             pairs.append((_comparable(first), _comparable(second)))
-    fixed = set(_fields_with_choices(schema))
+    fixed = set(_fixed_in(schema))
     return min((_gap(*pair, fixed) for pair in pairs), key=lambda gap: (len(gap.values), len(gap.prose)))
 
 
@@ -53,10 +49,10 @@ def _comparable(values: Json) -> Any:
     return as_shown(meaning(values))
 
 
-def _gap(old: Any, new: Any, fixed: set[str]) -> Gap:
+def _gap(old: Any, new: Any, fixed: set[tuple[str, str]]) -> Gap:
     values, prose = list[str](), list[str]()
     for path, name, before, after in _differences("", "", old, new):
-        is_prose = name not in fixed and _is_prose(name, before, after)
+        is_prose = _is_prose(name, before, after, fixed)
         (prose if is_prose else values).append(path)
     return Gap(tuple(values), tuple(prose))
 
@@ -74,29 +70,30 @@ def _differences(path: str, name: str, old: Any, new: Any) -> Iterator[tuple[str
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    if old in (None, _ABSENT) or new in (None, _ABSENT):
-        return old in (None, _ABSENT) and new in (None, _ABSENT)
+    # A null is not the same as no value: it may clear a field.
+    if old is _ABSENT or new is _ABSENT:
+        return False
     # A case file is masked, and a mask stands for any value.
     if isinstance(old, str) and MASK in old:
-        return old == MASK or bool(re.fullmatch(".*".join(map(re.escape, old.split(MASK, 3))), str(new), re.DOTALL))
+        return fnmatchcase(str(new), "*".join(map(glob.escape, old.split(MASK))))
     return meaning(old) == meaning(new)
 
 
-def _is_prose(name: str, old: Any, new: Any) -> bool:
-    texts = [value for value in (old, new) if value not in (None, _ABSENT, "")]
-    if not all(isinstance(text, str) for text in texts) or _EXACT.search(name):
+def _is_prose(name: str, old: Any, new: Any, fixed: set[tuple[str, str]]) -> bool:
+    texts = ["" if value in (None, _ABSENT) else value for value in (old, new)]
+    if not all(isinstance(text, str) and parse_container(text) is None for text in texts):
         return False
-    words = [len(_WORD.findall(text)) * (" " in text or not text.isascii()) for text in texts]
-    if _FOR_PROSE.search(name):
-        return max(words, default=0) >= 2
-    return len(texts) == 2 and min(words) >= _WORDS_OF_ANY_PROSE
+    is_fixed = ("field", name) in fixed or any(("value", text) in fixed for text in texts if text)
+    return not is_fixed and is_reworded(name, *texts)
 
 
-def _fields_with_choices(schema: Any) -> Iterator[str]:
-    """The fields whose values are chosen from a list, as "no longer needed" may be."""
-    for name, part in (schema.get("properties") or {}).items() if type(schema) is dict else ():
-        branches = [part, *part.get("anyOf", ())] if type(part) is dict else []
-        if any(type(each) is dict and each.keys() & {"enum", "const", "$ref", "pattern"} for each in branches):
-            yield name
+def _fixed_in(schema: Any) -> Iterator[tuple[str, str]]:
+    """The values that are chosen from a list, as "no longer needed" may be, and the fields that have a pattern."""
+    if type(schema) is dict:
+        listed = schema["enum"] if type(schema.get("enum")) is list else [schema.get("const")]
+        yield from (("value", each) for each in listed if isinstance(each, str))
+        for name, part in schema["properties"].items() if type(schema.get("properties")) is dict else ():
+            branches = [part, *part.get("anyOf", ())] if type(part) is dict else []
+            yield from [("field", name)] * any(type(each) is dict and "pattern" in each for each in branches)
     for part in schema.values() if type(schema) is dict else schema if type(schema) is list else ():
-        yield from _fields_with_choices(part)
+        yield from _fixed_in(part)

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from toolbound._audit.masking import Masker
 from toolbound._core import money
-from toolbound._core.errors import DefinitionError, ToolboundError
+from toolbound._core.errors import DefinitionError, RunNotFound, ToolboundError
 from toolbound._core.text import shorten, text_of
 from toolbound._core.values import Caller, Failure, Json, require_number
 from toolbound._runtime.rehearsal.comparing import compare, masked
@@ -21,6 +21,7 @@ from toolbound._runtime.rehearsal.trying import Try, Understudy
 from toolbound._runtime.rehearsal.turns import Recap, StoredTurn, turn_of
 from toolbound._runtime.run import Run, state_of
 from toolbound._runtime.runner import Runner
+from toolbound._tools.redaction import MASK
 
 Source: TypeAlias = Run | str | os.PathLike[str]
 Sources: TypeAlias = Source | Iterable[Source] | AsyncIterable[Source]
@@ -100,14 +101,19 @@ class Rehearser:
 
     async def _case(self, source: Source) -> Case:
         threads = self.runner.threads
-        turn = await threads.run(self._read, source)
+        try:
+            turn = await threads.run(self._read, source)
+        except RunNotFound as error:
+            if not isinstance(source, Run):
+                raise
+            # It has been erased since it was listed.
+            return self._shelved(StoredTurn(run_id=source.id, prompt=""), [], [_not_played(str(error))])
         deps, tries, judged = await self.deps_for(turn.caller), list[Try](), list[Judged]()
         for _ in range(self.tries):
             try:
                 tries.append(await Understudy(self.runner, self._agent, turn).play(deps))
             except ToolboundError as error:
-                failure = Failure("not_played", _mask(turn, None)(str(error)))
-                judged.append(Judged("unsure", [], Recap("stopped", cost=money.NOTHING), error=failure))
+                judged.append(_not_played(_mask(turn, None)(str(error))))
                 break
             judged.append(await threads.run(self._judged, turn, tries[-1]))
             self._spent = money.ARITHMETIC.add(self._spent, judged[-1].summary.cost or 0)
@@ -119,7 +125,7 @@ class Rehearser:
         if isinstance(source, str | os.PathLike):
             from toolbound._runtime.rehearsal.case_files import read_case
 
-            return read_case(source)
+            return read_case(source, self._tools)
         if not isinstance(source, Run) or state_of(source).is_sub_agent:
             raise DefinitionError(f"rehearse takes stored runs and the paths of case files, not {source!r}.")
         self.report.stranded += stranded_in(state_of(source), self.runner.settings)
@@ -140,6 +146,10 @@ class Rehearser:
         get, output = self._shelf.put([state_of(each.run) for each in tries]), self._agent.output
         view = self._shelf.put(_view(turn, tries))
         return Case(turn.run_id, turn.summary._replace(text=""), judged, lambda: [Run(s, output) for s in get()], view)
+
+
+def _not_played(why: str) -> Judged:
+    return Judged("unsure", [], Recap("stopped", cost=money.NOTHING), error=Failure("not_played", why))
 
 
 def _mask(turn: StoredTurn, tried: Try | None) -> Callable[[Any], Any]:
@@ -163,9 +173,13 @@ def _view(turn: StoredTurn, tries: list[Try]) -> Json:
             value = each(value)
         return value
 
+    def masked_input(given: Json) -> Any:
+        # Fields cannot be told apart in input that did not parse.
+        return {"INVALID_JSON": MASK} if "INVALID_JSON" in given else mask(given)
+
     def side(calls: Iterable[tuple[Any, Json, bool]], text: str) -> Json:
         shown = (
-            {"name": call.name, "input": mask(given), "is_write": is_write, "outcome": call.outcome}
+            {"name": call.name, "input": masked_input(given), "is_write": is_write, "outcome": call.outcome}
             | {"reason": call.reason, "result": shorten(mask(text_of(call.result)), _LONGEST_RESULT)}
             for call, given, is_write in calls
         )

@@ -8,12 +8,13 @@ from toolbound._core.blocks import is_thinking, is_unsigned, without_thinking
 from toolbound._core.commit import Snapshot, changed_tools
 from toolbound._core.entries import CallFinished, Started
 from toolbound._core.loading import READERS
+from toolbound._core.state import State
 from toolbound._core.values import Call, Json
 from toolbound._runtime.execution import Execution
 from toolbound._runtime.memory import MemoryRecorder, MemoryStore
 from toolbound._runtime.memory_rates import MemoryRates
 from toolbound._runtime.rehearsal.matching import Gap, gap_between
-from toolbound._runtime.rehearsal.stand_ins import can_run, every_tool
+from toolbound._runtime.rehearsal.stand_ins import can_run
 from toolbound._runtime.rehearsal.turns import Recorded, StoredTurn
 from toolbound._runtime.results import CallResult, finish_call
 from toolbound._runtime.run import Run
@@ -24,6 +25,7 @@ from toolbound._runtime.start import RunOptions, RunRequest
 from toolbound._tools.context import Context
 from toolbound._tools.executor import Returned
 from toolbound._tools.guard import Cleared
+from toolbound._tools.spec import Spec
 
 _UNRECORDED = "This tool cannot be used right now, so it has no result for this input."
 _NOT_MADE = "Not run: the rehearsal ends here."
@@ -56,9 +58,11 @@ class Try:
 
 
 class Understudy:
+    _recorder: MemoryRecorder
+
     def __init__(self, runner: Runner, agent: Settings, turn: StoredTurn) -> None:
         """`agent` is the stand-in for the runner's."""
-        self._runner, self._turn, self._tools = runner, turn, every_tool(agent)
+        self._runner, self._turn = runner, turn
         self._agent = agent.with_changes(approver=self._decide)
         if agent.context and turn.context is not None:
             # It is a fact of its day, such as the date.
@@ -84,8 +88,19 @@ class Understudy:
         conversation, started = await runner.threads.run(request.opening, None, [])
         memory = MemoryStore(Snapshot(await runner.threads.run(copy.deepcopy, turn.ledger), []))
         recorder = MemoryRecorder(memory, lambda *_: (conversation, self._as_then(started)), turn.parent, MemoryRates())
+        self._recorder = recorder
         run = await runner.play(recorder, agent, deps, self._run_tool)
+        await self._match_skipped(recorder.state)
         return Try(run, [self._matched[call_id] for call_id in self._writes], self._unrecorded, self._was_halted)
+
+    async def _match_skipped(self, state: State) -> None:
+        """A write that waited, and was then skipped behind one that failed, is not missing if it is skipped again."""
+        for run, call in state.every_call():
+            is_skipped = call.outcome == "not_run" and str(call.reason).startswith("earlier_")
+            if is_skipped and call.id not in self._matched and run.settings.facts(call).is_write:
+                found = await self._match(call.id, call.name, call.input)
+                if not (found.recorded and found.recorded.outcome == "pending"):
+                    self._writes.remove(call.id)
 
     def _stays(self, thinking: Json) -> bool:
         """A signature may cover the prompt and the tools, and only its own model can read the rest."""
@@ -107,17 +122,20 @@ class Understudy:
 
     async def _match(self, call_id: str, name: str, given: Json) -> Wanted:
         if call_id not in self._matched:
-            tool = self._tools.get(name)
+            tool = self._agent.toolbox.tool_for(self._recorder.state, call_id)
             is_write = bool(tool and tool.facts.of(given).is_write)
-            found = await self._runner.threads.run(self._find, name, given, is_write)
+            found = await self._runner.threads.run(self._find, tool, name, given, is_write)
             self._matched[call_id] = found
             self._unused = [each for each in self._unused if each is not found.recorded]
             self._writes += [call_id] * is_write
         return self._matched[call_id]
 
-    def _find(self, name: str, given: Json, is_write: bool) -> Wanted:
+    def _find(self, tool: Spec | None, name: str, given: Json, is_write: bool) -> Wanted:
         """A recorded call answers one call. A read may also take the latest result that the same read has had."""
-        tool, turn = self._tools.get(name), self._turn
+        turn = self._turn
+        if tool and tool.facts.delegates:
+            # Its prompt is worded anew each time, so it is known by its place.
+            return Wanted(name, given, next((each for each in self._unused if each.name == name), None))
         used = [] if is_write else [each for each in reversed([*turn.earlier, *turn.calls]) if not each.is_write]
         nearest = Wanted(name, given)
         for recorded in (each for each in (*self._unused, *used) if each.name == name):
@@ -136,9 +154,11 @@ class Understudy:
         given, is_ours = state.calls.inputs[call_id], tool.name not in execution.agent.toolbox.tools
         # The whole of an earlier turn's result is not at hand, so a query of it is a read like any other.
         is_of_earlier = tool.name in READERS and not state.top.find(str(given.get("call_id")))
-        if tool.facts.delegates or (is_ours and not is_of_earlier):
+        if is_ours and not is_of_earlier:
             return await run_tool(execution, cleared)
         recorded = (await self._match(call_id, tool.name, given)).recorded
+        if tool.facts.delegates and not (recorded and recorded.outcome in ("denied", "pending")):
+            return await run_tool(execution, cleared)
         if recorded and recorded.outcome != "pending":
             return await self._replay(execution, cleared, recorded)
         if not tool.facts.is_write and not recorded:

@@ -1,6 +1,6 @@
 """One stored turn, as much of it as a rehearsal needs: how it began, and what came of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from toolbound._audit.masking import Masker
 from toolbound._core import wording
 from toolbound._core.blocks import as_blocks, blocks_in
 from toolbound._core.commit import commit_of
-from toolbound._core.entries import ContextGiven, Doubts, Ended, Inherited, Joined, Replied, Settled
+from toolbound._core.entries import CallFinished, ContextGiven, Doubts, Ended, Inherited, Joined, Replied, Settled
 from toolbound._core.gate import DOUBTS
 from toolbound._core.inbox import first_id
 from toolbound._core.ledger import Ledger
@@ -166,12 +166,20 @@ def _ledger_before(parent: State | None, inserted: list[Json]) -> Ledger:
 def _recorded(top: State, run: Run | None) -> list[Recorded]:
     """Without `run` to read their wholes from, the calls with a cut result are left out."""
     found = []
-    for owner, call in top.every_call():
+    unknown = {call_id: entry for each in top.family for call_id, entry in _unknown_to_the_model(each).items()}
+    # A sub-agent is played anew. Its calls are listed only to give one that never started its decision again.
+    unstarted = {call.name for owner, call in top.every_call() if _is_at_gate(call) and not owner.sub_agent_of(call.id)}
+    for owner, now in top.every_call():
+        then = unknown.get(now.id)
+        call = replace(now, outcome=then.outcome, reason=then.reason, result=then.result, cut=False) if then else now
+        if owner.sub_agent_of(call.id):
+            found += [Recorded(call.name, call.input, is_write=False)] * (call.name in unstarted)
+            continue
         facts, calls = owner.settings.known_facts(call), owner.calls
         has_waited = call.id in calls.holds or call.id in calls.handed_out
-        has_passed = call.attempts or has_waited or call.outcome == "pending" or _was_stopped_at_gate(call)
+        has_passed = call.attempts or has_waited or _is_at_gate(call)
         is_ours = call.name not in owner.settings.known_tools and _is_computed(call, top)
-        if not has_passed or facts.delegates or is_ours or (call.cut and not run):
+        if not has_passed or is_ours or (call.cut and not run):
             continue
         schema = owner.settings.schemas.get(call.name)
         properties = (schema.schema.get("properties") or {}) if schema else {}
@@ -190,8 +198,23 @@ def _recorded(top: State, run: Run | None) -> list[Recorded]:
     return found
 
 
-def _was_stopped_at_gate(call: Call) -> bool:
-    return call.outcome == "denied" and (call.reason in _AT_THE_GATE or call.reason in DOUBTS)
+def _unknown_to_the_model(run: State) -> dict[str, CallFinished]:
+    """The results of the writes that were still unknown when the model went on, however they were settled later."""
+    unknown, seen = dict[str, CallFinished](), dict[str, CallFinished]()
+    for entry in run.entries:
+        if isinstance(entry, CallFinished) and entry.outcome == "unknown":
+            unknown[entry.call_id] = entry
+        elif isinstance(entry, Settled):
+            unknown.pop(entry.call_id, None)
+        elif isinstance(entry, Replied) or (isinstance(entry, Ended) and not entry.is_resumable):
+            seen |= unknown
+    return seen
+
+
+def _is_at_gate(call: Call) -> bool:
+    """Whether it waits there, or was stopped there."""
+    was_stopped = call.outcome == "denied" and (call.reason in _AT_THE_GATE or call.reason in DOUBTS)
+    return was_stopped or call.outcome == "pending"
 
 
 def _is_computed(call: Call, top: State) -> bool:
