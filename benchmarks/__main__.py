@@ -21,6 +21,7 @@ NAMES = [
     "stats",
     "conversation",
     "conversations",
+    "rehearsal",
     "bill",
     "routes",
     "chat",
