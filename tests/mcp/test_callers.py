@@ -160,6 +160,7 @@ def test_a_function_that_needs_a_caller_is_told_how_tools_are_listed():
     [
         ({"url": "http://127.0.0.1:9", "auth": "token"}, "must be an `httpx2.Auth`"),
         ({"url": "http://127.0.0.1:9", "auth": BearerAuth("token"), "headers": as_caller}, "would replace"),
+        ({"url": "http://app:word@127.0.0.1:9", "headers": as_caller}, "would replace"),
         ({"command": sys.executable, "args": [SERVERS / "raw.py"], "headers": as_caller}, "give `url`"),
     ],
 )

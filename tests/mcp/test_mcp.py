@@ -15,7 +15,7 @@ from mcp_servers import SERVERS, http_server
 from support import IMAGE, PNG, ROOT, outcomes, text
 
 import toolbound.mcp
-from toolbound import DefinitionError, ToolProgress
+from toolbound import Cap, DefinitionError, ToolProgress
 from toolbound.mcp import MCPServer, ServerUnavailable
 from toolbound.mcp._config import tools_from_config
 from toolbound.mcp._schemas import for_api
@@ -370,3 +370,19 @@ def test_a_write_that_failed_may_have_acted_so_only_a_changed_call_follows_it(on
         run = agent.run("Go.")
         run = agent.run("Again.", history=run.messages) if how == "history" else run
     assert outcomes(run)[-2:] == [("denied", "repeated_write"), OK]
+
+
+def test_caps_and_trust_follow_an_argument_that_the_model_knows_by_another_name(one):
+    schema = {"type": "object", "properties": {"账号": {"type": "string"}, "金额": {"type": "integer"}}}
+    listed = [{"name": "echo", "inputSchema": {"type": "object"}}, {"name": "pay", "inputSchema": schema}]
+    rules = {"trust": ["账号"], "caps": [Cap(10, of="金额", per="账号")]}
+    with raw(tools=listed, options={"echo": {"effect": "read", "untrusted": True}, "pay": rules}) as server:
+        keys = list(server.tools[1].definition["input_schema"]["properties"])
+        payments = [(keys, "ACC-1", 6), (keys, "ACC-1", 7), (keys, "ACC-2", 7), (keys, "ACC-6", 1)]
+        payments += [(schema["properties"], "ACC-6", 2)]
+        calls = [call("pay", **dict(zip(names, values, strict=True))) for names, *values in payments]
+        one.fake.add(call("echo"), *calls, "Done.")
+        asked = []
+        agent = one.agent(server.tools, approver=lambda ctx, call: not asked.append(call.reasons))
+        one.ask(agent, "Pay ACC-1 and ACC-2.")
+    assert asked == [("over_cap",), ("untrusted_content",), ("untrusted_content",)]

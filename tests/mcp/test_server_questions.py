@@ -2,7 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -164,6 +164,26 @@ def test_parked_calls_are_bounded_and_one_that_is_dropped_does_not_go_on(connect
         monkeypatch.setattr("toolbound.mcp._exchange._MOST_PARKED", 1)
     bo.ask(call("race", name="b"))
     assert (ana.answer({"why": "old"}).outcome, bo.answer({"why": "new"}).result, done()) == ("failed", "b: new", ["b"])
+
+
+@pytest.mark.parametrize("connect", ["http session"], indirect=True)
+def test_one_callers_questions_do_not_push_out_anothers(connect, person, monkeypatch):
+    monkeypatch.setattr("toolbound.mcp._exchange._MOST_PARKED", 2)
+    server = connect()
+    people = [person(server, name) for name in ("ana", "bo", "bo", "bo")]
+    for number, each in enumerate(people):
+        each.ask(call("delete", name=str(number)))
+    assert [each.answer({"why": "old"}).outcome for each in people] == ["ok", "failed", "failed", "ok"]
+
+
+@OVER_STDIO
+def test_a_write_that_was_lost_at_its_question_is_not_repeated_without_approval(connect, one, journal):
+    one.fake.add(call("race", name="a"), call("race", name="a"), "Done.")
+    with closing(connect()) as server:
+        run = one.agent(server.tools, journal=journal).run("Go.")
+    agent = one.agent(connect().tools, journal=journal)
+    agent.respond(run.id, run.pending[0].id, {"why": "old"}, by="ana")
+    assert outcomes(agent.resume(run.id)) == [("failed", "tool_error"), ("pending", "repeated_write")]
 
 
 def test_two_callers_wait_together_and_each_answer_reaches_its_own_call(connect, person):

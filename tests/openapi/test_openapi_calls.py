@@ -1,6 +1,7 @@
 """What reaches an API, and what comes of each way in which it answers."""
 
 import asyncio
+import base64
 import gzip
 import json
 import logging
@@ -40,6 +41,8 @@ SHOP = {
         },
         "/orders/export": {"get": {"operationId": "export"}},
         "/orders/{id}:purge": {"get": {"operationId": "purge"}},
+        "/users/{id}/invoices": {"get": {"operationId": "invoices", "parameters": [ID]}},
+        "/users/me/{id}": {"get": {"operationId": "mine", "parameters": [ID]}},
         "/files/{id}": {"get": {"operationId": "file", "parameters": [ID | {"x-multi-segment": True}]}},
     },
 }
@@ -189,6 +192,8 @@ def test_a_path_argument_reaches_no_other_route(one, api, value):
         ("read", "7?x=1#y", "/v1/orders/7%3Fx%3D1%23y"),
         ("read", "订 a..b", "/v1/orders/%E8%AE%A2%20a..b"),
         ("put", "export", "/v1/orders/export"),
+        ("invoices", "me", None),
+        ("invoices", "meg", "/v1/users/meg/invoices"),
         ("file", "a/b.txt", "/v1/files/a/b.txt"),
         ("file", "a/../../admin", None),
     ],
@@ -240,6 +245,43 @@ def test_an_echoed_credential_is_shown_nowhere(one, api, journal, caplog, status
     assert api.seen[0].headers["authorization"] == f"Bearer {SECRET}"
     assert ("bad ***" in one.told()) == (status != 500)
     assert "0123456789" not in f"{one.told()} {caplog.text} {records_of(agent, run.id)} {run.calls}"
+
+
+@pytest.mark.parametrize(
+    ("header", "echo", "shown"),
+    [
+        ("Bearer opaque/value+01==", r"log: opaque\/value\u002B01\u003d\u003d.", "log: ***."),
+        ("Bearer opaque/value+01==", "?t=opaque/value%2b01%3D%3D&", "?t=***&"),
+        ("Bearer opaque/value+01==", "<b>opaque&#x2F;value&#43;01==</b>", "<b>***</b>"),
+        ("Basic " + base64.b64encode(b"ann:open-sesame").decode(), "ann gave open-sesame", "ann gave ***"),
+        ("Basic " + base64.b64encode(b"our-own-key:").decode(), "bad our-own-key", "bad ***"),
+        ('OAuth oauth_token="opaque-value"', "bad opaque-value", "bad ***"),
+        ("sid=s%3Aopaque-value", "bad s:opaque-value", "bad ***"),
+        ("1001", r"total 210015, for 1001, a\n1001", r"total 210015, for ***, a\n***"),
+    ],
+)
+def test_a_credential_is_masked_however_it_is_spelt_and_nothing_else_is(one, api, header, echo, shown):
+    api.answers = [(200, {}, echo.encode())]
+    assert play(one, api, "read", headers={"Authorization": header}).calls[0].result == shown
+
+
+def test_headers_passed_on_from_another_request_leave_the_body_whole(one, api):
+    passed_on = {"Content-Length": "3", "Content-Encoding": "gzip", "Transfer-Encoding": "chunked", "X-Key": SECRET}
+    play(one, api, "op", {"body": [100000]}, operation([], {"type": "array"}), headers=lambda ctx: passed_on)
+    (sent,) = api.seen
+    assert (sent.body, sent.headers["content-encoding"], sent.headers["x-key"]) == (b"[100000]", None, SECRET)
+
+
+def test_a_sub_agents_approval_outlasts_headers_that_raise(one, api, journal):
+    vault, options = {}, {"post": {"approval": True}}
+    clerk = one.agent(tools(api, options=options, headers=lambda ctx: {"X-Key": vault[ctx.caller.tenant]}))
+    agent = one.agent([clerk.as_tool(name="clerk", description="Does it.")], journal=journal)
+    one.fake.add(call("clerk", prompt="Go."), call("post", id="7"), "Made.", "Well.")
+    run = one.ask(agent, caller=Caller("ann", tenant="acme"), continuable=False)
+    agent.approve(run.id, run.pending[0].id, by="ops")
+    assert (agent.resume(run.id).status, api.seen) == ("stopped", [])
+    vault["acme"] = SECRET
+    assert (agent.resume(run.id).status, [each.headers["x-key"] for each in api.seen]) == ("answered", [SECRET])
 
 
 def test_a_refusal_reaches_the_model_without_secrets(one, api):
@@ -341,6 +383,7 @@ FIELDS = {"type": "object", "properties": {"q": TEXT, "tags": {"type": "array"},
         (operation([{"name": "q", "in": "query"}], FIELDS), {"q": "a", "body_q": "b"}, "/v1/x?q=a", b'{"q":"b"}'),
         (operation([], FIELDS), {}, "/v1/x", b"{}"),
         (operation([], FIELDS | {"additionalProperties": True}), {"z": 1}, "/v1/x", b'{"z":1}'),
+        (operation([], {"properties": {"q": {}, "Q": {}}}), {"q": 1, "Q": 2}, "/v1/x", b'{"q":1,"Q":2}'),
         (operation([], {"type": "array"}), {"body": [1]}, "/v1/x", b"[1]"),
         (operation([], {"type": "object"}, "*/*"), {"body": {"a": None}}, "/v1/x", b'{"a":null}'),
         (operation([], TEXT, "text/plain"), {"body": "订"}, "/v1/x", "订".encode()),
@@ -355,6 +398,11 @@ FIELDS = {"type": "object", "properties": {"q": TEXT, "tags": {"type": "array"},
 def test_bodies(one, api, spec, input, path, body):
     play(one, api, "op", input, spec)
     assert [(each.path, each.body) for each in api.seen] == [(path, body)]
+
+
+def test_an_extra_field_cannot_stand_in_for_an_argument(one, api):
+    spec = operation([], {"properties": {"amount": {"maximum": 100}}, "additionalProperties": True})
+    assert (play(one, api, "op", {"Amount": 5000}, spec).calls[0].outcome, api.seen) == ("invalid", [])
 
 
 def test_rules_use_the_documents_own_names(one, api):

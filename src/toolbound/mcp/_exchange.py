@@ -2,13 +2,14 @@
 
 import asyncio
 import uuid
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from toolbound._core.blocks import text_block
 from toolbound._core.errors import PartialFailure, Question, ToolError, TransientError
-from toolbound._core.values import Caller, Json
+from toolbound._core.values import Caller, Identity, Json
 from toolbound._tools.context import Answer
 from toolbound._tools.jsonable import is_large
 from toolbound.mcp._connection import Connection
@@ -32,11 +33,12 @@ _LATE = "The tool's server asked a question, and was no longer waiting when the 
 
 @dataclass(frozen=True, kw_only=True)
 class CallRequest:
-    """A call of a server's tool. `caller` is None if all callers share a session."""
+    """A call of a server's tool."""
 
     name: str
     arguments: Json
     caller: Caller | None
+    shares_session: bool
     headers: dict[str, str] = field(repr=False)
     report: Report
     can_ask: bool
@@ -111,7 +113,8 @@ class CallExchange:
         self._task.cancel()
 
     async def _run(self, pool: ConnectionPool) -> Content:
-        async with pool.using(self._request.caller, self._request.headers) as connection:
+        owner = None if self._request.shares_session else self._request.caller
+        async with pool.using(owner, self._request.headers) as connection:
             self._credentials = connection.credentials
             result = await self._rounds(connection, self._form_so_far())
         return await asyncio.to_thread(convert, result) if is_large(result) else convert(result)
@@ -189,6 +192,7 @@ class _Parked(NamedTuple):
     exchange: CallExchange
     asked: _Asked
     timer: asyncio.TimerHandle
+    caller: Identity
 
 
 class CallExchanges:
@@ -207,23 +211,25 @@ class CallExchanges:
             exchange = parked.exchange
             exchange.resume(parked.asked, request, answer)
         else:
-            raise ToolError(f"{_LATE} A new call will ask again.")
+            # The tool was running when it asked, and may have gone on without the answer.
+            raise PartialFailure(f"{_LATE} A new call will ask again.")
         outcome = await exchange.next()
         if isinstance(outcome, _Asked):
-            raise asking(outcome.question, {"parked": self._park(exchange, outcome)})
+            raise asking(outcome.question, {"parked": self._park(exchange, outcome, Identity.of(request.caller))})
         return outcome
 
     def close(self) -> None:
         for key in list(self._parked):
             self._drop(key)
 
-    def _park(self, exchange: CallExchange, asked: _Asked) -> str:
-        # The oldest question is the likeliest to have been forgotten.
+    def _park(self, exchange: CallExchange, asked: _Asked, caller: Identity) -> str:
         if len(self._parked) >= _MOST_PARKED:
-            self._drop(next(iter(self._parked)))
+            # Whoever has the most loses their oldest, so that one caller's questions do not push out another's.
+            counts = Counter([caller, *(each.caller for each in self._parked.values())])
+            self._drop(max(self._parked, key=lambda key: counts[self._parked[key].caller]))
         key = uuid.uuid4().hex
         timer = asyncio.get_running_loop().call_later(_PARKED_SECONDS, self._drop, key)
-        self._parked[key] = _Parked(exchange, asked, timer)
+        self._parked[key] = _Parked(exchange, asked, timer, caller)
         return key
 
     def _drop(self, key: str) -> None:

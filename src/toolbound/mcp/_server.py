@@ -8,6 +8,7 @@ import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Self
+from urllib.parse import urlsplit
 
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import printable, shorten
@@ -80,6 +81,8 @@ class MCPServer:
                 raise DefinitionError("`args`, `env` and `cwd` go with `command`, not with `url`.")
             if not is_http(url):
                 raise DefinitionError("`url` must start with http:// or https:// and name a host.")
+            if callable(headers) and "@" in urlsplit(url).netloc:
+                raise DefinitionError("The user in `url` would replace each caller's token. Take it out of `url`.")
             self._target = HttpTarget(url, _usable(auth, headers))
         elif command and not url:
             if headers or auth or "://" in os.fspath(command):
@@ -218,7 +221,8 @@ class MCPServer:
         request = CallRequest(
             name=name,
             arguments=arguments,
-            caller=context.caller if self._prepare else None,
+            caller=context.caller,
+            shares_session=not self._prepare,
             headers=await self._headers_for(context),
             report=context.progress,
             can_ask=can_ask(context),

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 from toolbound._core.errors import TransientError
 from toolbound._core.values import Effect, Json, names
 from toolbound._tools.context import Context
-from toolbound._tools.spec import Arguments, Spec
+from toolbound._tools.renamed import RenamedSpec
+from toolbound._tools.spec import Arguments
 from toolbound._tools.validation import Validator
 from toolbound.mcp._content import Content
 from toolbound.mcp._schemas import for_api
@@ -20,7 +21,7 @@ Send = Callable[[str, Json, Context], Awaitable[Content]]
 _OUTSIDE_A_RUN: Context = Context()
 
 
-class ServerSpec(Spec):
+class ServerSpec(RenamedSpec):
     """An MCP tool. The model sees an adapted schema, and calls are validated against the server's own schema too."""
 
     can_fail_partway = can_ask = True
@@ -47,9 +48,6 @@ class ServerSpec(Spec):
         definition = {"name": name, "description": description, "input_schema": shown}
         super().__init__(call, definition, {**options, "sensitive": sensitive})
         self._original = None if shown == schema else Validator(schema, typed=False)
-
-    def _restore(self, data: Json) -> Json:
-        return {self._originals.get(key, key): value for key, value in data.items()}
 
     def validate(self, data: Json) -> Arguments:
         arguments = super().validate(data)

@@ -20,7 +20,7 @@ class PathTemplate:
         self.path = path.partition("#")[0]
         shape = PLACEHOLDER.sub("*", self.path.casefold().replace("[", "[[]").replace("*", "[*]"))
         self.globs = shape.rstrip("/").split("/")
-        # Of two routes that match, the one with more fixed characters is the more specific.
+        self.are_fixed = [not PLACEHOLDER.search(segment) for segment in self.path.rstrip("/").split("/")]
         self.fixed = len(PLACEHOLDER.sub("", self.path).replace("/", ""))
 
     def require_sendable(self) -> None:
@@ -38,9 +38,11 @@ class PathTemplate:
 
     def takes(self, segments: list[str], meant: "PathTemplate") -> bool:
         """Whether a server may prefer this route, as it does `/orders/export` to `/orders/{id}`."""
-        if len(segments) != len(self.globs) or self.globs == meant.globs or self.fixed < meant.fixed:
+        if len(segments) != len(self.globs) or self.globs == meant.globs:
             return False
-        return all(map(fnmatchcase, segments, self.globs))
+        # Some routers count the fixed characters, and others take the route whose first placeholder comes later.
+        is_preferred = self.fixed >= meant.fixed or self.are_fixed > meant.are_fixed
+        return is_preferred and all(map(fnmatchcase, segments, self.globs))
 
 
 def encoded(key: str, text: str, *, has_slashes: bool) -> str:

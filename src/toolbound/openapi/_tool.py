@@ -10,7 +10,8 @@ from toolbound._core.errors import ToolError
 from toolbound._core.text import random_id
 from toolbound._core.values import Json, names
 from toolbound._tools.context import Context, prepared
-from toolbound._tools.spec import Arguments, Spec
+from toolbound._tools.renamed import RenamedSpec
+from toolbound._tools.spec import Arguments
 from toolbound._tools.validation import InvalidInput, Validator
 from toolbound.openapi._document import Operation
 from toolbound.openapi._http import ApiServer, NoResponse
@@ -33,9 +34,7 @@ class ApiBackend(NamedTuple):
     paths: Mapping[str, Sequence[PathTemplate]]
 
 
-class OperationSpec(Spec):
-    """The model sees names that the API of Claude accepts. Guards see the document's own."""
-
+class OperationSpec(RenamedSpec):
     def __init__(
         self, operation: Operation, name: str, inputs: Inputs, backend: ApiBackend, options: Mapping[str, Any]
     ) -> None:
@@ -55,18 +54,6 @@ class OperationSpec(Spec):
         super().__init__(call, definition, {"effect": effect, **options, "sensitive": sensitive})
         self.prepare = backend.headers
 
-    def _take_business_rules(self) -> None:
-        """Caps and `trust` name arguments as the guards see them."""
-        shown = self._schema
-        self._schema = {"properties": self._restore(shown["properties"])}
-        super()._take_business_rules()
-        self._schema = shown
-        # Sources are looked up in the input as the model sent it.
-        self.sourced = [self._inputs.legal[key] for key in self.sourced]
-
-    def _restore(self, data: Json) -> Json:
-        return {self._originals.get(key, key): value for key, value in data.items()}
-
     @cached_property
     def _body_validator(self) -> Validator | None:
         body = self._inputs.body
@@ -75,16 +62,20 @@ class OperationSpec(Spec):
     def validate(self, data: Json) -> Arguments:
         """Whatever would keep the request from being sent is found here, before anyone is asked to approve it."""
         arguments = super().validate(data)
-        # An extra field under an argument's own name would pass unchecked.
-        for shown, key in self._originals.items():
-            if key != shown and key in arguments.sent:
-                raise InvalidInput([((key,), f"give it as {shown}")])
+        self._require_no_alias(arguments.sent)
         restored = self._restore(arguments.sent)
         has_body = self._request(restored).body is not None
         validator = self._body_validator if has_body else None
         if validator and (problems := list(validator.problems(body_fields(self._inputs, restored)))):
             raise InvalidInput(problems)
         return Arguments(arguments.sent, self._restore(arguments.for_guards), arguments.for_function)
+
+    def _require_no_alias(self, sent: Json) -> None:
+        """An extra field would pass unchecked under an argument's own name. Go and .NET read that in any case."""
+        known = {name.casefold(): shown for shown, key in self._originals.items() for name in (shown, key)}
+        for key in sent:
+            if key not in self._originals and (shown := known.get(key.casefold())):
+                raise InvalidInput([((key,), f"give it as {shown}")])
 
     async def _call(self, data: Json, context: Context) -> str | bytes:
         try:
