@@ -292,6 +292,11 @@ def test_case_files_need_no_journal(stage, one, journal, tmp_path):
     (tmp_path / "cases/z.json").write_text("{")
     sent, broken = len(one.requests), stage("cases")
     assert (broken.returncode, "z.json" in broken.stderr, len(one.requests)) == (2, True, sent)
+    case = json.loads((tmp_path / "cases/a.json").read_text())
+    case["expect"]["writes"] = [{"tool": "refnud", "input": {}}]
+    (tmp_path / "cases/z.json").write_text(json.dumps(case))
+    misspelt = stage("cases")
+    assert (misspelt.returncode, "`refnud`" in misspelt.stderr, len(one.requests)) == (2, True, sent)
 
 
 def contents(journal):

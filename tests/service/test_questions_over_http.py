@@ -147,7 +147,7 @@ def test_an_approved_call_that_could_not_be_prepared_is_resumed(site, hide_calls
     assert (run["reason"], run["error"]["type"], made) == ("api_error", "setup_error", [])
     assert (run["pending"], run["unsettled"], run["stranded"]) == ([], [], [])
     (call,) = run["calls"]
-    assert (call["outcome"], call["reason"], call.get("reasons")) == ("pending", "approved", None)
+    assert (call["outcome"], call["reason"]) == ("pending", "approval_required")
     assert "hunter2" not in everything(api("ops"), run)
     assert ann.post(f"/v1/runs/{run['id']}/resume").status_code == 200
     assert (ann.rest(run["id"])["status"], made) == ("answered", [1])

@@ -53,14 +53,7 @@ def moment(seconds: float) -> str:
 
 def overview(state: State, masker: Masker) -> Json:
     """A masked summary of a run. Thinking is left out, because a signature can hold the organisation's id."""
-    ended, every = state.ended, state.calls.all
-    if ended.status == "stopped":
-        # These wait for the run to be resumed, and no longer for what they were held for.
-        approved = state.calls.approved_to_start
-        every = every | {
-            call.id: replace(call, reason="approved", reasons=()) for call in approved if not call.question
-        }
-    calls = [call_view(masker.call(state, call)) for call in every.values()]
+    ended, calls = state.ended, [call_view(masker.call(state, call)) for call in state.calls.all.values()]
     pending = [masker.call(state, call) for call in state.pending]
     return {
         "id": state.id,

@@ -21,6 +21,7 @@ from toolbound._runtime.rehearsal.case_writing import case_text
 from toolbound._runtime.rehearsal.page import page as rehearsal_page
 from toolbound._runtime.rehearsal.rehearsing import Rehearser
 from toolbound._runtime.rehearsal.report import Case, Rehearsal, figures, parts_of
+from toolbound._runtime.rehearsal.stand_ins import every_tool
 from toolbound._runtime.rehearsal.stranding import stranded_in_journal
 from toolbound._runtime.run import Run, state_of
 from toolbound._runtime.runner import Runner
@@ -64,6 +65,7 @@ __all__ = [
     "as_input",
     "blocking",
     "case_text",
+    "every_tool",
     "figures",
     "log_dispatch",
     "only_reading",

@@ -99,7 +99,7 @@ def rehearse(
         at_risk = list(stranded_in_journal(settings.journal, settings)) if settings.journal else []
         report, cases, choice = Rehearsal(), None, Choice(limit, sample, seed)
         if files:
-            cases = cases_in_files(files, choice)
+            cases = cases_in_files(files, settings, choice)
         elif settings.journal and not stranded:
             cases = cases_in_journal(settings.journal, selection, settings.name, choice)
         if cases and cases.names:

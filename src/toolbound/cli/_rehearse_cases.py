@@ -11,7 +11,19 @@ from typing import NamedTuple
 
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.text import digest
-from toolbound._runtime import Run, Runner, Selection, Store, StoredRuns, Unreachable, blocking, read_case, state_of
+from toolbound._runtime import (
+    Run,
+    Runner,
+    Selection,
+    Settings,
+    Store,
+    StoredRuns,
+    Unreachable,
+    blocking,
+    every_tool,
+    read_case,
+    state_of,
+)
 
 DEFAULT_LIMIT = 100
 
@@ -63,14 +75,15 @@ class Cases:
         return None
 
 
-def cases_in_files(given: list[Path], choice: Choice) -> Cases:
+def cases_in_files(given: list[Path], agent: Settings, choice: Choice) -> Cases:
     for path in (each for each in given if not each.exists()):
         raise DefinitionError(f"There is no case file or folder {path}.")
     paths = (path for each in given for path in (sorted(each.rglob("*.json")) if each.is_dir() else [each]))
     cases = _chosen({path.resolve(): str(path) for path in paths}.values(), choice, are_files=True)
     # A mistake in the last file should not show only when the others are paid for.
+    tools = every_tool(agent)
     for name in cases.names:
-        read_case(name)
+        read_case(name, tools)
     return cases
 
 

@@ -49,7 +49,7 @@ class RecordedCall(_Part):
     defaults: Json = {}
 
 
-class Record(_Part):
+class Recording(_Part):
     """What happened at the time."""
 
     model: str = ""
@@ -69,7 +69,7 @@ class Who(_Part):
     tenant: str | None = None
 
 
-class Guard(_Part):
+class GuardState(_Part):
     """The reasons to doubt a write when the turn began.
 
     Attributes:
@@ -95,7 +95,7 @@ class LoadedTools(_Part):
     has_cut: bool = False
 
 
-class Message(_Part):
+class CaseMessage(_Part):
     role: str
     content: TextOrBlocks
 
@@ -107,11 +107,11 @@ class CaseFile(_Part):
     prompt: TextOrBlocks
     caller: Who | None = None
     context: str | None = None
-    guard: Guard = Guard()
-    recorded: Record = Record()
+    guard: GuardState = GuardState()
+    recorded: Recording = Recording()
     system: TextOrBlocks | None = None
     loaded: LoadedTools = LoadedTools()
-    history: list[Message] = []
+    history: list[CaseMessage] = []
 
 
 def parse_case(data: bytes) -> CaseFile:

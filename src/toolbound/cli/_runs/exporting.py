@@ -11,7 +11,7 @@ from toolbound import Run
 from toolbound._core.errors import DefinitionError
 from toolbound._runtime import blocking, case_text
 from toolbound.cli._files import write_file
-from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, existing_journal
+from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, journal_to_look_at
 from toolbound.cli._terminal import say
 
 
@@ -23,9 +23,9 @@ def export(
     journal: JournalOption = DEFAULT_JOURNAL,
 ) -> None:
     """Write a run as a masked case file, whose expected writes you can edit, for `rehearse` and for pytest."""
-    store = existing_journal(journal)
-    # The file is UTF-8 whatever the terminal's encoding, since standard output is usually redirected to it.
-    data = case_text(Run(blocking(store.get(run_id)), store=store)).encode()
+    with journal_to_look_at(journal) as store:
+        # The file is UTF-8 whatever the terminal's encoding, since standard output is usually redirected to it.
+        data = case_text(Run(blocking(store.get(run_id)), store=store)).encode()
     if output is None:
         sys.stdout.buffer.write(data)
     else:
