@@ -130,7 +130,7 @@ def test_a_frozen_owner_keeps_its_run(fake, tmp_path, ledger):
 
 def test_on_a_full_disk_no_write_starts_that_is_not_on_record(fake, tmp_path):
     refusals = set()
-    for room in range(40_000, 400_000, 12_000):
+    for room in range(40_000, 520_000, 16_000):
         journal, ledger = str(tmp_path / f"{room}.db"), str(tmp_path / str(room))
         process = start(crashing.work_in_little_room, fake.url, journal, ledger, room)
         process.join()
