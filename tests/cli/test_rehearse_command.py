@@ -187,6 +187,12 @@ def test_misuse_is_refused_before_anything_is_spent(stage, one, tmp_path, flags,
     assert not (tmp_path / "missing.db").exists()
 
 
+def test_a_module_that_exits_as_it_is_loaded_does_not_pass(stage, tmp_path):
+    (tmp_path / "app.py").write_text("raise SystemExit(0)")
+    done = stage()
+    assert (done.returncode, "sys.exit(0)" in done.stderr) == (2, True)
+
+
 def test_an_outage_is_no_regression_and_keeps_what_is_done(stage, tmp_path):
     stage.store("order 1", "order 2")
     stage.model = lambda request: HttpError(401) if "order 1" in str(request) else as_told(request)
@@ -279,6 +285,12 @@ def test_what_is_stranded_is_of_the_whole_journal_and_needs_no_key(stage, one, m
         assert (done.returncode, json.loads(done.stdout)["stranded"]) == (1, lines)
     # The overdue call has not been expired.
     assert sql(stage.agent, "SELECT status FROM runs WHERE id = 'refund-4'") == [("waiting",)]
+
+
+def test_the_runs_of_the_agent_that_is_named_can_be_stranded(stage):
+    stage.store("refund 1", name="earlier")
+    done = stage("--stranded", "--agent", "earlier", target="app:bare", env={})
+    assert (done.returncode, done.stdout.split(":")[0]) == (1, "refund-1")
 
 
 def test_case_files_need_no_journal(stage, one, journal, tmp_path):

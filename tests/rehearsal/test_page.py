@@ -48,3 +48,18 @@ def test_changed_cases_come_first_with_the_value_marked_on_both_sides(report):
 def test_it_is_masked_and_text_stays_text(report):
     html = page(report)
     assert (CARD in html, "<img" in html, "<script" in html, "&lt;img" in html) == (False, False, False, True)
+
+
+def test_a_field_that_only_the_candidate_calls_sensitive_is_masked(one, journal):
+    @tool(approval=True)
+    def pay(account: str) -> None:
+        """Pay."""
+
+    @tool(name="pay", approval=True, sensitive=["account"])
+    def stricter(account: int) -> None:
+        """Pay."""
+
+    one.fake.add(call("pay", account=f"DE{CARD}"), "I will not.")
+    run = one.ask(one.agent([pay], journal=journal), f"Pay to DE{CARD}.")
+    html = page(one.agent([stricter], journal=journal).rehearse(run))
+    assert (CARD in html, "no longer fits" in html, "Pay to ***" in html) == (False, True, True)

@@ -96,7 +96,7 @@ def rehearse(
         require_room_for_page(html)
     with reserved_stdout() as stdout, only_reading(), ExitStack() as stack:
         settings = _candidate(stack, target, journal, needs_journal=bool(journal) or not files)
-        at_risk = list(stranded_in_journal(settings.journal, settings)) if settings.journal else []
+        at_risk = list(stranded_in_journal(settings.journal, settings, agent)) if settings.journal else []
         report, cases, choice = Rehearsal(), None, Choice(limit, sample, seed)
         if files:
             cases = cases_in_files(files, settings, choice)
@@ -121,7 +121,11 @@ def rehearse(
 
 
 def _candidate(stack: ExitStack, target: str, journal: str | None, *, needs_journal: bool) -> Settings:
-    agent = load_agent(target)
+    try:
+        agent = load_agent(target)
+    except SystemExit as error:
+        # CI would take its status for the rehearsal's.
+        raise DefinitionError(f"{target} cannot be loaded: importing it calls sys.exit({error.code!r}).") from None
     settings = runner_of(agent).settings
     if not needs_journal:
         return settings.with_changes(journal=None)

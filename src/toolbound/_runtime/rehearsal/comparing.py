@@ -13,7 +13,7 @@ from toolbound._tools.spec import Spec
 
 Verdict: TypeAlias = Literal["same", "changed", "unsure"]
 # A run that ended so says nothing of how its agent would have ended it.
-_BY_CHANCE = ("api_error", "cancelled")
+_BY_CHANCE = ("api_error", "cancelled", "deadline")
 _CUT_SHORT = "the stored run was cut short, and might have gone on to it"
 _LONGEST_SHOWN = 300
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from itertools import count
 from typing import Any, TypeAlias
 
-from toolbound._audit.masking import Masker
+from toolbound._audit.masking import Masker, sensitive_fields
 from toolbound._core import money
 from toolbound._core.errors import DefinitionError, RunNotFound, ToolboundError
 from toolbound._core.text import shorten, text_of
@@ -21,13 +21,15 @@ from toolbound._runtime.rehearsal.trying import Try, Understudy
 from toolbound._runtime.rehearsal.turns import Recap, StoredTurn, turn_of
 from toolbound._runtime.run import Run, state_of
 from toolbound._runtime.runner import Runner
-from toolbound._tools.redaction import MASK
+from toolbound._tools.redaction import MASK, hidden_values
+from toolbound._tools.sensitive import Revealed, Secrets
 
 Source: TypeAlias = Run | str | os.PathLike[str]
 Sources: TypeAlias = Source | Iterable[Source] | AsyncIterable[Source]
 # After so many cases in a row that the API has failed, the rest would fail too.
 _MOST_FAILURES = 5
 _LONGEST_RESULT = 2000
+_OUT_OF_TIME = Failure("timeout", "The try ran out of time. The API is slow, or Limits.seconds is too low.")
 
 
 @dataclass
@@ -139,6 +141,9 @@ class Rehearser:
         if error := next(failed, None):
             return Judged("unsure", [], summary._replace(text=""), error=replace(error, message=mask(error.message)))
         verdict, found = compare(turn, tried, summary, self._tools)
+        # An API that hangs gives no error, and only uses up the time.
+        if verdict != "same" and any(run.ended.reason == "deadline" for run in state.family):
+            return Judged("unsure", [], summary._replace(text=""), error=_OUT_OF_TIME)
         return Judged(verdict, [masked(each, mask) for each in found], summary._replace(text=""), (*tried.unrecorded,))
 
     def _shelved(self, turn: StoredTurn, tries: list[Try], judged: list[Judged]) -> Case:
@@ -154,7 +159,14 @@ def _not_played(why: str) -> Judged:
 
 def _mask(turn: StoredTurn, tried: Try | None) -> Callable[[Any], Any]:
     """The stored conversation knows secrets that came later, and the try those of fields that are newly sensitive."""
-    maskers = [*filter(None, [turn.masker]), *([Masker(state_of(tried.run))] if tried else [])]
+    maskers = [turn.masker] if turn.masker else []
+    if tried:
+        state, secrets = state_of(tried.run), Secrets()
+        # The try may not repeat the stored call in which such a field held a value.
+        for call in (*turn.earlier, *turn.calls):
+            held = hidden_values([call.input, call.edit, call.result], sensitive_fields(state, call.name))
+            secrets.add(Revealed(frozenset(held)))
+        maskers += [Masker(state), Masker(secrets=secrets)]
 
     def mask(value: Any) -> Any:
         for masker in maskers:

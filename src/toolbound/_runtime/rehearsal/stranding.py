@@ -11,6 +11,8 @@ from toolbound._journal.database import Unreachable, blocking
 from toolbound._journal.reading import Selection
 from toolbound._journal.store import Store
 from toolbound._runtime.settings import Settings
+from toolbound._tools.known_secrets import KnownSecrets
+from toolbound._tools.redaction import hidden_values, mask
 from toolbound._tools.validation import InvalidInput
 
 _OPEN = (
@@ -20,10 +22,14 @@ _OPEN = (
 )
 
 
-def stranded_in_journal(store: Store, agent: Settings) -> Iterator[str]:
-    """Like `stranded_in`, for each of the agent's runs that can go on or has an unsettled write."""
+def stranded_in_journal(store: Store, agent: Settings, other_name: str | None = None) -> Iterator[str]:
+    """Like `stranded_in`, for each of the agent's runs that can go on or has an unsettled write.
+
+    The runs of `other_name` count as its own too.
+    """
+    names = {agent.name, other_name or agent.name}
     found = (run for selection in _OPEN for run in store.every_summary(selection))
-    for run_id in dict.fromkeys(run.id for run in found if run.agent in (None, agent.name)):
+    for run_id in dict.fromkeys(run.id for run in found if run.agent is None or run.agent in names):
         try:
             state = blocking(store.read_alone(run_id)).state
         except RunNotFound:
@@ -34,7 +40,7 @@ def stranded_in_journal(store: Store, agent: Settings) -> Iterator[str]:
             yield f"{run_id} cannot be read: {error}"
             continue
         # Not `Settings.owns`: the runs that an agent would no longer know for its own are the very ones at risk.
-        if state.started.agent == agent.name or not state.settings.policy.tools.keys().isdisjoint(agent.facts):
+        if state.started.agent in names or not state.settings.policy.tools.keys().isdisjoint(agent.facts):
             # A read-only journal still has the calls that are overdue, and no deploy can strand those.
             for entry in expiring(state, time.time()):
                 state.apply(entry)
@@ -66,6 +72,8 @@ def stranded_in(state: State, agent: Settings) -> Iterator[str]:
                 tool.validate(call.input)
             except InvalidInput as error:
                 problems = "; ".join(f"{'.'.join(map(str, path)) or 'input'}: {what}" for path, what in error.problems)
+                # The journal does not know of a field that only the candidate calls sensitive.
+                problems = mask(problems, (), KnownSecrets(hidden_values(call.input, tool.facts.sensitive)))
                 yield f"{about} waits, and its input no longer fits: {Masker(state).text(problems)}"
             except Exception as error:
                 yield f"{about} waits, and a validator of its tool raises {type(error).__name__}"

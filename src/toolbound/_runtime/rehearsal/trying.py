@@ -29,6 +29,8 @@ from toolbound._tools.spec import Spec
 
 _UNRECORDED = "This tool cannot be used right now, so it has no result for this input."
 _NOT_MADE = "Not run: the rehearsal ends here."
+# A live read that failed so has no result either.
+_OUTAGES = ("timeout", "transient", "exception")
 
 
 class Wanted(NamedTuple):
@@ -163,7 +165,10 @@ class Understudy:
             return await self._replay(execution, cleared, recorded)
         if not tool.facts.is_write and not recorded:
             if can_run(tool) and not is_ours:
-                return await run_tool(execution, cleared)
+                live = await run_tool(execution, cleared)
+                if live and live.entry.reason in _OUTAGES:
+                    self._unrecorded.append(tool.name)
+                return live
             self._unrecorded.append(tool.name)
             return CallResult(CallFinished(call_id, "not_run", "unrecorded", _UNRECORDED))
         # The writes that would wait beside this one are asked for too.
