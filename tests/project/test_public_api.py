@@ -21,7 +21,7 @@ MODULES = [
     "toolbound.testing",
 ]
 # Users get these from us, and do not construct them.
-HANDED_OUT = ("Run", "Conversation", "Stream", "AsyncStream", "Tool", "Request")
+HANDED_OUT = ("Run", "Conversation", "Stream", "AsyncStream", "Tool", "Request", "Case")
 
 
 def parameters(name, function):

@@ -15,6 +15,7 @@ from windowed import serve, talk
 
 from toolbound import Agent, Caller, DefinitionError, Limits, tool
 from toolbound._core.fingerprints import fingerprint_as_sent
+from toolbound._runtime.rehearsal.page import page
 from toolbound.cli import app
 from toolbound.testing import FakeClaude, HttpError, Reply, call
 
@@ -208,6 +209,17 @@ def test_a_cut_result_is_whole_and_its_unseen_secrets_are_masked(stage):
     total = call("read_result", call_id="new", sql="SELECT count(*) AS n FROM rows")
     assert stage.store(call("report"), tools=[report]).export().then(use("new", "report"), total, OVER) == ["same"]
     assert (stage.found.tries[0].calls[1].result, "SECRET" in stage.text) == ('{"n":9000}', False)
+
+
+def test_a_password_from_a_url_is_masked_where_it_is_repeated_bare(stage):
+    urls = "postgres://app:Tr0ub4dor@db/shop and postgres://postgres:postgres@db/test"
+    config = tool(lambda: urls, name="config", description="The settings.", effect="read")
+    said = "The password is Tr0ub4dor, on postgres."
+    stage.store(call("config"), said, tools=[config]).export()
+    assert (stage.case["recorded"]["text"], "Tr0ub4dor" in stage.text) == ("The password is ***, on postgres.", False)
+    stage.one.fake.add(call("config"), said)
+    html = page(stage.agent.rehearse(stage.run))
+    assert (html.count("The password is ***, on postgres."), "Tr0ub4dor" in html) == (2, False)
 
 
 def test_an_image_is_kept_and_the_user_is_told(stage, one):

@@ -14,6 +14,7 @@ MASK = "***"
 # Anything nested deeper is masked whole. JSON inside a string halves the remaining depth, because each level of
 # re-encoding doubles its backslashes.
 _DEPTH = 200
+_SHORTEST_BARE = 6
 # Whether a dict key is itself data, such as a card number or an email address, and not a field name such as "line2".
 _is_data = re.compile(r"@|\d(?:\D?\d){3}").search
 _is_decimal = re.compile(r"-?\d{1,15}\.\d{1,15}", re.ASCII).fullmatch
@@ -167,6 +168,16 @@ def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:
     secrets = (secret for secret in found if len(secret.encode(errors="replace")) >= 3)
     # Include each secret as it is, and as a traceback or JSON would escape it.
     return {spelt for secret in secrets for spelt in (secret, repr(secret)[1:-1], to_json(secret)[1:-1])}
+
+
+def credentials_in(value: Any) -> set[str]:
+    """What `scrub` would find by its surroundings, such as a URL's password, so that it can also be found bare.
+
+    A plain word such as "postgres" is left out, since it stands in harmless text too.
+    """
+    found = (text[start:end] for text in texts_in(value) for find in CREDENTIALS for start, end in find(text))
+    bare = (each.strip("\"'") for each in found)
+    return {each for each in bare if len(each) >= _SHORTEST_BARE and not (each.isalpha() and each.islower())}
 
 
 def texts_in(value: Any) -> Iterator[str]:

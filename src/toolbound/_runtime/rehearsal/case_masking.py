@@ -26,7 +26,8 @@ class CaseMasker:
         self._masker, self._fields = Masker(state), sensitive_fields(state, "")
         # The conversation's secrets are those that the model saw. The whole of a cut table holds more.
         results = (call.result for call in (*turn.calls, *turn.earlier) if call.result)
-        self._unseen = KnownSecrets({secret for each in results for secret in secrets_in(each, each, self._fields)})
+        unseen = {secret for each in results for secret in secrets_in(each, each, self._fields)}
+        self._unseen = KnownSecrets(unseen | turn.credentials)
         self._harmless, self._secretive = set[str](), set[str]()
         for name, given, prints in _calls_before(turn):
             if self.value(given) == given:

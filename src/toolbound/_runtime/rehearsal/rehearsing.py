@@ -159,14 +159,16 @@ def _not_played(why: str) -> Judged:
 
 def _mask(turn: StoredTurn, tried: Try | None) -> Callable[[Any], Any]:
     """The stored conversation knows secrets that came later, and the try those of fields that are newly sensitive."""
-    maskers = [turn.masker] if turn.masker else []
+    maskers, secrets = [turn.masker] if turn.masker else [], Secrets()
+    secrets.add(Revealed(turn.credentials))
     if tried:
-        state, secrets = state_of(tried.run), Secrets()
+        state = state_of(tried.run)
         # The try may not repeat the stored call in which such a field held a value.
         for call in (*turn.earlier, *turn.calls):
             held = hidden_values([call.input, call.edit, call.result], sensitive_fields(state, call.name))
             secrets.add(Revealed(frozenset(held)))
-        maskers += [Masker(state), Masker(secrets=secrets)]
+        maskers.append(Masker(state))
+    maskers.append(Masker(secrets=secrets))
 
     def mask(value: Any) -> Any:
         for masker in maskers:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import cached_property
 from typing import NamedTuple
 
 from toolbound._audit.masking import Masker
@@ -18,6 +19,7 @@ from toolbound._core.transcript import Transcript
 from toolbound._core.values import Call, Caller, Content, Json, Outcome
 from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.run import Run, continue_in_memory
+from toolbound._tools.redaction import credentials_in
 from toolbound.history._repairs.doubts import seen_in
 
 # A call that ended for one of these had passed the guard, or would pass it now that no rate is used up.
@@ -101,6 +103,12 @@ class StoredTurn:
     parent: State | None = None
     inherited: Inherited | None = None
     masker: Masker | None = None
+
+    @cached_property
+    def credentials(self) -> frozenset[str]:
+        """A report or a case file is passed around, so these are masked even where nothing marks them as secret."""
+        calls = [[call.input, call.edit, call.result] for call in (*self.earlier, *self.calls)]
+        return frozenset(credentials_in([self.prompt, self.system, self.context, self.history, calls]))
 
 
 def turn_of(run: Run) -> StoredTurn:
