@@ -26,7 +26,8 @@ def describes(name, item):
 
 
 def undescribed(pinned):
-    pattern = r"^toolbound\.(?:(?:history|mcp|middleware|openapi|service|temporal|testing)\.)?([\w.]+)(?:\(\S+ \**(\w+))?"
+    modules = "history|mcp|middleware|openapi|service|temporal|testing"
+    pattern = rf"^toolbound\.(?:(?:{modules})\.)?([\w.]+)(?:\(\S+ \**(\w+))?"
     # `AsyncAgent` refers to `Agent`. The page cannot be made if one of its own methods has no docstring.
     for name, argument in re.findall(pattern, pinned.replace(".AsyncAgent", ".Agent"), re.MULTILINE):
         if not (describes(name, argument) if argument else name in ENTRIES or describes(*name.rpartition(".")[::2])):
