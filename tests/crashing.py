@@ -232,3 +232,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         given = sys.argv[1:]
         kill_at_random(int(given[0]) if given else 500, given[1] if given[1:] else f"{scratch}/runs.db", scratch)
+
+
+def in_processes(count, target, *args):
+    """Each process also gets a barrier, and a queue on which it puts one list. Returns the items of all the lists."""
+    together, results = PROCESSES.Barrier(count), PROCESSES.Queue()
+    racers = [PROCESSES.Process(target=target, args=(*args, together, results), daemon=True) for _ in range(count)]
+    for racer in racers:
+        racer.start()
+    items = [item for _ in racers for item in results.get(timeout=150)]
+    for racer in racers:
+        racer.join()
+    return items

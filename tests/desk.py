@@ -3,7 +3,7 @@
 import os
 import signal
 
-from crashing import PROCESSES
+from crashing import in_processes
 from support import MODEL, make_client
 
 from toolbound import Agent, Cap, ToolError, tool
@@ -96,16 +96,8 @@ def _refund_at_once(url, journal, together, results):
 
 def race_for_cap(journal):
     """Eight processes each ask for four refunds of a tenth of the cap. Returns the fate of each."""
-    together, results = PROCESSES.Barrier(8), PROCESSES.Queue()
     with FakeClaude(then=lambda request: "Over." if request.results else refund(amount=100)) as fake:
-        args = fake.url, journal, together, results
-        racers = [PROCESSES.Process(target=_refund_at_once, args=args, daemon=True) for _ in range(8)]
-        for racer in racers:
-            racer.start()
-        fates = [fate for _ in racers for fate in results.get(timeout=150)]
-        for racer in racers:
-            racer.join()
-    return fates
+        return in_processes(8, _refund_at_once, fake.url, journal)
 
 
 def die_in_refund(url, journal):

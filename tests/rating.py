@@ -4,7 +4,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-from crashing import PROCESSES
+from crashing import in_processes
 from support import MODEL, make_client
 
 from toolbound import Agent, Caller, tool
@@ -34,16 +34,8 @@ def _search_at_once(url, journal, together, results):
 
 def race(journal):
     """Three processes each make 20 calls for each of two tenants. Returns the tenant and the fate of every call."""
-    together, results = PROCESSES.Barrier(3), PROCESSES.Queue()
     with FakeClaude(then=searcher) as fake:
-        args = fake.url, journal, together, results
-        racers = [PROCESSES.Process(target=_search_at_once, args=args, daemon=True) for _ in range(3)]
-        for racer in racers:
-            racer.start()
-        fates = [fate for _ in racers for fate in results.get(timeout=150)]
-        for racer in racers:
-            racer.join()
-    return fates
+        return in_processes(3, _search_at_once, fake.url, journal)
 
 
 def upsert_tool(during):

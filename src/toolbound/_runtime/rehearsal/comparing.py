@@ -1,6 +1,6 @@
 """Judges a try by its writes and its ending, and not by the path that it took."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -48,8 +48,13 @@ class Difference:
         return said.get(self.kind, f"{verb} {self.tool} {old} → {new}") + (f" ({self.note})" if self.note else "")
 
 
+def arguments_in(paths: Iterable[str]) -> set[str]:
+    """The arguments that these paths, such as `payee.iban` or `items[0]`, lead into."""
+    return {path.split(".")[0].split("[")[0] for path in paths}
+
+
 def _brief(given: Json | None, paths: tuple[str, ...]) -> str:
-    names = {path.split(".")[0].split("[")[0] for path in paths}
+    names = arguments_in(paths)
     shown = {name: value for name, value in (given or {}).items() if name in names or not names}
     return shorten(printable_json(shown), _LONGEST_SHOWN)
 

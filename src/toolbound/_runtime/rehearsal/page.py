@@ -6,7 +6,7 @@ from toolbound._audit.page import document, escaped
 from toolbound._core import money
 from toolbound._core.text import counted, printable_json, shorten
 from toolbound._core.values import Json
-from toolbound._runtime.rehearsal.comparing import Difference
+from toolbound._runtime.rehearsal.comparing import Difference, arguments_in
 from toolbound._runtime.rehearsal.report import Case, Judged, Rehearsal, headline, parts_of
 from toolbound._runtime.rehearsal.turns import Recap
 
@@ -68,7 +68,7 @@ def _side(title: str, recap: Recap, side: Json, differences: list[Difference], d
 
 def _call(call: Json, differences: list[Difference], is_old: bool) -> str:
     own = [d for d in differences if d.tool == call["name"] and (d.old if is_old else d.new) == call["input"]]
-    marked = {path.split(".")[0].split("[")[0] for each in own if each.kind == "values" for path in each.fields}
+    marked = arguments_in(path for each in own if each.kind == "values" for path in each.fields)
     fields = "".join(
         f"<dt>{escaped(name)}<dd{' class=marked' * (name in marked)}>"
         f"{escaped(shorten(printable_json(value), _LONGEST_TEXT))}</dd>"

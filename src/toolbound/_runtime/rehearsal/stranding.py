@@ -52,15 +52,10 @@ def stranded_in(state: State, agent: Settings) -> Iterator[str]:
     for run, call in state.every_call():
         tool, about = agent.toolbox.tool_for(state, call.id), f"{state.id}: {call.name} ({call.id})"
         is_open = call.outcome == "pending" and state.ended.is_resumable
-        if (
-            call.id in run.calls.writes
-            and call.id not in run.calls.handed_out
-            and (is_open or call.outcome == "unknown")
-        ):
+        has_started = call.id in run.calls.writes and call.id not in run.calls.handed_out
+        if call.outcome == "unknown" or (is_open and has_started):
             if not tool:
                 yield f"{about} is a write of unknown outcome, and its tool is gone"
-        elif call.outcome == "unknown" and not tool:
-            yield f"{about} is a write of unknown outcome, and its tool is gone"
         # A call that was handed out needs only its result, and not its tool.
         elif (
             is_open and call.name in run.settings.known_tools and (call.question or call.id not in run.calls.handed_out)
