@@ -28,6 +28,7 @@ from toolbound.service._chat import chat_routes
 from toolbound.service._console import console_routes
 from toolbound.service._events import Streams
 from toolbound.service._http import Who
+from toolbound.service._listing_routes import listing_routes
 from toolbound.service._metrics import Metrics
 from toolbound.service._routes import conversation_routes, other_routes, run_routes
 from toolbound.service._runs import Dispatcher, Runs
@@ -106,6 +107,7 @@ def create_app(
     app.add_exception_handler(RequestValidationError, _explain)
     streams = Streams(runs)
     for router in (
+        listing_routes(runs),
         run_routes(runs, streams),
         conversation_routes(runs),
         chat_routes(runs, streams),

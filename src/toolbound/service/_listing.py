@@ -1,14 +1,15 @@
-"""Makes one page of a list of runs."""
+"""The lists of runs and conversations, and the figures, as one caller may see them."""
 
 from dataclasses import dataclass, replace
 
-from toolbound._audit import Masker
+from toolbound._audit import Masker, moment
 from toolbound._core.text import shorten, to_json
 from toolbound._core.values import Json
-from toolbound._runtime import Selection, Store, Summary
+from toolbound._runtime import By, Scope, Selection, Store, Summary
 from toolbound.service._access import Access
+from toolbound.service._reading import Reading
 from toolbound.service._throttle import CallerThrottle
-from toolbound.service._views import listed
+from toolbound.service._views import conversation_for
 
 # A search that cannot use an index scans at most this many runs per transaction, and per request.
 _WINDOW, _MOST_SEARCHED = 1000, 20_000
@@ -16,6 +17,52 @@ _FEWEST_AT_ONCE = 10
 _LONGEST_EXCERPT = 300
 # A run with a higher number can have begun earlier by another machine's clock.
 _SKEW_SECONDS = 600
+
+
+def listed(run: Summary, access: Access) -> Json:
+    return {
+        "id": run.id,
+        "conversation": conversation_for(run.conversation, run.identity, access),
+        "status": run.phase.status,
+        "reason": run.reason,
+        "caller": run.caller,
+        "tenant": run.tenant,
+        "agent": run.agent,
+        "version": run.version,
+        "created": moment(run.created),
+        "updated": moment(run.updated),
+        "queued": run.phase.name == "queued",
+        "unsettled": run.unsettled,
+    }
+
+
+@dataclass(frozen=True)
+class Lists:
+    store: Store
+    reading: Reading
+
+    async def runs(self, wanted: Selection, limit: int, access: Access, *, with_prompts: bool) -> Json:
+        if wanted.conversation is not None:
+            wanted = replace(wanted, conversation=await self.reading.id_for(wanted.conversation, access, wanted))
+        if not (selection := access.narrowed(wanted)):
+            return {"runs": [], "next": None}
+        async with self.reading.throttle.of(access):
+            return await Listing(self.store, self.reading.throttle, access, with_prompts).page(selection, limit)
+
+    async def conversations(self, whose: Selection, limit: int, access: Access) -> Json:
+        page = await self.runs(replace(whose, only_last=True), limit, access, with_prompts=True)
+        found = [
+            {"id": run["conversation"], "caller": run["caller"], "tenant": run["tenant"], "last_run": run}
+            for run in page["runs"]
+        ]
+        return {"conversations": found, "next": page["next"]}
+
+    async def stats(self, by: By, wanted: Selection, access: Access) -> list[Json]:
+        if not (selection := access.narrowed(wanted)):
+            return []
+        tenant = ... if selection.any_tenant and selection.tenant is None else selection.tenant
+        async with self.reading.throttle.of(access):
+            return await self.store.stats(by, Scope(tenant=tenant, caller=selection.caller, since=selection.since))
 
 
 @dataclass

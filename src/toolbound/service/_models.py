@@ -240,39 +240,6 @@ class Steps(BaseModel):
     steps: list[dict[str, Any]]
 
 
-class RunSummary(BaseModel):
-    id: str
-    conversation: str
-    status: Status
-    reason: Reason | None
-    caller: str | None
-    tenant: str | None
-    agent: str | None
-    version: str | None
-    created: str
-    updated: str
-    queued: bool
-    unsettled: int
-    prompt: str | None = None
-
-
-class RunPage(BaseModel):
-    runs: list[RunSummary]
-    next: Annotated[int | None, Field(description="Pass it as `cursor` for the next page.")]
-
-
-class ConversationSummary(BaseModel):
-    id: str
-    caller: str | None
-    tenant: str | None
-    last_run: RunSummary
-
-
-class ConversationPage(BaseModel):
-    conversations: list[ConversationSummary]
-    next: int | None
-
-
 class TranscriptMessage(BaseModel):
     role: Literal["user", "assistant"]
     content: Annotated[list[dict[str, Any]], Field(description="Blocks: `text`, `image`, `document` and `call`.")]
@@ -294,11 +261,6 @@ class Me(BaseModel):
     id: str
     tenant: str | None
     scopes: list[str]
-
-
-class Stats(BaseModel):
-    by: str
-    rows: list[dict[str, Any]]
 
 
 class Problem(BaseModel):

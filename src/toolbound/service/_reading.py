@@ -1,7 +1,6 @@
 """Finds and shows the runs and the conversations that a caller may see."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeVar
 
 from fastapi import HTTPException
@@ -10,9 +9,8 @@ from toolbound import RunNotFound
 from toolbound._audit import Masker, for_user, fragment, timeline
 from toolbound._core.state import State
 from toolbound._core.values import Call, Identity, Json
-from toolbound._runtime import By, Scope, Selection, Settings, Store, Stored, Summary
+from toolbound._runtime import Selection, Settings, Store, Stored, Summary
 from toolbound.service._access import Access
-from toolbound.service._listing import Listing
 from toolbound.service._names import id_of
 from toolbound.service._throttle import CallerThrottle
 from toolbound.service._views import View
@@ -76,26 +74,9 @@ class Reading:
             stored = await self.read(await self.find(run_id, access))
             return await self.throttle.compute(lambda: show(stored))
 
-    # Lists
-
-    async def page(self, wanted: Selection, limit: int, access: Access, *, with_prompts: bool) -> Json:
-        if wanted.conversation is not None:
-            wanted = replace(wanted, conversation=await self._id_for(wanted.conversation, access, wanted))
-        if not (selection := access.narrowed(wanted)):
-            return {"runs": [], "next": None}
-        async with self.throttle.of(access):
-            return await Listing(self._store, self.throttle, access, with_prompts).page(selection, limit)
-
-    async def stats(self, by: By, wanted: Selection, access: Access) -> list[Json]:
-        if not (selection := access.narrowed(wanted)):
-            return []
-        tenant = ... if selection.any_tenant and selection.tenant is None else selection.tenant
-        async with self.throttle.of(access):
-            return await self._store.stats(by, Scope(tenant=tenant, caller=selection.caller, since=selection.since))
-
     # Conversations
 
-    async def _id_for(self, name: str, access: Access, whose: Selection) -> str:
+    async def id_for(self, name: str, access: Access, whose: Selection) -> str:
         """The id of the conversation `name`.
 
         An approver names another caller's by its id, or by its name and caller.
@@ -106,18 +87,10 @@ class Reading:
         return name if access.is_approver and not await self._store.caller_of(own) else own
 
     async def find_conversation(self, name: str, access: Access, whose: Selection) -> tuple[str, Identity]:
-        conversation = await self._id_for(name, access, whose)
+        conversation = await self.id_for(name, access, whose)
         if not (owner := await self._store.caller_of(conversation)) or not access.sees(owner):
             raise HTTPException(404, "There is no such conversation.")
         return conversation, owner
-
-    async def conversations(self, whose: Selection, limit: int, access: Access) -> Json:
-        page = await self.page(replace(whose, only_last=True), limit, access, with_prompts=True)
-        found = [
-            {"id": run["conversation"], "caller": run["caller"], "tenant": run["tenant"], "last_run": run}
-            for run in page["runs"]
-        ]
-        return {"conversations": found, "next": page["next"]}
 
     async def transcript(self, name: str, limit: int, access: Access, whose: Selection) -> Json:
         """A page of a conversation's runs, in the order in which their prompts were sent."""

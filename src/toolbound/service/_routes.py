@@ -2,15 +2,12 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from datetime import UTC, datetime
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query
 from fastapi.responses import HTMLResponse, StreamingResponse
 
-from toolbound._core.phase import phases_with
-from toolbound._core.values import Reason, Status
-from toolbound._runtime import By, Selection
+from toolbound._runtime import Selection
 from toolbound.service import _models as models
 from toolbound.service._events import Streams
 from toolbound.service._http import KEEP_ALIVE, Who, as_json, as_stream, new_router
@@ -19,11 +16,6 @@ from toolbound.service._runs import Runs
 Limit = Annotated[int, Query(ge=1, le=200)]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**63, description="The `next` of the page before.")]
 Name = Annotated[str | None, Query(min_length=1, max_length=255)]
-Time = Annotated[datetime | None, Query(description="ISO 8601. Without an offset it is UTC.")]
-
-
-def _seconds(time: datetime | None) -> float | None:
-    return time.replace(tzinfo=time.tzinfo or UTC).timestamp() if time else None
 
 
 def run_routes(runs: Runs, streams: Streams) -> APIRouter:
@@ -38,39 +30,6 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
         """Start a run. A repeat under the same `Idempotency-Key` gets the same run, with 200."""
         run, is_new = await runs.start(new, who, idempotency_key)
         return as_json(run, 202 if is_new else 200)
-
-    @router.get("", response_model=models.RunPage)
-    async def list_runs(
-        who: Who,
-        limit: Limit = 50,
-        status: Status | None = None,
-        cursor: Cursor = None,
-        reason: Reason | None = None,
-        caller: Name = None,
-        tenant: Name = None,
-        conversation: Name = None,
-        tool: Name = None,
-        since: Time = None,
-        until: Time = None,
-        unsettled: Annotated[bool, Query(description="Only runs with a write of unknown outcome.")] = False,
-        q: Annotated[Name, Query(description="Words in the prompt, or part of an id.")] = None,
-        prompts: Annotated[bool, Query(description="Add the start of each run's prompt.")] = False,
-    ) -> Any:
-        """List the runs that you may see, newest first."""
-        wanted = Selection(
-            phases=phases_with(status),
-            before=cursor,
-            reason=reason,
-            caller=caller,
-            tenant=tenant,
-            conversation=conversation,
-            tool=tool,
-            since=_seconds(since),
-            until=_seconds(until),
-            unsettled=unsettled,
-            words=q,
-        )
-        return as_json(await reading.page(wanted, limit, who, with_prompts=prompts))
 
     @router.get("/{run_id}", response_model=models.SingleRun)
     async def get_run(run_id: str, who: Who) -> Any:
@@ -131,13 +90,6 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
 def conversation_routes(runs: Runs) -> APIRouter:
     router, reading = new_router("/v1/conversations"), runs.reading
 
-    @router.get("", response_model=models.ConversationPage)
-    async def list_conversations(
-        who: Who, limit: Limit = 50, cursor: Cursor = None, caller: Name = None, tenant: Name = None
-    ) -> Any:
-        """List the conversations that you may see. The one with the newest run comes first."""
-        return as_json(await reading.conversations(Selection(before=cursor, caller=caller, tenant=tenant), limit, who))
-
     @router.get("/{conversation:path}", response_model=models.TranscriptPage)
     async def get_conversation(
         conversation: str, who: Who, limit: Limit = 20, cursor: Cursor = None, caller: Name = None, tenant: Name = None
@@ -160,11 +112,5 @@ def other_routes(runs: Runs) -> APIRouter:
     @router.get("/me", response_model=models.Me)
     async def who_am_i(who: Who) -> Any:
         return as_json({"id": who.caller.id, "tenant": who.caller.tenant, "scopes": sorted(who.caller.scopes)})
-
-    @router.get("/stats", response_model=models.Stats)
-    async def get_stats(who: Who, by: By = "day", since: Time = None, caller: Name = None, tenant: Name = None) -> Any:
-        """The figures of `toolbound runs stats`, over the runs that you may see."""
-        wanted = Selection(caller=caller, tenant=tenant, since=_seconds(since))
-        return as_json({"by": by, "rows": await runs.reading.stats(by, wanted, who)})
 
     return router

@@ -28,28 +28,11 @@ from toolbound.service._names import name_of
 _DETAILS = ("input", "asked", "arguments", "cause", "question", "result", "summary")
 
 
-def listed(run: Summary, access: Access) -> Json:
-    return {
-        "id": run.id,
-        "conversation": _conversation(run.conversation, run.identity, access),
-        "status": run.phase.status,
-        "reason": run.reason,
-        "caller": run.caller,
-        "tenant": run.tenant,
-        "agent": run.agent,
-        "version": run.version,
-        "created": moment(run.created),
-        "updated": moment(run.updated),
-        "queued": run.phase.name == "queued",
-        "unsettled": run.unsettled,
-    }
-
-
 def prompt_of(state: State) -> str:
     return text_of(state.transcript.prompt["content"])
 
 
-def _conversation(conversation: str, owner: Identity, access: Access) -> str:
+def conversation_for(conversation: str, owner: Identity, access: Access) -> str:
     return name_of(conversation, owner) if access.owns(owner) else conversation
 
 
@@ -76,7 +59,7 @@ class View:
         if state.ended.reason == "tool_failed" and not access.sees_calls:
             shown["error"] = shown["error"] | {"message": "A tool failed."}
         return shown | {
-            "conversation": _conversation(state.position.conversation, owner, access),
+            "conversation": conversation_for(state.position.conversation, owner, access),
             "status": state.phase.status,
             "queued": state.phase.name == "queued",
             "caller": owner.id,
