@@ -61,7 +61,8 @@ def test_the_released_timeline_is_still_served(url):
 
 
 def test_each_text_has_its_chinese_and_each_translation_is_used():
-    pairs = re.findall(rf"^  ({TEXT}|\w+):\s+({TEXT}),$", SCRIPTS["chinese.js"], re.MULTILINE)
+    translations = SCRIPTS["chinese.js"] + SCRIPTS["chinese-lists.js"]
+    pairs = re.findall(rf"^  ({TEXT}|\w+):\s+({TEXT}),$", translations, re.MULTILINE)
     chinese = {ast.literal_eval(key) if key[0] == '"' else key: text for key, text in pairs}
     used = {ast.literal_eval(text) for text in re.findall(rf"\bt\(\s*({TEXT})", "".join(SCRIPTS.values()))}
     assert (len(used) > 150, len(chinese)) == (True, len(pairs))

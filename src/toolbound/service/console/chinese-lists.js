@@ -1,0 +1,2 @@
+// Simplified Chinese for the pages Runs and Overview.
+export default {};
