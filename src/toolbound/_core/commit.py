@@ -1,4 +1,4 @@
-"""What one entry changes besides its run: the ledger, the inbox and the caps. A store keeps all of that, or none."""
+"""What one entry changes besides its run: ledger, inbox, caps and notices. A store keeps all of that, or none."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -33,6 +33,7 @@ from toolbound._core.entries import (
 )
 from toolbound._core.inbox import InboxItem, LateResult, late_result, shown_by
 from toolbound._core.ledger import Ledger, Lookup, Row, import_
+from toolbound._core.notices import NoticeChanges, notice_changes
 from toolbound._core.state import State
 from toolbound._core.values import Call, Json
 
@@ -60,6 +61,7 @@ class Commit:
     charged: tuple[Charge, ...] = ()
     given_back: tuple[Charge, ...] = ()
     cut: tuple[str, Cut] | None = None
+    notices: NoticeChanges = field(default_factory=dict)
     can_be_got_again: bool = False
 
     @property
@@ -77,7 +79,7 @@ class Commit:
 def commit_of(top: State, stored: Entry) -> Commit:
     """`top` is the top-level run before the entry."""
     state, entry = top.opened(stored)
-    commit = Commit(stored, late=late_result(state, entry))
+    commit = Commit(stored, late=late_result(state, entry), notices=notice_changes(state, entry))
     number, calls = state.position.number, state.calls
     if isinstance(entry, CallFinished | Settled) and entry.cut:
         commit.cut = entry.call_id, entry.cut

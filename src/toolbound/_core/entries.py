@@ -129,6 +129,7 @@ class Policy:
     """The agent's settings that the core needs for its decisions.
 
     `inner_writes` are its sub-agents' write tools. `has_screen` means that no result may be stored unscreened.
+    `notifies` means that the agent has a `notify`.
     """
 
     model: str
@@ -137,6 +138,7 @@ class Policy:
     stop_on_failure: bool
     inner_writes: tuple[str, ...] = ()
     has_screen: bool = False
+    notifies: bool = False
 
     @property
     def writes(self) -> set[str]:

@@ -17,11 +17,12 @@ class RunSettings:
     `known_tools` also includes tools that have since been removed. `schemas` has the last recorded schema of each tool.
     `given_up` lists the models that failed over to a fallback since the run was last resumed. `hidden_calls` has the
     ids of calls to tools that were hidden from the caller. These must look exactly like calls to tools that do not
-    exist.
+    exist. `notifies` stays set, so that a resumption by a process without the `notify` loses no notice.
     """
 
     def __init__(self, started: Started, earlier: "RunSettings | None") -> None:
         self.policy = started.policy
+        self.notifies = started.policy.notifies
         self.caller = started.caller
         self.system, self.asks_system = started.system, started.asks_system
         self._newer_system: Content | None = None
@@ -67,6 +68,7 @@ class RunSettings:
     def resume(self, entry: Resumed) -> None:
         self.caller, self.given_up = entry.caller, []
         self.policy = replace(entry.policy, read_only=entry.policy.read_only or self.policy.read_only)
+        self.notifies |= entry.policy.notifies
         self.adjustments = set(entry.adjustments)
         self.known_tools = dict(self.known_tools)
         for name, facts in entry.policy.tools.items():

@@ -14,7 +14,7 @@ from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
 from toolbound._core.values import Identity
-from toolbound._journal import inbox, marks, queue, rates, reading, redactions, stats
+from toolbound._journal import inbox, marks, notices, queue, rates, reading, redactions, stats
 from toolbound._journal.database import Database, Execute, Stale
 from toolbound._journal.leases import Leases
 from toolbound._journal.marks import IsHeld
@@ -41,6 +41,7 @@ def store(execute: Execute, conversation: int, run: int, seq: int, body: str, co
             "DO UPDATE SET is_complete = excluded.is_complete, body = excluded.body",
             [conversation, call_id, run, int(cut.is_complete), cut.whole],
         )
+    notices.change(execute, leases, run, commit.notices)
     inbox.post_late(execute, conversation, filter(None, [commit.late]))
     return True
 

@@ -51,6 +51,7 @@ def mark_unfinished(execute: Execute, copy: Database, *, skip_damaged: bool = Fa
     execute("UPDATE runs SET owner = NULL WHERE owner IS NOT NULL", [])
     execute("DELETE FROM queue WHERE run IS NULL", [])
     execute("DELETE FROM news", [])
+    execute("UPDATE notices SET ticket = NULL, owner = NULL", [])
     # Read no more than a worker would, so that a run that is too damaged to mark is also too damaged to go on.
     reader, leases = RunReader(copy, from_checkpoint=True), Leases(copy)
     unfinished = summaries(execute, IS_UNFINISHED, [])

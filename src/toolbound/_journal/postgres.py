@@ -79,6 +79,7 @@ _TABLES = (
     "tallies",
     "news",
     "redactions",
+    "notices",
 )
 _OWN_TABLES = (
     "CREATE TABLE owners (name TEXT PRIMARY KEY, until TIMESTAMPTZ NOT NULL)",

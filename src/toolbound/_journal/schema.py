@@ -11,6 +11,7 @@
 | `tallies`       | run, and each model and tool in it: figures for `stats`   |
 | `queue`         | request that waits for its turn in a conversation         |
 | `inbox`         | joined message or late result                             |
+| `notices`       | notice that is still to be delivered                      |
 | `news`          | message between processes, for half a minute              |
 | `rates`         | use of a rate or a cap, while it is in its window         |
 """
@@ -132,6 +133,12 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         """CREATE TABLE redactions (
             conversation {big} NOT NULL, number INTEGER NOT NULL, at {real} NOT NULL, body TEXT NOT NULL,
             PRIMARY KEY (conversation, number)) {only_key}""",
+        # `ticket` and `owner` are those of the lease under which a process is delivering it.
+        """CREATE TABLE notices (
+            id TEXT PRIMARY KEY, run {big} NOT NULL, call_id TEXT NOT NULL, kind TEXT NOT NULL,
+            created {real} NOT NULL, due {real} NOT NULL, attempts INTEGER NOT NULL DEFAULT 0,
+            ticket TEXT, owner TEXT) {only_key}""",
+        "CREATE INDEX notices_by_run ON notices (run, call_id)",
     )
 
 

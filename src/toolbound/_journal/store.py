@@ -24,7 +24,7 @@ from toolbound._core.state import Position, State
 from toolbound._core.steps import cancelling, reviving, setting_aside
 from toolbound._core.text import printable, random_id
 from toolbound._core.values import Identity, Json
-from toolbound._journal import append, backup, marks, queue, rates, reading, stats, upkeep
+from toolbound._journal import append, backup, marks, notices, queue, rates, reading, stats, upkeep
 from toolbound._journal.append import Commits, read_free
 from toolbound._journal.broadcast import Broadcast
 from toolbound._journal.database import Database, Execute, Stale, blocking, off_loop
@@ -64,6 +64,7 @@ class Store:
         self._whole_reader = RunReader(database)
         self._creator = Creator(database, self._leases, self._reader)
         self._resumption = Resumption(database, self._leases, self._reader)
+        self.outbox = notices.Outbox(self._leases)
 
     def broadcast(self) -> Broadcast:
         """A way to tell the journal's other processes what is not in any entry."""
@@ -251,6 +252,10 @@ class Store:
         )
         rows = await self.database.read(lambda execute: execute(query, [agent or ""]).fetchall())
         return {Identity(caller, tenant): count for caller, tenant, count in rows}
+
+    async def oldest_notice(self, whose: Selection) -> float | None:
+        """The Unix time of the oldest undelivered notice of a tenant or a caller, or with `any_tenant`, of anyone."""
+        return await self.database.read(notices.oldest, whose)
 
     async def check(self) -> None:
         """Raise `JournalError` if the journal cannot be read."""

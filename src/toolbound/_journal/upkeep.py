@@ -116,6 +116,7 @@ def _delete(execute: Execute, database: Database, number: int) -> int:
     runs = execute(f"SELECT number FROM runs WHERE conversation = ?{database.lock_row}", [number]).fetchall()
     execute("DELETE FROM entries WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])
     execute("DELETE FROM tallies WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])
+    execute("DELETE FROM notices WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])
     execute("DELETE FROM runs WHERE conversation = ?", [number])
     execute("DELETE FROM inbox WHERE conversation = ?", [number])
     # News may hold the text of a reply. It is short-lived, so deleting all of it does no harm.

@@ -30,9 +30,10 @@ SystemFunction = Callable[[Context], Any]
 CheckFunction = Callable[[Context, Any], Any]
 ScreenFunction = Callable[[Context, str], str | Awaitable[str]]
 ContextFunction = Callable[[Context], str | Awaitable[str | None] | None]
+Notify = Callable[[Json], object]
 System = str | Iterable[Any] | SystemFunction | None
 
-# How long `check`, `screen` and `context` may take, and the names that `check` knows.
+# How long `check`, `screen`, `context` and `notify` may take, and the names that `check` knows.
 HOOK_SECONDS = 30
 _CHECKS = ("calls", "pairing", "writes", "figures", "grounding", "claims", "freshness")
 
@@ -77,6 +78,8 @@ class Settings:
     checks: tuple[str | CheckFunction, ...] = ()
     screens: tuple[ScreenFunction, ...] = ()
     context: ContextFunction | None = None
+    notify: Notify | None = None
+    console_url: str | None = None
 
     def __post_init__(self) -> None:
         for model in (self.model, *self.fallback):
@@ -101,6 +104,16 @@ class Settings:
             raise DefinitionError("screen must be a function of (ctx, text).")
         if not (self.context is None or callable(self.context)):
             raise DefinitionError("context must be a function of (ctx).")
+        if not (self.notify is None or callable(self.notify)):
+            raise DefinitionError(
+                "notify must be a function of (notice), such as toolbound.notify.Webhook(url, secret)."
+            )
+        if self.notify is not None and self.journal is None:
+            raise DefinitionError(
+                'notify needs a journal, which keeps each notice until it is delivered. Pass journal="runs.db".'
+            )
+        if not (self.console_url is None or re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", str(self.console_url))):
+            raise DefinitionError('console_url must be an address such as "https://agent.example.com/".')
         cleanup = self.thread_cleanup
         if not (cleanup is None or callable(cleanup)) or inspect.iscoroutinefunction(cleanup):
             raise DefinitionError("thread_cleanup must be a sync function that takes no arguments.")

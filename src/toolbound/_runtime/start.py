@@ -332,6 +332,7 @@ def _policy(settings: Settings) -> Policy:
         stop_on_failure=settings.on_tool_error == "stop",
         inner_writes=settings.toolbox.inner_writes,
         has_screen=bool(settings.screens),
+        notifies=settings.notify is not None,
     )
 
 
