@@ -27,7 +27,7 @@ _MOST_DECODED_IN_PLACE = 50_000
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
     "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
-    "r.agent, r.version, r.settings_from, "
+    "r.agent, r.version, r.settings_from, r.must_stop, "
     "EXISTS (SELECT 1 FROM inbox i WHERE i.conversation = r.conversation AND i.reader IS NULL)"
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
@@ -68,6 +68,7 @@ class Summary(NamedTuple):
     agent: str | None
     version: str | None
     settings_from: str | None
+    must_stop: int
     has_unread: int
 
     @property
