@@ -50,7 +50,7 @@ class Chats:
             self.refunds.append((amount, card))
             return "refunded"
 
-        locate = tool(lambda precise: None, name="locate", description="Locate.", effect="read", external=True)
+        locate = tool(lambda precise: None, name="locate", description="Locate.", effect="read", external="caller")
         return [wait, refund, locate, tool(lambda: 1 / 0, name="ship", description="Ship.")]
 
     def busy(self, *then, **options):

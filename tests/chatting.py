@@ -53,9 +53,9 @@ class Shop(ExitStack):
             tool(lambda: 1 / 0, name="crash", description="Crash.", effect="read"),
             tool(write, name="pay", description="Pay.", sensitive=["card"]),
             tool(write, name="refund", description="Refund.", sensitive=["card"], approval=True),
-            tool(lambda: None, name="locate", description="Locate.", effect="read", external=True),
-            tool(lambda: None, name="print", description="Print.", external=True),
-            tool(lambda: None, name="sign", description="Sign.", external=True, approval=True),
+            tool(lambda: None, name="locate", description="Locate.", effect="read", external="caller"),
+            tool(lambda: None, name="print", description="Print.", external="caller"),
+            tool(lambda: None, name="sign", description="Sign.", external="caller", approval=True),
         ]
 
     def drafts(self, monkeypatch, text):

@@ -97,7 +97,7 @@ def test_a_conversation_is_not_deleted_until_its_write_has_an_outcome(site):
 
 
 def test_a_conversation_is_not_deleted_while_its_write_is_handed_out(site):
-    ann = site.serve(noting("print", external=True))("ann")
+    ann = site.serve(noting("print", external="caller"))("ann")
     site.fake.add(use("p", "print"))
     run_id = ann.rest(ann.start(conversation="chat"))["id"]
     assert ann.delete("/v1/conversations/chat").status_code == 409

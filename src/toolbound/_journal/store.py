@@ -131,6 +131,16 @@ class Store:
         """Newest first."""
         return await self.database.read(reading.latest, limit, selection, skip)
 
+    async def beside(self, conversation: str, edge: int | None, most: int) -> tuple[list[Summary], list[Summary]]:
+        """A conversation's last runs below a number, and its first from that number on. Both are oldest first."""
+        onward = "r.conversation = (SELECT number FROM conversations WHERE id = ?) AND r.number >= ? ORDER BY 1 LIMIT ?"
+
+        def read(execute: Execute) -> tuple[list[Summary], list[Summary]]:
+            earlier = reading.latest(execute, most, Selection(conversation=conversation, before=edge))
+            return earlier[::-1], [] if edge is None else reading.summaries(execute, onward, [conversation, edge, most])
+
+        return await self.database.read(read)
+
     def every_summary(self, selection: Selection) -> Iterator[Summary]:
         """Newest first, and read some at a time. This blocks."""
         while page := blocking(self.summaries(_PAGE, selection)):

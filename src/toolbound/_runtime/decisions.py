@@ -116,16 +116,16 @@ class Decisions:
     async def respond(self, run_id: str, call_id: str, result: object, *, by: str, is_error: bool = False) -> State:
         _require_id(call_id)
         state = await self._store.get(run_id)
-        call = require_external(state, call_id)
+        return await self.respond_to(state, require_external(state, call_id), result, by=by, is_error=bool(is_error))
+
+    async def respond_to(self, state: State, call: Call, result: object, *, by: str, is_error: bool) -> State:
+        """Like `respond`, for a call as it waits in `state`. An answer to its question never becomes its result."""
         if call.question:
-            return await self._answer(state, call, result, by, is_declined=bool(is_error))
-        name = call.name
-        limit = state.owner_of(call_id).settings.known_tools[name].external or Rules.max_result_chars
-        content = await from_person(
-            state, call_id, result, limit, self._screen(state, call_id), is_error=bool(is_error)
-        )
+            return await self._answer(state, call, result, by, is_declined=is_error)
+        limit = state.owner_of(call.id).settings.known_tools[call.name].external or Rules.max_result_chars
+        content = await from_person(state, call.id, result, limit, self._screen(state, call.id), is_error=is_error)
         response = partial(response_to, result=content, by=by)
-        return await self._store.amend(run_id, lambda state: [response(state)], self._number)
+        return await self._store.amend(state.id, lambda state: [response(state)], self._number)
 
     async def _answer(self, state: State, call: Call, given: object, by: str, *, is_declined: bool) -> State:
         asked, content = state.calls_with(call.id).questions[call.id][-1], None

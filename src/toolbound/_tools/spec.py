@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from toolbound._core.entries import InputSchema, Preview, ToolFacts
 from toolbound._core.errors import DefinitionError
@@ -61,7 +61,7 @@ class ToolOptions(SubAgentOptions, total=False):
     description: str
     retries: int
     retry_on: type[Exception] | tuple[type[Exception], ...]
-    external: bool
+    external: bool | Literal["caller"]
     trust: Rule | Iterable[str] | bool
     caps: Iterable[Cap]
     reconcile: Reconcile | None
@@ -80,7 +80,7 @@ class Rules:
     authorize: Rule | None = None
     rate: str | None = None
     approval: Rule | bool | None = None
-    external: bool = False
+    external: bool | Literal["caller"] = False
     polling: bool = False
     untrusted: bool = False
     sensitive: Iterable[str] = ()
@@ -101,6 +101,8 @@ class Rules:
             raise DefinitionError("authorize must be a function of (ctx, args).")
         if not (isinstance(self.approval, bool | None) or callable(self.approval)):
             raise DefinitionError("approval must be True, False, None or a function of (ctx, args).")
+        if self.external not in (True, False, None, "caller"):
+            raise DefinitionError(f'external must be True, False or "caller", not {self.external!r}.')
         if not (isinstance(self.trust, bool | Iterable | None) or _takes_two(self.trust)):
             raise DefinitionError("trust must be True, a list of arguments or a function of (ctx, args).")
         if not (self.reconcile is None or _takes_two(self.reconcile)):
@@ -245,7 +247,7 @@ class Spec:
 
     @property
     def may_hand_out(self) -> bool:
-        return self.rules.external or self.can_ask or any(tool.may_hand_out for tool in self.inner.values())
+        return bool(self.rules.external) or self.can_ask or any(tool.may_hand_out for tool in self.inner.values())
 
     @property
     def reconciles(self) -> bool:

@@ -117,7 +117,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         sensitive: The names of fields to mask in logs and other displays, besides the usual ones such as `password`. By
             default, none.
         external: If true, the function never runs, and the call waits until `agent.respond` gives its result. It needs
-            a journal. The default is `False`.
+            a journal. Over HTTP only an operator may give the result, and with `"caller"` the run's owner may too. The
+            default is `False`.
         polling: If true, getting the same result many times does not count towards `Limits.repeats`. The default is
             `False`.
         max_result_chars: Of a longer result the model gets a sample, and can query the rest with `read_result`. The

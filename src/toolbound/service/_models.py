@@ -193,6 +193,7 @@ class SourceView(BaseModel):
 class PendingCall(CallView):
     expires: str | None
     hold: Annotated[int, Field(description="How often it has been held for approval, or with a `question`, has asked.")]
+    may: Annotated[bool, Field(description="Whether you may give it what it waits for.")]
     caps: Annotated[list[CapView], Field(description="Its tool's caps, for operators and whoever may decide.")] = []
     sources: Annotated[list[SourceView], Field(description="Where its values came from, for the same callers.")] = []
 
@@ -220,6 +221,7 @@ class RunView(BaseModel):
     error: dict[str, Any] | None
     failures: Annotated[int, Field(description="How often it has stopped as `api_error`.")]
     queued: Annotated[bool, Field(description="It is `running`, and waits for its turn in the conversation.")]
+    cancelling: Annotated[bool, Field(description="It was cancelled, and is `running` until its step has ended.")]
     after: str | None
     may: Annotated[list[Action], Field(description="What your scopes let you do with it.")]
 
@@ -254,7 +256,12 @@ class TranscriptPage(BaseModel):
     caller: str | None
     tenant: str | None
     runs: list[Turn]
-    next: int | None
+    next: Annotated[int | None, Field(description="Pass it as `cursor` for the earlier runs.")]
+    later: Annotated[int | None, Field(description="Pass it as `after` for the later runs.")]
+
+
+class Erased(BaseModel):
+    runs: int
 
 
 class Me(BaseModel):

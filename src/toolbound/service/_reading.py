@@ -38,9 +38,9 @@ class Reading:
             raise RunNotFound
         return stored
 
-    async def view(self, state: State, access: Access) -> Json:
+    async def view(self, state: State, access: Access, *, must_stop: bool = False) -> Json:
         """The caller's view of a run that has just been started or changed."""
-        return await self.throttle.compute_for(access, lambda: View(state, access).run())
+        return await self.throttle.compute_for(access, lambda: View(state, access).run(must_stop=must_stop))
 
     async def run(self, run_id: str, access: Access) -> Json:
         def show(run: Stored) -> Json:
@@ -79,12 +79,12 @@ class Reading:
     async def id_for(self, name: str, access: Access, whose: Selection) -> str:
         """The id of the conversation `name`.
 
-        An approver names another caller's by its id, or by its name and caller.
+        An approver or a reader names another caller's by its id, or by its name and caller.
         """
         if whose.caller is not None:
             return await id_of(self._store, name, Identity(whose.caller, whose.tenant or access.caller.tenant))
         own = await id_of(self._store, name, access.identity)
-        return name if access.is_approver and not await self._store.caller_of(own) else own
+        return name if access.sees_others and not await self._store.caller_of(own) else own
 
     async def find_conversation(self, name: str, access: Access, whose: Selection) -> tuple[str, Identity]:
         conversation = await self.id_for(name, access, whose)
@@ -92,18 +92,37 @@ class Reading:
             raise HTTPException(404, "There is no such conversation.")
         return conversation, owner
 
-    async def transcript(self, name: str, limit: int, access: Access, whose: Selection) -> Json:
-        """A page of a conversation's runs, in the order in which their prompts were sent."""
+    async def transcript(self, name: str, limit: int, access: Access, whose: Selection, around: str | None) -> Json:
+        """A page of a conversation's runs, in the order in which their prompts were sent.
+
+        They are the last ones before `whose.before`, the first ones after `whose.after`, or those `around` a run.
+        """
         conversation, owner = await self.find_conversation(name, access, whose)
-        found = await self._store.summaries(limit + 1, Selection(conversation=conversation, before=whose.before))
-        found, has_more = found[:limit], len(found) > limit
+        if around is not None and (middle := await self.find(around, access)).conversation != conversation:
+            raise RunNotFound
+        # One more on each side than a page can hold shows whether the conversation goes on there.
+        edge = middle.number if around is not None else whose.before if whose.after is None else whose.after + 1
+        earlier, rest = await self._store.beside(conversation, edge, limit + 1)
+        if around is not None:
+            first = max(0, min(len(earlier) - limit // 2, len(earlier) + len(rest) - limit))
+            end = first + limit
+        elif whose.after is not None:
+            first, end = len(earlier), len(earlier) + limit
+        else:
+            first, end = max(0, len(earlier) - limit), len(earlier)
+        near = [*earlier, *rest]
+        found = near[first:end]
 
         def show(runs: list[Stored]) -> list[Json]:
             views = ((View(state, access), summary) for summary, state, _ in runs)
             return [view.whole(summary) | {"messages": list(view.messages())} for view, summary in views]
 
         async with self.throttle.of(access):
-            runs = await self._store.load_alone([run for run in reversed(found) if run.identity == owner])
+            runs = await self._store.load_alone([run for run in found if run.identity == owner])
             turns = await self.throttle.compute(lambda: show(runs))
         about = {"id": name if access.owns(owner) else conversation, "caller": owner.id, "tenant": owner.tenant}
-        return about | {"runs": turns, "next": found[-1].number if has_more else None}
+        return about | {
+            "runs": turns,
+            "next": found[0].number if found and first > 0 else None,
+            "later": found[-1].number if found and end < len(near) else None,
+        }

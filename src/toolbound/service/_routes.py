@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query
+from fastapi import APIRouter, Header, HTTPException, Query
 from fastapi.responses import HTMLResponse, StreamingResponse
 
+from toolbound._core.values import Identity
 from toolbound._runtime import Selection
 from toolbound.service import _models as models
 from toolbound.service._events import Streams
@@ -66,7 +67,10 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
 
     @router.post("/{run_id}/results", response_model=models.RunView)
     async def give_result(run_id: str, result: models.Result, who: Who) -> Any:
-        """Give a call of an external tool its result, or answer or decline a call's `question`, and resume the run."""
+        """Give a call of an external tool its result, or answer or decline a call's `question`, and resume the run.
+
+        Only an approver may give a result, unless the tool has `external="caller"`.
+        """
         return as_json(await runs.respond(run_id, result, who))
 
     @router.post("/{run_id}/settlements", response_model=models.RunView)
@@ -92,11 +96,20 @@ def conversation_routes(runs: Runs) -> APIRouter:
 
     @router.get("/{conversation:path}", response_model=models.TranscriptPage)
     async def get_conversation(
-        conversation: str, who: Who, limit: Limit = 20, cursor: Cursor = None, caller: Name = None, tenant: Name = None
+        conversation: str,
+        who: Who,
+        limit: Limit = 20,
+        cursor: Cursor = None,
+        after: Annotated[int | None, Query(ge=0, lt=2**62, description="The `later` of the page before.")] = None,
+        around: Annotated[Name, Query(description="The id of a run, to get it with its neighbours.")] = None,
+        caller: Name = None,
+        tenant: Name = None,
     ) -> Any:
-        """The last runs of a conversation, oldest first, with their messages. `next` leads to the earlier ones."""
-        whose = Selection(before=cursor, caller=caller, tenant=tenant)
-        return as_json(await reading.transcript(conversation, limit, who, whose))
+        """The last runs of a conversation, or those `around` one, oldest first, with their messages."""
+        if [cursor, after, around].count(None) < 2:
+            raise HTTPException(422, "Give only one of `cursor`, `after` and `around`.")
+        whose = Selection(before=cursor, after=after, caller=caller, tenant=tenant)
+        return as_json(await reading.transcript(conversation, limit, who, whose, around))
 
     @router.delete("/{conversation:path}", status_code=204)
     async def delete_conversation(conversation: str, who: Who) -> None:
@@ -112,5 +125,15 @@ def other_routes(runs: Runs) -> APIRouter:
     @router.get("/me", response_model=models.Me)
     async def who_am_i(who: Who) -> Any:
         return as_json({"id": who.caller.id, "tenant": who.caller.tenant, "scopes": sorted(who.caller.scopes)})
+
+    @router.delete("/callers/{caller:path}", response_model=models.Erased)
+    async def erase_caller(
+        caller: str,
+        who: Who,
+        tenant: Annotated[Name, Query(description="The caller's tenant. By default it is yours.")] = None,
+        force: Annotated[bool, Query(description="Erase the record of a write without an outcome too.")] = False,
+    ) -> Any:
+        """Erase all the conversations of a caller. For approvers. 409 while a write in one has no outcome."""
+        return as_json({"runs": await runs.erase(Identity(caller, tenant or who.caller.tenant), who, force=force)})
 
     return router

@@ -16,6 +16,7 @@ from toolbound._audit import for_approver, unmasked
 from toolbound._audit.questions import require_same_question
 from toolbound._core.blocks import text_block
 from toolbound._core.charges import Charge
+from toolbound._core.decisions import require_external
 from toolbound._core.state import State
 from toolbound._core.steps import WORKER_ERROR
 from toolbound._core.text import digest, printable, random_id
@@ -33,7 +34,7 @@ from toolbound._runtime import (
     as_input,
 )
 from toolbound._tools.results import are_blocks
-from toolbound.service._access import Access, Action
+from toolbound.service._access import APPROVE, Access, Action
 from toolbound.service._metrics import Metrics
 from toolbound.service._models import Blocks, Decision, NewRun, Result, Settlement
 from toolbound.service._names import id_of
@@ -41,6 +42,7 @@ from toolbound.service._reading import Reading
 from toolbound.service._slots import RunSlots
 
 _PATIENCE_SECONDS = 5.0
+_NOT_THE_CALLERS = f'Giving this result needs the scope {APPROVE}, since its tool does not have external="caller".'
 _BLOCKS = TypeAdapter(Blocks)
 
 
@@ -62,20 +64,21 @@ class Runs:
 
     async def start(self, new: NewRun, access: Access, key: str | None) -> tuple[Json, bool]:
         """Start a run. Returns its view, and whether the request is new."""
+        access.require_changes()
         options: RunOptions = {"caller": access.caller, "after": new.after, "if_busy": new.if_busy}
         options["untrusted"] = new.untrusted
         if new.after is not None:
             await self.reading.find(new.after, access, own=True)
         if new.conversation is not None:
             options["conversation"] = await id_of(self.store, new.conversation, access.identity)
-        is_retry = False
+        earlier = None
         if key is not None:
             options["run_id"] = run_id = f"run_{digest(*within_tenant(access.caller, access.caller.id, key))}"
             with suppress(RunNotFound):
-                is_retry = bool(await self.reading.find(run_id, access, own=True))
+                earlier = await self.reading.find(run_id, access, own=True)
         # Shield this, so that a client that hangs up cannot leave a run stored but never woken.
-        state, is_new = await asyncio.shield(self._submit(new, options, None if is_retry else access))
-        return await self.reading.view(state, access), is_new
+        state, is_new = await asyncio.shield(self._submit(new, options, None if earlier else access))
+        return await self.reading.view(state, access, must_stop=bool(earlier and earlier.must_stop)), is_new
 
     async def _submit(self, new: NewRun, options: RunOptions, charged: Access | None) -> tuple[State, bool]:
         async with self._admitted(charged, charged.identity) if charged else nullcontext():
@@ -150,11 +153,14 @@ class Runs:
 
         async def respond(decisions: Decisions) -> State:
             state = (await self.reading.read(run)).state
-            if (call := state.find(given.call_id)) and call.question:
+            call = require_external(state, given.call_id)
+            if not access.may_answer(state, call):
+                raise HTTPException(403, _NOT_THE_CALLERS)
+            if call.question:
                 require_same_question(state, call.id, given.hold)
             else:
                 await self.reading.throttle.compute(partial(_require_inline, given.result))
-            return await decisions.respond(run_id, given.call_id, given.result, by=by, is_error=given.is_error)
+            return await decisions.respond_to(state, call, given.result, by=by, is_error=given.is_error)
 
         return await self._change(run, access, respond)
 
@@ -173,11 +179,12 @@ class Runs:
         run = await self._allowed(run_id, "cancel", access)
         state = await self.store.cancel(run_id, number=run.number)
         await self._wake_next_in(run.conversation, run.identity)
-        return await self.reading.view(state, access)
+        return await self.reading.view(state, access, must_stop=True)
 
     async def forget(self, name: str, access: Access) -> int:
         """Erase a conversation. Only its owner may, even if the caller is an approver."""
         conversation, owner = await self.reading.find_conversation(name, access, Selection())
+        access.require_changes()
         if not access.owns(owner):
             raise HTTPException(403, "Only its owner can delete a conversation.")
         try:
@@ -185,6 +192,10 @@ class Runs:
         except OpenWrite:
             detail = "A write in this conversation has no outcome yet. It must end, or be settled, first."
             raise HTTPException(409, detail) from None
+
+    async def erase(self, whom: Identity, access: Access, *, force: bool) -> int:
+        access.require_erasing(whom)
+        return await self.store.forget(caller=whom, force=force)
 
     async def _allowed(self, run_id: str, action: Action, access: Access) -> Summary:
         run = await self.reading.find(run_id, access)
@@ -216,7 +227,7 @@ class Runs:
         # Another agent's run is left for that agent's sweep to find.
         if agent.owns(state):
             await self.dispatcher.wake(run.id, run.identity)
-        return await self.reading.view(state, access)
+        return await self.reading.view(state, access, must_stop=bool(run.must_stop))
 
 
 def _with_real_values(edit: Json, state: State, call: Call) -> Json:

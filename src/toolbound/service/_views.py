@@ -48,8 +48,9 @@ class View:
         self._owner = Identity.of(state.settings.caller)
         self.is_owner = access.owns(self._owner)
 
-    def run(self) -> Json:
+    def run(self, *, must_stop: bool = False) -> Json:
         state, access, owner = self._state, self._access, self._owner
+        is_cancelling = must_stop and state.phase.status == "running"
         shown = overview(state, self._masker)
         failures = [entry for entry in state.entries if isinstance(entry, Ended) and entry.reason == "api_error"]
         if self.is_owner:
@@ -62,11 +63,12 @@ class View:
             "conversation": conversation_for(state.position.conversation, owner, access),
             "status": state.phase.status,
             "queued": state.phase.name == "queued",
+            "cancelling": is_cancelling,
             "caller": owner.id,
             "tenant": owner.tenant,
             "after": state.started.after,
             "calls": list(map(self._without_details, shown["calls"])),
-            "pending": list(map(self._pending, state.pending)),
+            "pending": [self._pending(call, is_cancelling) for call in state.pending],
             "unsettled": list(map(self.call, state.unsettled)),
             "failures": len(failures),
             "may": access.actions(owner),
@@ -74,7 +76,7 @@ class View:
 
     def whole(self, summary: Summary) -> Json:
         times = {"created": moment(summary.created), "updated": moment(summary.updated)}
-        return self.run() | times | {"prompt": self.prompt()}
+        return self.run(must_stop=bool(summary.must_stop)) | times | {"prompt": self.prompt()}
 
     def prompt(self) -> str:
         return self.words(prompt_of(self._state))
@@ -89,7 +91,7 @@ class View:
     def call(self, call: Call) -> Json:
         return self._without_details(call_view(self._masker.call(self._state, call)))
 
-    def _pending(self, call: Call) -> Json:
+    def _pending(self, call: Call, is_cancelling: bool) -> Json:
         """A waiting call.
 
         Whoever must give its result or approve it sees its input, arguments and cause, even if calls are otherwise
@@ -99,19 +101,21 @@ class View:
         calls = self._state.calls_with(call.id)
         until = calls.until.get(call.id)
         may_decide = "approve" in self._access.actions(self._owner)
+        may_answer = self._access.may_answer(self._state, call)
         shown = self.call(call)
         hold = calls.times_held[call.id]
         if call.question:
-            shown["question"] = self._masker.call(self._state, call).question
+            if may_answer:
+                shown["question"] = self._masker.call(self._state, call).question
             hold = times_asked(self._state, call.id)
-        elif may_decide or call.reason == "external" or self._access.sees_calls:
+        elif may_answer or self._access.is_approver or (self.is_owner and self._access.sees_calls):
             whole = for_approver(self._state, call)
             shown |= {"input": whole.input} | besides_input(whole)
             if self._access.is_approver:
                 shown |= behind_reasons(whole)
             elif may_decide:
                 shown |= behind_reasons(replace(whole, caps=tuple(map(_without_others, whole.caps))))
-        return shown | {"expires": until and moment(until), "hold": hold}
+        return shown | {"expires": until and moment(until), "hold": hold, "may": may_answer and not is_cancelling}
 
     def steps(self, stored: Stored, since: int = 0) -> list[Json]:
         """The steps as they are streamed, which is without drafts even for an operator."""
