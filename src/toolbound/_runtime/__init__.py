@@ -4,6 +4,7 @@ To follow a run from `Agent.run` to its answer, read `runner`, `loop`, `rounds`,
 """
 
 from toolbound._journal import only_reading, open_store, readable
+from toolbound._journal.changes import Changes, RunStatus
 from toolbound._journal.database import Unreachable, blocking
 from toolbound._journal.leases import RunHeld
 from toolbound._journal.queue import QueueFull
@@ -35,6 +36,7 @@ __all__ = [
     "BaseAgent",
     "By",
     "Case",
+    "Changes",
     "Decisions",
     "DepsFactory",
     "EventReader",
@@ -48,6 +50,7 @@ __all__ = [
     "Run",
     "RunHeld",
     "RunOptions",
+    "RunStatus",
     "Runner",
     "Scope",
     "Selection",

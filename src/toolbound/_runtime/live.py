@@ -175,7 +175,7 @@ class LiveHub:
             except JournalError:
                 # Wake the followers, so that they get the error themselves. Text that was not sent arrives with the
                 # round's entry.
-                self._nudge(elsewhere)
+                self.nudge(elsewhere)
                 await asyncio.sleep(_COUNT_SECONDS)
 
     async def _tune_in(self) -> int:
@@ -216,8 +216,9 @@ class LiveHub:
             return
         found, before = await self._broadcast.lengths([*elsewhere]), self._lengths
         self._lengths, self._counted_at = {run: found.get(run) for run in elsewhere}, time.monotonic()
-        self._nudge({run for run, length in self._lengths.items() if length != before.get(run, 0)})
+        self.nudge({run for run, length in self._lengths.items() if length != before.get(run, 0)})
 
-    def _nudge(self, runs: set[int]) -> None:
+    def nudge(self, runs: set[int]) -> None:
+        """Make this process's followers of these runs read the journal again."""
         for run in runs & self._lives.keys():
             self._lives[run].apply(STEP)

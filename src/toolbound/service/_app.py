@@ -27,6 +27,7 @@ from toolbound.service._auth import AuthMiddleware, problem
 from toolbound.service._chat import chat_routes
 from toolbound.service._console import console_routes
 from toolbound.service._events import Streams
+from toolbound.service._following import following_routes
 from toolbound.service._http import Who
 from toolbound.service._listing_routes import listing_routes
 from toolbound.service._metrics import Metrics
@@ -98,7 +99,7 @@ def create_app(
         except Exception as error:
             log_dispatch("authenticate raised, so the request is refused", None, error, secrets=[token])
             return None
-        return Access(caller, hide_calls) if isinstance(caller, Caller) else None
+        return Access(caller, hide_calls, runner.settings) if isinstance(caller, Caller) else None
 
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="toolbound", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
@@ -110,6 +111,7 @@ def create_app(
         listing_routes(runs),
         run_routes(runs, streams),
         conversation_routes(runs),
+        following_routes(runs, streams),
         chat_routes(runs, streams),
         other_routes(runs),
     ):

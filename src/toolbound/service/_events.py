@@ -6,7 +6,7 @@ An event from the journal has its entry's number as its id, so any instance can 
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from fastapi import HTTPException
@@ -37,7 +37,7 @@ class Event(NamedTuple):
         return f"{numbered}event: {self.kind}\ndata: {printable_json(self.data)}\n\n"
 
 
-def _next_keep_alive() -> float:
+def next_keep_alive() -> float:
     """A time on the event loop's clock. It is rounded down, so that many idle streams share one wake-up."""
     step = _KEEP_ALIVE_SECONDS / 10
     return (asyncio.get_running_loop().time() + _KEEP_ALIVE_SECONDS) // step * step
@@ -58,19 +58,28 @@ class Streams:
         _, own = self._open.held_by(access.identity)
         return own < MOST_STREAMS_EACH and self._open.has_room(access.identity)
 
+    @contextmanager
+    def place(self, access: Access) -> Iterator[bool]:
+        """Hold a place for a stream, if there is one.
+
+        A burst of requests can all pass `require_room`. The streams that are too many end, and are resumed.
+        """
+        count = int(self._has_room(access))
+        self._open.take(access.identity, count)
+        try:
+            yield bool(count)
+        finally:
+            self._open.take(access.identity, -count)
+
     async def follow(self, run: Summary, access: Access, last_seen: int = 0) -> AsyncGenerator[list[Event]]:
         """Yield the run's events in batches. An empty batch means that it is time to send a keep-alive."""
-        # A burst of requests can all pass `require_room`. The streams that are too many end, and are resumed.
-        if not self._has_room(access):
-            return
-        self._open.take(access.identity)
-        try:
+        with self.place(access) as has_place:
+            if not has_place:
+                return
             # If the journal is unreachable, the stream just ends and the client resumes it.
             with suppress(JournalError, RunNotFound), self._runs.worker.hub.following(run.number) as live:
                 async for events in EventStream(self._runs, run, live, access, last_seen):
                     yield events
-        finally:
-            self._open.give_back(access.identity)
 
 
 class EventStream:
@@ -104,7 +113,7 @@ class EventStream:
                 yield events
             while not self._at_rest and not changed.is_set():
                 try:
-                    async with asyncio.timeout_at(_next_keep_alive()):
+                    async with asyncio.timeout_at(next_keep_alive()):
                         await changed.wait()
                 except TimeoutError:
                     yield []
