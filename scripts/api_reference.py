@@ -39,6 +39,7 @@ SECTIONS = [
     ("Middleware", "toolbound.middleware", "middleware", "RepairHistory"),
     ("MCP", "toolbound.mcp", "mcp", "MCPServer ServerUnavailable"),
     ("OpenAPI", "toolbound.openapi", "openapi", "OpenAPI"),
+    ("Notices", "toolbound.notify", "people", "Webhook"),
     ("The service", "toolbound.service", "service", "create_app"),
     ("Workers", "toolbound.temporal", "deployment", "work"),
     ("Testing", "toolbound.testing", "testing", "FakeClaude call Reply HttpError Request record replay"),

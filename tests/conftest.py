@@ -11,7 +11,8 @@ for name in list(os.environ):
     if name.upper().startswith(("ANTHROPIC_", "AWS_")) or name.upper() in ("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         del os.environ[name]
 os.environ["ANTHROPIC_BASE_URL"] = "http://127.0.0.1:9"
-os.environ.pop("TOOLBOUND_JOURNAL", None)
+for name in ("TOOLBOUND_JOURNAL", "TOOLBOUND_WEBHOOK", "TOOLBOUND_WEBHOOK_SECRET"):
+    os.environ.pop(name, None)
 os.environ["TOOLBOUND_LEASE_SECONDS"] = "4"
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = _home.name

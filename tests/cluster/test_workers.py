@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from receiving import SECRET, Receiver
 from servers import Temporal
 from serving import APP, Api, Deployment, payer, until
 
@@ -304,3 +305,16 @@ def test_a_queued_run_starts_after_the_worker_ahead_of_it_is_killed(cluster):
     run = cluster.api.rest(queued)
     assert (run["after"], [waiting["reason"] for waiting in run["pending"]]) == (first, ["earlier_unknown"])
     assert len(cluster.writes()) == 1
+
+
+def test_workers_deliver_each_notice_once_they_have_a_webhook(tmp_path, journal, temporal, monkeypatch):
+    monkeypatch.setenv("TOOLBOUND_WEBHOOK_SECRET", SECRET)
+    with FakeClaude(then=payer) as fake, Receiver((503, {})) as hook, Deployment(tmp_path, fake.url, journal) as made:
+        flags = ["--temporal", temporal.address, "--queue", "notices"]
+        for _ in range(2):
+            made.launch("worker", *flags, "--webhook", hook.url, "--console-url", "https://ops.example.com")
+        api = made.serve(*flags)[1]
+        runs = [api.start("500") for _ in range(4)]
+        until(lambda: len(hook.posts) == 5)
+        links = [notice["link"] for notice in hook.bodies[1:]]
+        assert sorted(links) == sorted(f"https://ops.example.com/#/runs/{run}" for run in runs)

@@ -26,7 +26,7 @@ def describes(name, item):
 
 
 def undescribed(pinned):
-    modules = "history|mcp|middleware|openapi|service|temporal|testing"
+    modules = "history|mcp|middleware|notify|openapi|service|temporal|testing"
     pattern = rf"^toolbound\.(?:(?:{modules})\.)?([\w.]+)(?:\(\S+ \**(\w+))?"
     # `AsyncAgent` refers to `Agent`. The page cannot be made if one of its own methods has no docstring.
     for name, argument in re.findall(pattern, pinned.replace(".AsyncAgent", ".Agent"), re.MULTILINE):

@@ -14,6 +14,7 @@ MODULES = [
     "toolbound",
     "toolbound.history",
     "toolbound.mcp",
+    "toolbound.notify",
     "toolbound.openapi",
     "toolbound.middleware",
     "toolbound.service",

@@ -24,6 +24,7 @@ from toolbound._runtime.settings import (
     Approver,
     CheckFunction,
     ContextFunction,
+    Notify,
     ScreenFunction,
     Settings,
     System,
@@ -73,6 +74,8 @@ class BaseAgent(Generic[OutputT]):
         screen: ScreenFunction | None = None,
         context: ContextFunction | None = None,
         search: bool | None = None,
+        notify: Notify | None = None,
+        console_url: str | None = None,
     ) -> None:
         """Set up an agent. A setting that cannot work raises `DefinitionError` here, before any request.
 
@@ -128,6 +131,10 @@ class BaseAgent(Generic[OutputT]):
             search: Whether the model gets `search_tools` and only the tools with `defer_loading=False`, and loads the
                 others as it needs them. By default it does if the definitions have more than about 20,000 tokens,
                 unless you give it a search tool of your own.
+            notify: A sync or async function `(notice)` that is told when a call starts to wait, a write stays unknown,
+                or the API stops a run. It gets a masked dict at least once, and has 30 seconds. If it raises, it is
+                tried again after 1 second, and then at doubling pauses of up to 5 minutes. It needs a journal.
+            console_url: Where people reach the console, for a notice's `link`. Without it, that is only a path.
         """
         if client is not None and (
             isinstance(client, type) or not hasattr(client, "post") or is_async(client) != self._is_async
@@ -162,6 +169,8 @@ class BaseAgent(Generic[OutputT]):
             checks=tuple(check) if isinstance(check, Iterable) and not isinstance(check, str) else (check,),
             screens=() if screen is None else (screen,),
             context=context,
+            notify=notify,
+            console_url=console_url,
         )
         log_long_timeouts(settings.toolbox, limits.seconds)
         self._use(settings)
@@ -169,8 +178,8 @@ class BaseAgent(Generic[OutputT]):
     def as_tool(self, name: str, description: str, **options: Unpack[SubAgentOptions]) -> Tool:
         """Make this agent a tool of another agent, the parent. The parent sends it a prompt and gets its answer.
 
-        This agent then works inside the parent's run. It uses the parent's caller, `deps`, journal and approver, and
-        stays within the parent's limits.
+        This agent then works inside the parent's run. It uses the parent's caller, `deps`, journal, approver and
+        `notify`, and stays within the parent's limits.
 
         Args:
             name: The tool's name, as the parent's model sees it.

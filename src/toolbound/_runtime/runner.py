@@ -28,6 +28,7 @@ from toolbound._runtime.late_writes import LateWrites
 from toolbound._runtime.loop import drive
 from toolbound._runtime.memory import MemoryRecorder, MemoryStore
 from toolbound._runtime.memory_rates import MemoryRates
+from toolbound._runtime.notices import Notifier
 from toolbound._runtime.observers import Observers
 from toolbound._runtime.on_event import EventHooks
 from toolbound._runtime.quirks import ModelQuirks
@@ -54,6 +55,7 @@ class Runner:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.threads = Threads(partial(_clean_up, settings.thread_cleanups))
+        self.notifier = Notifier(settings, self.threads)
         self._clients = Clients(settings.client)
         self.quirks = ModelQuirks()
         self._rates = MemoryRates()
@@ -208,6 +210,8 @@ class Runner:
         finally:
             if events:
                 events.close(finished)
+            if not stand_in:
+                self.notifier.wake(job.state if job.was_running else None)
         # The lease is released by now, so `on_event` can approve or deny the run's calls.
         if finished:
             await hooks.announce(finished, job.clock)
@@ -263,6 +267,7 @@ class Runner:
         await asyncio.gather(*(job.stop() for job in list(self._jobs) if job.task.get_loop() is here))
         for task in [task for task in self._background if task.get_loop() is here]:
             task.cancel()
+        await self.notifier.close()
         await self._clients.close()
         self.threads.close()
         if self.settings.journal:

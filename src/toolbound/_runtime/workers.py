@@ -137,12 +137,13 @@ def _expiry(state: State) -> float | None:
 
 
 async def sweep(runner: Runner, begin_round: Callable[[], Awaitable[Wake]]) -> None:
-    """Keep looking for runs that nobody was woken for, as when a process dies between storing a run and waking it.
+    """Keep looking for runs and notices that nobody was woken for, as when a process dies just after storing one.
 
     `begin_round` is called before each search, and returns the function that is given what it finds.
     """
     is_ours: dict[str, bool] = {}
     while True:
+        runner.notifier.wake()
         try:
             wake = await begin_round()
             due = await runner.store.due(time.time() - 1, runner.settings.name)

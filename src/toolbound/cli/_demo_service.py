@@ -12,7 +12,7 @@ from typing import Any
 from toolbound import Agent, AsyncAgent, Caller, Run
 from toolbound._core.errors import needing_extra
 from toolbound.cli._demo_desk import Desk
-from toolbound.cli._serve import run_server
+from toolbound.cli._serve import listen, run_server
 from toolbound.cli._terminal import say
 from toolbound.cli._tokens import authenticator
 from toolbound.testing import FakeClaude
@@ -57,7 +57,7 @@ def serve_demo(port: int) -> None:
             say("Open the console with this link, which signs you in. Ctrl-C ends the demo, and erases its runs.")
             say(f"{url}/#token={token}")
 
-        run_server(app, agent, "127.0.0.1", port, announce)
+        run_server(app, agent, "127.0.0.1", listen("127.0.0.1", port), announce)
 
 
 class _Scenes:

@@ -1,7 +1,9 @@
 """`toolbound serve` and `toolbound worker`."""
 
 import asyncio
+import ipaddress
 import logging
+import os
 import secrets
 import signal
 import socket
@@ -16,7 +18,7 @@ import typer
 
 from toolbound import AsyncAgent
 from toolbound._core.errors import DefinitionError, needing_extra
-from toolbound._core.values import Caller
+from toolbound._core.values import Caller, Json
 from toolbound._runtime import BaseAgent, open_store, runner_of, with_settings
 from toolbound.cli._loading import load_agent, load_function
 from toolbound.cli._openapi import (
@@ -37,6 +39,15 @@ JournalOption = Annotated[
 ]
 QueueOption = Annotated[str, typer.Option(help="Temporal's task queue. Give each agent its own.")]
 RunsOption = Annotated[int, typer.Option(min=1, help="How many runs may be in progress at once.")]
+WebhookOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL", envvar="TOOLBOUND_WEBHOOK", help="Post notices there, signed with TOOLBOUND_WEBHOOK_SECRET."
+    ),
+]
+ConsoleOption = Annotated[
+    str | None, typer.Option(metavar="URL", help="Where people reach the console, for the links in notices.")
+]
 DrainOption = Annotated[float, typer.Option(min=0, help="Seconds that runs get to finish after SIGTERM.")]
 
 
@@ -58,10 +69,17 @@ def serve(
     max_runs: RunsOption = 100,
     rate: Annotated[str, typer.Option(help="How many runs one caller may start.")] = "600/minute",
     drain_seconds: DrainOption = 30,
-    max_body_bytes: Annotated[int, typer.Option(min=1, help="The largest request. Raise it for pictures.")] = 2**20,
+    max_body_bytes: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The largest request. By default 32 MiB, of which 1 MiB may be other than pictures and PDFs."
+        ),
+    ] = None,
     hide_calls: Annotated[
         bool, typer.Option("--hide-calls", help="Only approvers see tool inputs and results.")
     ] = False,
+    webhook: WebhookOption = None,
+    console_url: ConsoleOption = None,
     openapi: OpenapiOption = None,
     openapi_url: OpenapiUrlOption = None,
     openapi_allow: OpenapiAllowOption = None,
@@ -77,7 +95,11 @@ def serve(
         raise DefinitionError("Give either your agent, as MODULE:NAME, or --openapi and --model.")
     if api and temporal:
         raise DefinitionError("Workers need the tools too, so --temporal goes with an agent of yours.")
-    agent = _prepared(load_agent(target) if target else AsyncAgent(chosen_model(model), api.tools()), journal)
+    agent = load_agent(target) if target else AsyncAgent(chosen_model(model), api.tools())
+    listener = listen(host, port)
+    # Nobody can follow a link to every interface.
+    own_url = None if ipaddress.ip_address(listener.getsockname()[0]).is_unspecified else _address(host, listener)
+    _prepare(agent, journal, webhook, console_url or runner_of(agent).settings.console_url or own_url)
     token = secrets.token_urlsafe(32)
     callers = read_tokens(tokens) if tokens else {token: Caller("operator", ["runs:approve", "runs:confirm"])}
     with needing_extra("temporal"):
@@ -90,7 +112,7 @@ def serve(
             max_runs=max_runs,
             rate=rate,
             drain_seconds=drain_seconds,
-            max_body_bytes=max_body_bytes,
+            max_body_bytes=max_body_bytes or 2**20,
             hide_calls=hide_calls,
         )
 
@@ -99,30 +121,41 @@ def serve(
         if not tokens:
             say(f"Token: {token}")
 
-    run_server(app, agent, host, port, announce, needs_client=temporal is None)
+    run_server(app, agent, host, listener, announce, needs_client=temporal is None)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
+        )
+    except OSError as error:
+        raise DefinitionError(f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port.") from None
+    # Connections inherit this option. Without it, every response waits 40 ms for the client to acknowledge its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _address(host: str, listener: socket.socket) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def run_server(
-    app: Any, agent: BaseAgent[Any], host: str, port: int, announce: Callable[[str], None], *, needs_client: bool = True
+    app: Any,
+    agent: BaseAgent[Any],
+    host: str,
+    listener: socket.socket,
+    announce: Callable[[str], None],
+    *,
+    needs_client: bool = True,
 ) -> None:
-    """Serve until a signal comes. `announce` is given the address once it is listened on."""
+    """Serve until a signal comes. `announce` is given the address once the agent is ready."""
     with needing_extra("service"):
         import uvicorn
 
     async def main() -> None:
         await runner_of(agent).ready(needs_client=needs_client)
-        try:
-            listener = socket.create_server(
-                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=2048
-            )
-        except OSError as error:
-            raise DefinitionError(
-                f"Cannot listen on {host}:{port}: {error.strerror}. Check --host and --port."
-            ) from None
-        # Connections inherit this option. Without it, every response waits 40 ms for the client to acknowledge its
-        # headers.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        announce(f"http://{host}:{listener.getsockname()[1]}")
+        announce(_address(host, listener))
         # Streams are cut soon, since their clients can resume them. The runs are drained after that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)
         await uvicorn.Server(config).serve([listener])
@@ -141,13 +174,17 @@ def worker(
     queue: QueueOption = "toolbound",
     max_runs: RunsOption = 100,
     drain_seconds: DrainOption = 30,
+    webhook: WebhookOption = None,
+    console_url: ConsoleOption = None,
 ) -> None:
     """Start a worker that executes runs from a Temporal queue."""
     with needing_extra("temporal"):
         from temporalio.client import Client
 
         from toolbound.temporal import work
-    agent, factory = _prepared(load_agent(target), journal), load_function(deps) if deps else None
+    agent = load_agent(target)
+    _prepare(agent, journal, webhook, console_url or runner_of(agent).settings.console_url)
+    factory = load_function(deps) if deps else None
 
     async def main() -> None:
         await runner_of(agent).ready()
@@ -170,11 +207,25 @@ def worker(
     asyncio.run(main())
 
 
-def _prepared(agent: BaseAgent[Any], journal: str | None) -> BaseAgent[Any]:
-    if journal or not runner_of(agent).settings.journal:
-        with_settings(agent, replace(runner_of(agent).settings, journal=open_store(journal or DEFAULT_JOURNAL)))
+def _prepare(agent: BaseAgent[Any], journal: str | None, webhook: str | None, console_url: str | None) -> None:
+    own = runner_of(agent).settings
+    store = open_store(journal or DEFAULT_JOURNAL) if journal or not own.journal else own.journal
+    notify = _webhook(webhook, own.notify) if webhook else own.notify
+    with_settings(agent, replace(own, journal=store, notify=notify, console_url=console_url))
     # This does nothing if the agent's module has set up logging.
     logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
     if not logging.getLogger("toolbound").level:
         logging.getLogger("toolbound").setLevel(logging.INFO)
-    return agent
+
+
+def _webhook(url: str, own: object) -> Callable[[Json], object]:
+    from toolbound.notify import Webhook
+
+    if own is not None:
+        raise DefinitionError("The agent has a notify of its own. Leave out --webhook, or post from that function.")
+    # It is no option, since any user of the machine can read a command line.
+    if not (secret := os.environ.get("TOOLBOUND_WEBHOOK_SECRET")):
+        raise DefinitionError(
+            "--webhook needs a secret to sign with: export TOOLBOUND_WEBHOOK_SECRET=whsec_$(openssl rand -base64 32)"
+        )
+    return Webhook(url, secret)

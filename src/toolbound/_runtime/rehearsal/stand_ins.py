@@ -20,7 +20,7 @@ def stand_in(agent: Settings, *, live_reads: bool) -> Settings:
     _refuse_what_the_api_would_run(agent, live_reads)
     tools = {name: _tool(tool, live_reads) for name, tool in agent.toolbox.tools.items()}
     toolbox, params = agent.toolbox.with_tools(tools), _with_a_new_container(agent.params)
-    return agent.with_changes(toolbox=toolbox, params=params, journal=None, on_event=None)
+    return agent.with_changes(toolbox=toolbox, params=params, journal=None, on_event=None, notify=None)
 
 
 def _refuse_what_the_api_would_run(agent: Settings, live_reads: bool) -> None:
