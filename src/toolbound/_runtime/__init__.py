@@ -9,7 +9,7 @@ from toolbound._journal.database import Unreachable, blocking
 from toolbound._journal.leases import RunHeld
 from toolbound._journal.queue import QueueFull
 from toolbound._journal.reading import Selection, Stored, Summary
-from toolbound._journal.stats import By, Scope
+from toolbound._journal.stats import NO_SUCH_TOOL, By, Scope
 from toolbound._journal.store import Store
 from toolbound._journal.upkeep import OpenWrite
 from toolbound._runtime.agents import BaseAgent, runner_of, with_settings
@@ -33,6 +33,7 @@ from toolbound._runtime.streams import EventReader, Start
 from toolbound._runtime.workers import DepsFactory, LocalDispatcher, NotOurs, Wake, Worker, sweep
 
 __all__ = [
+    "NO_SUCH_TOOL",
     "BaseAgent",
     "By",
     "Case",

@@ -1,8 +1,10 @@
 """Puts the service together."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -19,13 +21,15 @@ from toolbound import (
 )
 from toolbound._core.text import printable
 from toolbound._core.values import Caller, require_number
-from toolbound._runtime import BaseAgent, DepsFactory, LocalDispatcher, Worker, log_dispatch, runner_of
+from toolbound._runtime import BaseAgent, DepsFactory, LocalDispatcher, Selection, Worker, log_dispatch, runner_of
 from toolbound._tools.spec import parse_rate
 from toolbound._tools.validation import listed
 from toolbound.service._access import Access
 from toolbound.service._auth import AuthMiddleware, problem
+from toolbound.service._bodies import Bodies
 from toolbound.service._chat import chat_routes
 from toolbound.service._console import console_routes
+from toolbound.service._cookies import CookieLogin
 from toolbound.service._events import Streams
 from toolbound.service._following import following_routes
 from toolbound.service._http import Who
@@ -39,12 +43,14 @@ def create_app(
     agent: BaseAgent[Any],
     *,
     authenticate: Callable[[str], Caller | Awaitable[Caller | None] | None],
+    cookie: str | None = None,
+    origins: Collection[str] = (),
     deps: DepsFactory | None = None,
     temporal: Any = None,
     queue: str = "toolbound",
     max_runs: int = 100,
     rate: str = "600/minute",
-    max_body_bytes: int = 2**20,
+    max_body_bytes: int | None = None,
     drain_seconds: float = 30,
     hide_calls: bool = False,
 ) -> FastAPI:
@@ -54,6 +60,9 @@ def create_app(
         agent: An `Agent` or an `AsyncAgent` that has a journal.
         authenticate: A sync or async function that takes a bearer token and returns its `Caller`. If it returns `None`
             or raises, the request gets a 401.
+        cookie: The name of your login's cookie. In a request without a bearer token, its value is the token. A request
+            that another origin's page made with it gets a 403.
+        origins: Other origins whose pages may use the cookie, such as `"https://shop.example"`.
         deps: A sync or async function that takes a run's caller and returns its `deps`. It is called each time a run
             starts or resumes.
         temporal: Temporal's `HOST:PORT`, or a `temporalio` client. With it, workers do the runs instead of this
@@ -61,12 +70,17 @@ def create_app(
         queue: The Temporal task queue of those workers.
         max_runs: How many runs may be in progress. One caller or tenant gets a 429 a little sooner, to leave room.
         rate: How often one caller may start a run, counted over all instances that share the journal.
-        max_body_bytes: The largest request body. A larger one gets a 413.
+        max_body_bytes: The largest request body. A larger one gets a 413. By default it is 32 MiB, of which 1 MiB may
+            be other than pictures and PDFs, and a chat may have 512 MiB with its earlier messages.
         drain_seconds: How long runs get to finish at shutdown. The rest are left for the next process.
         hide_calls: Whether to hide the inputs and results of tools from callers who are not operators.
     """
     require_number("max_runs", max_runs)
-    require_number("max_body_bytes", max_body_bytes)
+    if max_body_bytes is not None:
+        require_number("max_body_bytes", max_body_bytes)
+    if origins and cookie is None:
+        raise DefinitionError("origins says whose pages may use the cookie, so it goes with cookie.")
+    login = None if cookie is None else CookieLogin(cookie, origins)
     if not callable(authenticate) or not (deps is None or callable(deps)):
         raise DefinitionError("authenticate must be a function of the token, and deps a function of the caller.")
     runner, metrics = runner_of(agent), Metrics()
@@ -103,7 +117,9 @@ def create_app(
 
     # FastAPI's own documentation pages load their scripts from a CDN.
     app = FastAPI(title="toolbound", version="1", lifespan=lifespan, docs_url=None, redoc_url=None)
-    app.add_middleware(AuthMiddleware, authenticate=identify, max_body_bytes=max_body_bytes, on_request=keep_sweeping)
+    app.add_middleware(
+        AuthMiddleware, authenticate=identify, cookie=login, bodies=Bodies(max_body_bytes), on_request=keep_sweeping
+    )
     app.add_exception_handler(ToolboundError, _explain)
     app.add_exception_handler(RequestValidationError, _explain)
     streams = Streams(runs)
@@ -153,4 +169,10 @@ def _add_operations(app: FastAPI, runs: Runs) -> None:
         if who.caller.tenant is not None:
             return problem(403, "Metrics cover every tenant, so they need a token without a tenant. See /v1/stats.")
         runs.metrics.running.set((await runs.dispatcher.places()).taken)
+        # The other figures matter most when the journal is down.
+        age = math.nan
+        with suppress(JournalError):
+            oldest = await runs.store.oldest_notice(Selection(any_tenant=True))
+            age = 0 if oldest is None else max(0, time.time() - oldest)
+        runs.metrics.notice_age.set(age)
         return Response(runs.metrics.text(), media_type="text/plain; version=0.0.4")

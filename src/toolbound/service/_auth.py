@@ -1,18 +1,21 @@
 """What every request passes before a route sees it: the token, and the size of the body."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 
-from starlette.datastructures import Headers
+from fastapi import HTTPException, Request
+from starlette.datastructures import MutableHeaders
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from toolbound.service._access import Access
+from toolbound.service._bodies import Bodies
+from toolbound.service._cookies import CookieLogin
 
 _GUARDED = ("/v1/", "/metrics")
-# The AI SDK sends the whole chat each time, so once one request is too large, all that follow are.
-_FOR_CHATS = (
-    " Only one message of a chat is read: leave out the others with the transport's `prepareSendMessagesRequest`."
-)
+# A proxy may cache the response to a request that has only a cookie, and give it to others.
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 def problem(status: int, detail: str, headers: dict[str, str] | None = None) -> JSONResponse:
@@ -26,40 +29,51 @@ class AuthMiddleware:
         self,
         app: ASGIApp,
         authenticate: Callable[[str], Awaitable[Access | None]],
-        max_body_bytes: int,
+        cookie: CookieLogin | None,
+        bodies: Bodies,
         on_request: Callable[[], None],
     ) -> None:
-        self._app, self._authenticate, self._most, self._on_request = app, authenticate, max_body_bytes, on_request
+        self._app, self._on_request = app, on_request
+        self._authenticate, self._cookie, self._bodies = authenticate, cookie, bodies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http":
-            self._on_request()
-        if scope["type"] != "http" or not scope["path"].removeprefix(scope.get("root_path", "")).startswith(_GUARDED):
+        if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers = Headers(scope=scope)
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        access = await self._authenticate(token.strip()) if scheme.lower() == "bearer" and token.strip() else None
-        if access is None:
-            refusal = problem(401, "Send a valid token as `Authorization: Bearer …`.", {"WWW-Authenticate": "Bearer"})
-            return await refusal(scope, receive, send)
-        length = headers.get("content-length", "")
-        read = None if length.isdecimal() and int(length) > self._most else await self._read(receive)
-        if read is None:
-            advice = _FOR_CHATS if scope["path"].endswith("/v1/chat") else ""
-            refusal = problem(413, f"The body is larger than {self._most:,} bytes.{advice}", {"Connection": "close"})
-            return await refusal(scope, receive, send)
+        self._on_request()
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        if not path.startswith(_GUARDED):
+            return await self._app(scope, receive, send)
+        request, turn = Request(scope, receive), AsyncExitStack()
 
         async def replay() -> Message:
-            return read.pop() if read else await receive()
+            return {"type": "http.request", "body": unread.pop()} if unread else await receive()
 
-        return await self._app({**scope, "toolbound.access": access}, replay, send)
+        async def respond(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(_PRIVATE)
+                await turn.aclose()
+            await send(message)
 
-    async def _read(self, receive: Receive) -> list[Message] | None:
-        body = bytearray()
-        while (message := await receive())["type"] == "http.request":
-            body += message.get("body", b"")
-            if len(body) > self._most:
+        async with turn:
+            try:
+                access = await self._identify(request)
+                unread = [await self._bodies.read(request, access.identity, turn, is_chat=path == "/v1/chat")]
+            except HTTPException as refusal:
+                # Closing spares us the rest of the body.
+                headers = {**(refusal.headers or {}), **({"Connection": "close"} if refusal.status_code > 403 else {})}
+                return await problem(refusal.status_code, refusal.detail, headers)(scope, receive, respond)
+            except ClientDisconnect:
                 return None
-            if not message.get("more_body"):
-                return [{"type": "http.request", "body": bytes(body)}]
-        return [message]
+            return await self._app({**scope, "toolbound.access": access}, replay, respond)
+
+    async def _identify(self, request: Request) -> Access:
+        scheme, _, rest = request.headers.get("authorization", "").partition(" ")
+        token = rest.strip() if scheme.lower() == "bearer" else None
+        if not token and self._cookie:
+            token = self._cookie.token(request)
+        if not token or not (access := await self._authenticate(token)):
+            how = "Sign in, or send" if self._cookie else "Send"
+            raise HTTPException(
+                401, f"{how} a valid token as `Authorization: Bearer …`.", {"WWW-Authenticate": "Bearer"}
+            )
+        return access

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
 from pydantic.alias_generators import to_camel
 
 from toolbound._core.values import Json
+from toolbound.service._heic import refuse_heic
 from toolbound.service._models import MOST_BLOCKS, ConversationName, ImageData, NewRun, StrictBody
 
 _IMAGES = get_args(ImageData.model_fields["media_type"].annotation)
@@ -39,6 +40,7 @@ class FilePart(_FromSdk):
     @model_validator(mode="after")
     def _is_inline(self) -> Self:
         media_type, data = _decoded(self.url)
+        refuse_heic(media_type, base64.b64encode(data[:12]).decode())
         if media_type.startswith("text/"):
             source = {"type": "text", "media_type": "text/plain", "data": data.decode("utf-8-sig")}
         elif media_type in (*_IMAGES, "application/pdf"):
@@ -120,6 +122,12 @@ class AssistantMessage(_FromSdk):
         return next((call.hold or 0 for call in self.metadata.pending if call.tool_call_id == call_id), 0)
 
 
+def named_message(body: Json) -> object:
+    """The id of the message to read, or None for the last one."""
+    # With `regenerate`, `messageId` names a reply that the client has already dropped, so it is not in `messages`.
+    return None if body.get("trigger") == "regenerate-message" else body.get("messageId")
+
+
 class ChatRequest(StrictBody):
     model_config = ConfigDict(alias_generator=to_camel)
 
@@ -136,9 +144,8 @@ class ChatRequest(StrictBody):
     def _without_history(cls, body: Any) -> Any:
         if not isinstance(body, dict) or not isinstance(messages := body.get("messages"), list):
             return body
-        # With `regenerate`, `messageId` names a reply that the client has already dropped, so it is not in `messages`.
-        if body.get("messageId") is not None and body.get("trigger") != "regenerate-message":
-            messages = [each for each in messages if isinstance(each, dict) and each.get("id") == body["messageId"]]
+        if (name := named_message(body)) is not None:
+            messages = [each for each in messages if isinstance(each, dict) and each.get("id") == name]
             if not messages:
-                raise ValueError("`messages` must hold the message that `messageId` names")
+                raise ValueError("`messages` must hold the message that `messageId` names. In a long chat, put it last")
         return body | {"messages": messages[-1:]}

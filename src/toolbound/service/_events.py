@@ -13,6 +13,7 @@ from fastapi import HTTPException
 
 from toolbound import JournalError, RunNotFound
 from toolbound._audit import Masker
+from toolbound._core.blocks import as_blocks
 from toolbound._core.text import printable_json
 from toolbound._core.values import Json
 from toolbound._runtime import LiveState, SharedPlaces, Stored, Summary
@@ -41,6 +42,13 @@ def next_keep_alive() -> float:
     """A time on the event loop's clock. It is rounded down, so that many idle streams share one wake-up."""
     step = _KEEP_ALIVE_SECONDS / 10
     return (asyncio.get_running_loop().time() + _KEEP_ALIVE_SECONDS) // step * step
+
+
+def _drop_files(run: Stored) -> None:
+    """No event has the prompt's pictures, and each stream would hold its own copy of them."""
+    for block in as_blocks(run.state.transcript.prompt["content"]):
+        if isinstance(source := block.get("source"), dict) and source.get("type") == "base64":
+            source["data"] = ""
 
 
 class Streams:
@@ -130,6 +138,8 @@ class EventStream:
             is_new = stored.state is not self._stored.state
             if not (is_new or activity or len(stored.records) > length):
                 return []
+        if is_new:
+            _drop_files(stored)
         self._stored, self._masker = stored, Masker() if is_new else self._masker
         return await self._runs.reading.throttle.compute(lambda: list(self._news(activity)))
 

@@ -1,6 +1,6 @@
 """What the routers have in common."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Annotated, Any
 from urllib.parse import unquote
 
@@ -43,13 +43,24 @@ class _Route(APIRoute):
         params.update({name: value.replace(_SLASH, "/") for name, value in params.items() if isinstance(value, str)})
         return match, found
 
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_and_forget(request: Request) -> Response:
+            # A request keeps its body and its JSON, and the original lives for as long as its response is streamed.
+            return await handle(Request(request.scope, request.receive))
+
+        return handle_and_forget
+
 
 def new_router(prefix: str) -> APIRouter:
     problems: dict[int | str, dict[str, Any]] = {
         status: {"model": Problem} for status in (400, 401, 403, 404, 409, 413, 422, 429, 503)
     }
     # The dependency only puts the scheme into the OpenAPI document. `AuthMiddleware` has checked the token already.
-    return APIRouter(prefix=prefix, dependencies=[Depends(HTTPBearer())], responses=problems, route_class=_Route)
+    return APIRouter(
+        prefix=prefix, dependencies=[Depends(HTTPBearer(auto_error=False))], responses=problems, route_class=_Route
+    )
 
 
 def as_json(view: Json, status: int = 200) -> Response:
