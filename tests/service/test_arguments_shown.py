@@ -47,7 +47,7 @@ def test_what_the_application_adds_is_masked_and_what_the_model_sent_is_not(site
 
 
 def test_the_browser_is_handed_what_was_approved(site):
-    @tool(approval=True, external=True)
+    @tool(approval=True, external="caller")
     def pay(amount: Rounded, currency: str = "JPY") -> None:
         """Pay."""
 

@@ -263,20 +263,17 @@ def test_an_approval_that_is_sent_again_does_not_answer_a_later_question(shop):
     assert shop.writes == [5, 5]
 
 
-def test_an_answer_that_a_busy_run_cannot_take_is_not_dropped_silently(shop, monkeypatch):
-    monkeypatch.setattr("toolbound.service._runs._PATIENCE_SECONDS", 0)
+def test_an_answer_is_kept_while_its_run_is_busy(shop):
     reply = waiting(shop, [use("a", "refund", amount=1), use("w", "wait"), use("b", "refund", amount=2)])
     shop.ops.decide(reply["id"], "a")
     until(lambda: shop.writes)
-    assert post(shop.bob, answered(reply, b=True)).status_code == 409
+    with shop.bob.stream("POST", "/v1/chat", json={"id": "c", "messages": [answered(reply, b=True)]}) as response:
+        assert response.status_code == 200
     shop.go.set()
-    shop.ops.rest(reply["id"])
-    send(shop.bob, answered(reply, b=True))
-    assert shop.writes == [1, 2]
+    assert (shop.ops.rest(reply["id"])["status"], shop.writes) == ("answered", [1, 2])
 
 
-def test_both_answers_are_taken_though_the_first_call_is_slow(shop, monkeypatch):
-    monkeypatch.setattr("toolbound.service._runs._PATIENCE_SECONDS", 0)
+def test_both_answers_are_taken_though_the_first_call_is_slow(shop):
     reply = waiting(shop, [use("a", "refund", amount=1), use("w", "wait"), use("b", "refund", amount=2)])
     with shop.bob.stream(
         "POST", "/v1/chat", json={"id": "c", "messages": [answered(reply, a=True, b=True)]}

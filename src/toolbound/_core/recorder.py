@@ -41,11 +41,14 @@ class Recorder(Rates, Protocol):
     Attributes:
         worked: The run's working time so far, in seconds.
         is_durable: The run outlives this process, so it can wait for a decision, and be resumed.
+        interjected: The calls that someone else has decided or answered while we held the run, until the loop takes
+            them out before it chooses a step. What was planned for them before no longer holds.
     """
 
     state: State
     worked: float
     is_durable: bool
+    interjected: set[str]
 
     @property
     def has_unread(self) -> bool:
@@ -69,6 +72,9 @@ class Recorder(Rates, Protocol):
     async def unread(self) -> list[InboxItem]:
         """The inbox's unread items for this run. `append` checks again that an item is unread and for this run."""
 
+    async def catch_up(self) -> None:
+        """Apply to `state` what others have interjected. `append` does so too, and the two must not overlap."""
+
     async def append(
         self, entry: Entry, worked: float, candidate: Candidate | None = None, *, unless_joined: bool = False
     ) -> bool:
@@ -76,5 +82,5 @@ class Recorder(Rates, Protocol):
 
         A run that was cancelled elsewhere may not start a write, or end in a resumable state. With `candidate`, the
         entry starts that write, and is refused if a new doubt has appeared. With `unless_joined`, the entry is refused
-        if there is an unread message from the user.
+        if there is an unread message from the user. An `interjected` call can have no entry, nor be waited for.
         """

@@ -1,7 +1,7 @@
 """Leases decide which process may work on a run.
 
 A run has at most one owner, the process that holds its lease. Each new lease raises the run's epoch, and every append
-checks the epoch. So an old owner that was presumed dead cannot add entries.
+checks the epoch. So an old owner that was presumed dead cannot add entries. The exception is in `interjections`.
 """
 
 import asyncio

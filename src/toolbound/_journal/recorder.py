@@ -11,7 +11,9 @@ from typing import TypeVar
 from toolbound._core.charges import Charge
 from toolbound._core.commit import Commit, Snapshot, commit_of
 from toolbound._core.entries import (
+    Answered,
     CallFinished,
+    Decided,
     Ended,
     Entry,
     HandedOut,
@@ -28,10 +30,10 @@ from toolbound._core.phase import Phase
 from toolbound._core.recorder import Writers
 from toolbound._core.state import State
 from toolbound._journal import append, inbox, marks, queue, rates, redactions
-from toolbound._journal.database import Database, Execute, Unreachable
+from toolbound._journal.database import Database, Execute, Stale, Unreachable
 from toolbound._journal.leases import PULSE_SECONDS, Lease, Leases
-from toolbound._journal.reading import HAS_UNREAD, RunReader, decoding, end_of, numbered
-from toolbound._journal.records import Record, encode, settings_for
+from toolbound._journal.reading import HAS_UNREAD, RunReader, decoding, end_of, entry_rows, numbered
+from toolbound._journal.records import Record, decode, encode, settings_for
 
 T = TypeVar("T")
 OUTAGE_SECONDS = 60.0
@@ -71,6 +73,7 @@ class JournalRecorder:
 
     def __post_init__(self) -> None:
         self.has_unread = self.lease.has_unread
+        self.interjected: set[str] = set()
         self._charging = asyncio.Lock()
         self._at_rest: Snapshot | None = None
 
@@ -143,6 +146,49 @@ class JournalRecorder:
     async def append(
         self, entry: Entry, worked: float, candidate: Candidate | None = None, *, unless_joined: bool = False
     ) -> bool:
+        while not self._is_outdated(entry):
+            try:
+                return await self._try_appending(entry, worked, candidate, unless_joined)
+            except Stale:
+                await self.catch_up()
+        return False
+
+    def _is_outdated(self, stored: Entry) -> bool:
+        if not self.interjected:
+            return False
+        run, entry = self.state.opened(stored)
+        if isinstance(entry, Ended):
+            return entry.status == "waiting" and any(map(run.find, self.interjected))
+        return getattr(entry, "call_id", None) in self.interjected
+
+    async def catch_up(self) -> None:
+        state, first = self.state, len(self.state.entries)
+
+        def fetch() -> list[tuple[int, str]]:
+            with self.database.transaction(write=True, flush=False) as execute:
+                # If we had lost the lease, the entries could be a successor's.
+                self._check_lease(execute)
+                return entry_rows(execute, state.position.number, first)
+
+        if not self._may_be_behind:
+            return
+        for record in decode(state.id, await self._through_outage(fetch), state.started, first):
+            _, entry = state.opened(record.entry)
+            assert isinstance(entry, Decided | Answered | CallFinished)
+            state.apply(record.entry)
+            self.interjected.add(entry.call_id)
+            # It may have put a late result into the inbox.
+            self.has_unread = True
+
+    @property
+    def _may_be_behind(self) -> bool:
+        """Only a call that waits can be interjected on, so other runs are spared the query."""
+        return any(run.calls.open and (run.calls.holds or run.calls.handed_out) for run in self.state.family)
+
+    async def _try_appending(
+        self, entry: Entry, worked: float, candidate: Candidate | None, unless_joined: bool
+    ) -> bool:
+        """Raises `Stale` if someone has interjected an entry that we have not applied."""
         state = self.state
         state.check(entry)
         body = encode(Record(entry, worked), settings_for(entry, state))
@@ -180,6 +226,9 @@ class JournalRecorder:
             if commit.is_shared or step.found or step.unless_joined:
                 self.database.lock_conversation(execute, conversation)
             self._check_lease(execute)
+            # A query of its own, since PostgreSQL would answer a subquery as of before the wait for the run's lock.
+            if self._may_be_behind and entry_rows(execute, number, len(state.entries)):
+                raise Stale
             if not self._may_take(execute, run, entry, step):
                 return False
             if not append.store(execute, conversation, number, len(state.entries), step.body, commit, self.leases):

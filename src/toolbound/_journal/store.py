@@ -28,6 +28,7 @@ from toolbound._journal import append, backup, marks, notices, queue, rates, rea
 from toolbound._journal.append import Commits, read_free
 from toolbound._journal.broadcast import Broadcast
 from toolbound._journal.database import Database, Execute, Stale, blocking, off_loop
+from toolbound._journal.interjections import interject
 from toolbound._journal.leases import Leases, RunHeld
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
@@ -320,7 +321,7 @@ class Store:
         async with self._leases.lend() as lease:
             yield await self._resumption.resume(run_id, resumer, lease)
 
-    # Changing a run that nobody holds
+    # Changing a run without its lease
 
     async def take_hand_out(self, run: Summary, call_id: str) -> bool:
         """Whether the caller is the first, in any process, to take an external write that waits for its result."""
@@ -382,6 +383,16 @@ class Store:
                     await self.database.write(commits.store, self.database, self._leases)
                 if not is_overdue:
                     return run.state
+
+    async def decide(self, run_id: str, call_id: str, entry: Callable[[State], Entry], number: int | None) -> State:
+        """Add a decision, an answer or a result for a waiting call, whether or not a process holds its run."""
+        while True:
+            with suppress(RunHeld):
+                return await self.amend(run_id, lambda state: [entry(state)], number)
+            _require_number((run := await self._reader.read(run_id)).summary, number)
+            with suppress(Stale):
+                await interject(self._leases, run, call_id, entry(run.state))
+                return run.state
 
     async def _up_to_date(self, run: Stored) -> Stored:
         """Expire the run's overdue calls, and return the run as it is then.

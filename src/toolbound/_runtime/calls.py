@@ -73,8 +73,8 @@ class CallRunner:
         await self._hold_the_rest()
         return "held"
 
-    async def give_up(self, entry: Entry, error: BaseException | None = None) -> None:
-        """Record a step of `giving_up`."""
+    async def give_up(self, entry: Entry, error: BaseException | None = None) -> bool:
+        """Record a step of `giving_up`. Returns False if someone has decided on its call meanwhile."""
         state = self._state
         if isinstance(entry, CallFinished) and entry.reason == "earlier_failed":
             # If a write that is skipped behind a failed one is invalid too, say that. It saves the model a round.
@@ -82,7 +82,7 @@ class CallRunner:
         # The lookup itself may be what kills the process.
         elif isinstance(entry, CallFinished) and state.crashes[entry.call_id] <= _MOST_CRASHES:
             entry = await self._execution.reconciler.result(state, entry)
-        await self._record(entry, error)
+        return await self._record(entry, error)
 
     async def _call(self, call: Call) -> None:
         state = self._state
@@ -131,6 +131,8 @@ class CallRunner:
 
     async def _refuse(self, call: Call, refused: Refused) -> None:
         state = self._state
+        if call.id in self._recorder.interjected:
+            return
         if held := gate.hold_again(state, refused.entry, self._decider):
             if call.id in state.calls.decisions or held.cause != state.calls[call.id].cause:
                 await self._record(replace(held, until=self._until()))
@@ -138,7 +140,8 @@ class CallRunner:
                 await self._call(state.calls[call.id])
             return
         while state.calls[call.id].outcome == "pending":
-            await self.give_up(giving_up(state, refused.entry), refused.__cause__)
+            if not await self.give_up(giving_up(state, refused.entry), refused.__cause__):
+                return
 
     async def _admit(self, call: Call) -> Cleared | None:
         """Take a call through the guard and the gate, and record a write's start.
@@ -153,7 +156,11 @@ class CallRunner:
         if state.sub_agent_of(call.id):
             return cleared
         while True:
-            match step := await self._at_gate(cleared.candidate, partial(gate.at_gate, decider=self._decider)):
+            step = await self._at_gate(cleared.candidate, partial(gate.at_gate, decider=self._decider))
+            # The decision may have changed the input since it was checked. The next step starts afresh.
+            if call.id in self._recorder.interjected:
+                return None
+            match step:
                 case AskApprover():
                     await self._ask(cleared, step.about)
                     if state.calls.decisions[call.id].edit is not None:
@@ -238,13 +245,17 @@ class CallRunner:
                 if isinstance(error, Expired):
                     raise Refused(CallFinished(call.id, "denied", "expired", wording.EXPIRED)) from None
                 raise denied(call, "guard_error", "its approval could not be completed") from error
-        await self._record(gate.approvers_decision(self._state, about, answer, edit))
+        if not await self._record(gate.approvers_decision(self._state, about, answer, edit)):
+            log.log_overruled(self._state, call)
 
     async def _unless_joined(self, call: Call, asking: Awaitable[object]) -> object:
-        """Wait for the approver's answer, but stop waiting if the user sends a new message."""
+        """Wait for the approver's answer, but stop waiting if the user sends a new message or someone else decides."""
         task, top = asyncio.ensure_future(asking), self._state.top
         try:
             while not (await asyncio.wait([task], timeout=_INBOX_POLL_SECONDS))[0]:
+                await self._execution.catch_up()
+                if call.id in self._recorder.interjected:
+                    return None
                 has_message = top.has_unread_message or any(each.message for each in await self._recorder.unread())
                 if has_message and takes_messages(top) and call.id not in self._state.calls.writes:
                     raise interrupted(call, "superseded")

@@ -84,7 +84,7 @@ class Decisions:
         if self._toolbox.tools:
             decision(state := await self._store.get(run_id))
             await self._require_runnable(state, state.call(call_id), edit)
-        return await self._store.amend(run_id, lambda state: [decision(state)], self._number)
+        return await self._store.decide(run_id, call_id, decision, self._number)
 
     async def _require_runnable(self, state: State, call: Call, edit: Json | None) -> None:
         if self._lacks_tool(state, call.id):
@@ -104,14 +104,14 @@ class Decisions:
                 raise DefinitionError(f"Call {call.id} still waits, since a validator of its tool failed.") from error
 
     async def deny(self, run_id: str, call_id: str, *, by: str, reason: str | None = None) -> State:
-        def denial(state: State) -> list[Entry]:
+        def denial(state: State) -> Entry:
             is_stranded = self._lacks_tool(state, call_id)
-            return [decision_on(state, call_id, approved=False, by=by, reason=reason, is_stranded=is_stranded)]
+            return decision_on(state, call_id, approved=False, by=by, reason=reason, is_stranded=is_stranded)
 
         _require_id(call_id)
         if reason and (screen := self._screen(await self._store.get(run_id), call_id)):
             reason = await screen.result(str(reason))
-        return await self._store.amend(run_id, denial, self._number)
+        return await self._store.decide(run_id, call_id, denial, self._number)
 
     async def respond(self, run_id: str, call_id: str, result: object, *, by: str, is_error: bool = False) -> State:
         _require_id(call_id)
@@ -125,7 +125,7 @@ class Decisions:
         limit = state.owner_of(call.id).settings.known_tools[call.name].external or Rules.max_result_chars
         content = await from_person(state, call.id, result, limit, self._screen(state, call.id), is_error=is_error)
         response = partial(response_to, result=content, by=by)
-        return await self._store.amend(state.id, lambda state: [response(state)], self._number)
+        return await self._store.decide(state.id, call.id, response, self._number)
 
     async def _answer(self, state: State, call: Call, given: object, by: str, *, is_declined: bool) -> State:
         asked, content = state.calls_with(call.id).questions[call.id][-1], None
@@ -137,7 +137,7 @@ class Decisions:
                 why = printable(Masker(state).text(problems), keep="\n")
                 raise DefinitionError(f"Call {call.id} still waits, since this does not answer it:\n{why}") from None
         answer = partial(answer_to, asked=asked, content=content, by=by, is_declined=is_declined)
-        return await self._store.amend(state.id, lambda state: [answer(state)], self._number)
+        return await self._store.decide(state.id, call.id, answer, self._number)
 
     async def settle(self, run_id: str, call_id: str, *, happened: bool, by: str, result: object = None) -> State:
         _require_id(call_id)

@@ -81,6 +81,11 @@ class Execution:
     def screen_for(self, context: Context) -> Screen | None:
         return Screen(self.agent.screens, self.threads, context) if self.agent.screens else None
 
+    async def catch_up(self) -> None:
+        async with self._recording:
+            if not self._failures:
+                await self.recorder.catch_up()
+
     async def record(
         self, entry: Entry, error: BaseException | None = None, candidate: Candidate | None = None
     ) -> bool:

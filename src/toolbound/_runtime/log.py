@@ -239,6 +239,11 @@ def log_settled(run_id: str, entry: Settled) -> None:
     _log(level, "settled", summary, run_id=run_id, call_id=entry.call_id, happened=entry.happened)
 
 
+def log_overruled(state: State, call: Call) -> None:
+    summary = "someone else decided on a call first, so the approver's answer does not count"
+    _log(logging.WARNING, "overruled", summary, run_id=state.id, tool=call.name, call_id=call.id)
+
+
 def log_unsettled(run_id: str, entry: Settled, error: Exception) -> None:
     summary = "a write that was given up has finished, and that could not be recorded"
     facts = {"run_id": run_id, "call_id": entry.call_id, "happened": entry.happened, "error": str(error)}

@@ -36,10 +36,18 @@ class Loop:
         while state.ended.status == "running":
             await self._let_reader_catch_up()
             await self._settle_late_writes()
+            if self._take_interjected() and obstacle == "held":
+                obstacle = None
             step = next_step(state, obstacle := clock.interruption or lasting or obstacle)
             may_read, has_news = (has_news or self._recorder.has_unread) and obstacle in (None, "held"), False
             obstacle = await self._take((await self._read_inbox(step) if may_read else None) or step)
         return self._rounds.outputs
+
+    def _take_interjected(self) -> bool:
+        """Whether calls of this run or its sub-agents were decided during the last step. The next can act on them."""
+        ours = set(filter(self._state.find, self._recorder.interjected))
+        self._recorder.interjected -= ours
+        return bool(ours)
 
     async def _take(self, step: Step | Joined | LateResultsRead) -> Obstacle | None:
         match step:

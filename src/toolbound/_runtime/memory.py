@@ -61,6 +61,7 @@ class MemoryRecorder:
 
     def __init__(self, memory: MemoryStore, opening: Opening, parent: State | None, rates: MemoryRates) -> None:
         self.memory, self._rates = memory, rates
+        self.interjected: set[str] = set()
         items = memory.inbox
         conversation, started = opening(parent, items)
         secrets = parent.position.secrets.apart() if parent else Secrets()
@@ -81,6 +82,9 @@ class MemoryRecorder:
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
         """Nothing to do: no other process can cancel a run that is in memory."""
+
+    async def catch_up(self) -> None:
+        """Nothing to do: nobody else can add to a run that is in memory."""
 
     async def consult(self, call: Lookup, judge: Callable[[Ledger], T]) -> T:
         with self.memory.lock, self._rates.lock:

@@ -1,7 +1,6 @@
 """Starts runs within the service's limits, and does with them what callers ask."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from functools import partial
@@ -41,7 +40,6 @@ from toolbound.service._names import id_of
 from toolbound.service._reading import Reading
 from toolbound.service._slots import RunSlots
 
-_PATIENCE_SECONDS = 5.0
 _NOT_THE_CALLERS = f'Giving this result needs the scope {APPROVE}, since its tool does not have external="caller".'
 _BLOCKS = TypeAdapter(Blocks)
 
@@ -210,20 +208,15 @@ class Runs:
             owner = (await self.reading.read(run)).state.settings.caller if agent.has_screen else None
             screen_for = partial(self.worker.runner.screen_for, deps=await self.worker.deps_to_screen(owner))
             decisions = Decisions(self.store, agent.toolbox, run.number, screen_for=screen_for)
-        give_up = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                async with self.reading.throttle.of(access):
-                    state = await change(decisions)
-                break
-            except DefinitionError as error:
-                raise HTTPException(422, printable(str(error), keep="\n")) from None
-            except RunHeld:
-                # The decision on another call has resumed the run. Retry, because it will soon wait for this call
-                # again.
-                if time.monotonic() > give_up:
-                    raise
-                await asyncio.sleep(0.05)
+        try:
+            async with self.reading.throttle.of(access):
+                state = await change(decisions)
+        except DefinitionError as error:
+            raise HTTPException(422, printable(str(error), keep="\n")) from None
+        except RunHeld:
+            raise HTTPException(409, "The run is at work. Try again when it has ended or waits.") from None
+        # A run that is at work here tells its followers only of its own steps.
+        self.worker.hub.nudge({run.number})
         # Another agent's run is left for that agent's sweep to find.
         if agent.owns(state):
             await self.dispatcher.wake(run.id, run.identity)
