@@ -55,6 +55,11 @@ def chat_routes(runs: Runs, streams: Streams) -> APIRouter:
         """The messages of the last `limit` runs of a chat of yours. One that has not begun has none."""
         return as_json(await chats.page(chat, limit, cursor, who))
 
+    @router.get("/{chat:path}/messages/{message_id}")
+    async def get_chat_message(chat: str, message_id: str, who: Who) -> Any:
+        """One `UIMessage`. A reply has its run's id, and the user's message has that id followed by `.prompt`."""
+        return as_json(await chats.message(chat, message_id, who))
+
     return router
 
 
@@ -89,8 +94,10 @@ class Chats:
             return running[0]
         # A write that was handed out while no page was open needs a stream. The SDK can resume only the last reply.
         for last in await self._runs_of(chat, access, 1):
-            if last.phase.status == "waiting" and writes_out((await self._runs.reading.read(last)).state):
-                return last
+            if last.phase.status == "waiting":
+                state = (await self._runs.reading.read(last)).state
+                if any(access.may_answer(state, call) for call in state.pending if call.id in writes_out(state)):
+                    return last
         return None
 
     async def page(self, chat: str, limit: int, before: int | None, access: Access) -> Json:
@@ -111,6 +118,17 @@ class Chats:
         async with self._throttle.of(access):
             loaded = await self._runs.store.load_alone(found[:limit][::-1])
             return {"messages": await self._throttle.compute(lambda: show(loaded)), "next": cursor}
+
+    async def message(self, chat: str, message_id: str, access: Access) -> Json:
+        run = await self._find(message_id.removesuffix(PROMPT), chat, access)
+
+        def show(stored: Stored) -> Json:
+            view = View(stored.state, access)
+            return ChatReply.of(stored, view).message() if message_id == run.id else user_message(run.id, view)
+
+        async with self._throttle.of(access):
+            stored = await self._runs.reading.read(run)
+            return await self._throttle.compute(lambda: show(stored))
 
     async def _runs_of(self, chat: str, access: Access, limit: int, **wanted: Any) -> list[Summary]:
         """The caller's runs in a chat, newest first. Even an approver gets only their own."""
@@ -146,7 +164,7 @@ class Chats:
     async def _take_writes(self, run: Summary, events: list[Event]) -> list[str]:
         """Take the external writes that these events hand out. Returns those that this stream did not get."""
         pending = (call for event in events if event.kind == "run" for call in event.data["pending"])
-        if not (external := [call["id"] for call in pending if call["reason"] == "external"]):
+        if not (external := [call["id"] for call in pending if call["reason"] == "external" and call["may"]]):
             return []
         state = (await self._runs.reading.read(run)).state
         withheld = [call_id for call_id in external if call_id in state.calls_with(call_id).writes]
@@ -166,8 +184,10 @@ class Chats:
             return
         reply = await self._throttle.compute_for(access, lambda: ChatReply.of(stored, View(stored.state, access)))
         given = {part.tool_call_id: part for part in message.parts}
-        # Go from last to first. Answering the first call resumes the run, and a running run accepts no more answers.
+        # Go from last to first. Answering the first call resumes the run, which then finds the other answers there.
         for call in reversed(stored.state.pending):
+            if call.reason == "external" and not access.may_answer(stored.state, call):
+                continue
             try:
                 hold = stored.state.calls_with(call.id).times_held[call.id]
                 if call.question:
@@ -197,7 +217,7 @@ class Chats:
                 await self._runs.decide(reply.id, decision, access)
 
     def _stream(self, run: Summary, access: Access, has: list[ReplyPart]) -> Response:
-        stream = ChatStream(ChatReply(run.id, may_approve="approve" in access.actions(run.identity)), has)
+        stream = ChatStream(ChatReply(run, may_approve="approve" in access.actions(run.identity)), has)
 
         async def chunks() -> AsyncIterator[str]:
             yield stream.start()

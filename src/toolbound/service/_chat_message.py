@@ -1,8 +1,8 @@
 """Converts a run to the AI SDK's messages: the user's message, and one reply built from the run's events.
 
 The SDK expects the browser to run any call that is not marked `providerExecuted`. So we mark every call, except an
-external one that waits for its result. If that is a write, only the one stream that has taken it leaves it unmarked.
-A call that waits on its tool's question is ours to run, and so is marked. The question is in the reply's metadata.
+external one whose result this caller may give. If that is a write, only the one stream that has taken it leaves it
+unmarked. A call that waits on its tool's question is ours to run. The question is in the reply's metadata.
 
 The SDK also sends approvals only when no other call of the last step is open. So we do not yet show a call that waits
 for its turn, and a sub-agent's waiting calls get a step of their own.
@@ -17,7 +17,7 @@ from typing import Any
 from toolbound._core.state import State
 from toolbound._core.text import parse_container, to_json
 from toolbound._core.values import Json
-from toolbound._runtime import Stored
+from toolbound._runtime import Stored, Summary
 from toolbound.service._events import Event
 from toolbound.service._views import View
 
@@ -75,7 +75,7 @@ def _for_browser(value: Any) -> Any:
 
 
 def _as_pending(call: Json) -> Json:
-    pending = {"toolCallId": call["id"], "reason": call["reason"], "expires": call["expires"]}
+    pending = {"toolCallId": call["id"], "reason": call["reason"], "expires": call["expires"], "may": call["may"]}
     if question := call.get("question"):
         question = question | {"schema": _for_browser(question["schema"])}
         pending |= {"toolName": call["name"], "question": question, "hold": call["hold"]}
@@ -140,8 +140,8 @@ class ChatReply:
         run: The whole run, once its event has come.
     """
 
-    def __init__(self, run_id: str, *, may_approve: bool) -> None:
-        self.id, self._may_approve = run_id, may_approve
+    def __init__(self, run: Summary, *, may_approve: bool) -> None:
+        self.id, self._order, self._may_approve = run.id, run.number, may_approve
         self.steps, self.changed = [Step()], set[int]()
         self.run: Json | None = None
         self._calls: dict[str, _ChatCall] = {}
@@ -151,8 +151,8 @@ class ChatReply:
 
     @classmethod
     def of(cls, stored: Stored, view: View) -> "ChatReply":
-        run = view.run()
-        reply = cls(run["id"], may_approve="approve" in run["may"])
+        run = view.run(must_stop=bool(stored.summary.must_stop))
+        reply = cls(stored.summary, may_approve="approve" in run["may"])
         for step in view.steps(stored):
             reply.apply(Event(step["kind"], step, step["seq"]))
         reply.apply(Event("run", run), writes_out(stored.state))
@@ -225,7 +225,7 @@ class ChatReply:
         for call in run["pending"]:
             more = {name: call.get(name) for name in _DESCRIPTOR}
             waits_for = "question" if call.get("question") else call["reason"]
-            self._note(call, waits_for=waits_for, is_withheld=call["id"] in withheld, **more)
+            self._note(call, waits_for=waits_for, is_withheld=call["id"] in withheld or not call["may"], **more)
         for step in self.steps:
             step.calls.sort(key=lambda call_id: order.get(call_id, len(order)))
 
@@ -249,8 +249,9 @@ class ChatReply:
     @property
     def metadata(self) -> Json:
         if not (run := self.run):
-            return {"status": "running", "reason": None, "pending": []}
-        return {"status": run["status"], "reason": run["reason"], "pending": list(map(_as_pending, run["pending"]))}
+            return {"order": self._order, "status": "running", "reason": None, "pending": []}
+        shown = {name: run[name] for name in ("status", "reason", "cancelling")}
+        return shown | {"order": self._order, "pending": list(map(_as_pending, run["pending"]))}
 
     def message(self) -> Json:
         return {"id": self.id, "role": "assistant", "metadata": self.metadata, "parts": list(self._parts())}
