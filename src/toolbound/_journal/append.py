@@ -11,6 +11,7 @@ from toolbound._core.decisions import expiring, overtaking
 from toolbound._core.entries import Entry, Inherited, Started
 from toolbound._core.ledger import Row
 from toolbound._core.phase import Phase
+from toolbound._core.searching import indexed
 from toolbound._core.state import State
 from toolbound._core.steps import superseding
 from toolbound._core.values import Identity
@@ -73,14 +74,17 @@ def take_hand_out(execute: Execute, database: Database, run: Summary, call_id: s
 
 def insert_run(execute: Execute, started: Started, conversation: int, at: float, heard: int | None) -> int:
     """Insert the row of a run that has no position in its conversation yet, and return its number."""
+    (name,) = execute("SELECT id FROM conversations WHERE number = ?", [conversation]).fetchone()
+    whose = *Identity.of(started.caller), started.agent, started.version
     execute(
         "INSERT INTO runs (id, caller, tenant, agent, version, status, created, updated, conversation, heard, "
-        "position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
-        [started.run_id, *Identity.of(started.caller), started.agent, started.version, at, at, conversation, heard],
+        "words, unindexed, position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
+        [started.run_id, *whose, at, at, conversation, heard, *indexed(started, name)],
     )
-    (number,) = execute("SELECT number FROM runs WHERE id = ?", [started.run_id]).fetchone()
+    query = "SELECT number, EXISTS (SELECT 1 FROM entries WHERE run = number AND seq = 0) FROM runs WHERE id = ?"
+    number, is_taken = execute(query, [started.run_id]).fetchone()
     # Another request with this id came first. Raising also rolls back the closing of the previous run.
-    if execute("SELECT 1 FROM entries WHERE run = ? AND seq = 0", [number]).fetchone():
+    if is_taken:
         raise Stale
     return int(number)
 
@@ -138,13 +142,15 @@ def restate(execute: Execute, run: int, seq: int, body: str) -> None:
 def sum_up(execute: Execute, state: State, phase: Phase, worked: float) -> None:
     """Update a run's row and tallies, and clear its owner. A cancel request is kept while the run can still go on."""
     expires = state.expires if phase.name in ("waiting", "decided") else None
-    counts = state.replies.rounds, state.usage.total_tokens, expires, len(state.unsettled)
+    tallies = stats.tally(state, worked)
+    cost = tallies["run", ""].nanodollars
+    counts = state.replies.rounds, state.usage.total_tokens, expires, len(state.unsettled), cost
     execute(
         "UPDATE runs SET status = ?, reason = ?, updated = ?, rounds = ?, tokens = ?, expires = ?, unsettled = ?, "
-        "owner = NULL, epoch = epoch + 1, must_stop = must_stop * ? WHERE number = ?",
+        "nanodollars = ?, owner = NULL, epoch = epoch + 1, must_stop = must_stop * ? WHERE number = ?",
         [*phase, time.time(), *counts, int(phase.can_go_on), state.position.number],
     )
-    stats.keep(execute, state.position.number, stats.tally(state, worked))
+    stats.keep(execute, state.position.number, tallies)
 
 
 def count_unsettled(execute: Execute, run: int, count: int) -> None:

@@ -5,15 +5,17 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
+from toolbound._core import money
 from toolbound._core.entries import Started
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.phase import Phase, PhaseName
 from toolbound._core.state import Position, State, fold
 from toolbound._core.text import printable
-from toolbound._core.values import Identity, Reason
+from toolbound._core.values import Identity, Outcome, Reason
 from toolbound._journal.database import Database, Execute, off_loop, slots
 from toolbound._journal.records import Record, decode
 from toolbound._journal.redactions import News, SecretsReader
@@ -22,22 +24,30 @@ from toolbound._tools.sensitive import Secrets
 # The size of the conversation cache, in characters of entries, and the least that one conversation counts for.
 _MOST_REMEMBERED, _LEAST_REMEMBERED = 50_000_000, 100_000
 T = TypeVar("T")
+# A condition of a query, and its values.
+_Test = tuple[str, list[Any]]
 # Rows of more characters than this are decoded in a thread, so that they do not hold up the event loop.
 _MOST_DECODED_IN_PLACE = 50_000
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
     "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
-    "r.agent, r.version, r.settings_from, r.must_stop, "
+    "r.agent, r.version, r.settings_from, r.must_stop, r.nanodollars, r.unindexed, "
     "EXISTS (SELECT 1 FROM inbox i WHERE i.conversation = r.conversation AND i.reader IS NULL)"
 )
 _FROM = "FROM runs r JOIN conversations c ON c.number = r.conversation"
 _UNFINISHED = ("queued", "running", "decided", "waiting")
 # With a join instead, a planner may sort all of a conversation's runs to find its last few.
 _IN_CONVERSATION = "r.conversation = (SELECT number FROM conversations WHERE id = ?)"
-_SEARCHED = (
-    "r.id || c.id || coalesce(r.caller, '') || "
-    "(SELECT substr(body, 1, 4000) FROM entries WHERE run = r.number AND seq = 0)"
-)
+# These are stored, so none may change.
+OUTCOME_BITS: dict[Outcome, int] = {
+    "ok": 1,
+    "invalid": 2,
+    "denied": 4,
+    "failed": 8,
+    "unknown": 16,
+    "not_run": 32,
+    "pending": 64,
+}
 # For a query on `runs`: whether the run's conversation has an unread item in its inbox.
 HAS_UNREAD = "EXISTS (SELECT 1 FROM inbox WHERE inbox.conversation = runs.conversation AND inbox.reader IS NULL)"
 IS_UNFINISHED = "(r.status NOT IN ('answered', 'stopped') OR r.reason = 'api_error')"
@@ -69,6 +79,8 @@ class Summary(NamedTuple):
     version: str | None
     settings_from: str | None
     must_stop: int
+    nanodollars: int | None
+    unindexed: int
     has_unread: int
 
     @property
@@ -78,6 +90,14 @@ class Summary(NamedTuple):
     @property
     def identity(self) -> Identity:
         return Identity(self.caller, self.tenant)
+
+    @property
+    def cost(self) -> Decimal | None:
+        return None if self.nanodollars is None else in_dollars(self.nanodollars)
+
+
+def in_dollars(nanodollars: int) -> Decimal:
+    return money.tidy(Decimal(nanodollars).scaleb(-9, money.ARITHMETIC))
 
 
 class Stored(NamedTuple):
@@ -124,7 +144,9 @@ class Selection:
     Attributes:
         any_tenant: Without `tenant`, match `caller` in every tenant instead.
         tool: A tool that the run had called by the time that it last ended or waited.
-        words: Text to find, ignoring case, in the run's, conversation's or caller's id, or early in the first entry.
+        outcome: An outcome that one of its calls had by then. With `tool`, a call of that tool.
+        words: From `searching.words_in`. This leaves out only runs that cannot have them all in their prompt, their id,
+            and their conversation's and caller's ids. `caller_words` does the same for the caller's id alone.
         only_last: Of each conversation, only the newest run.
         before: With `after`, a range of numbers. `since` and `until` are a range of the times at which runs began.
     """
@@ -141,7 +163,9 @@ class Selection:
     tool: str | None = None
     since: float | None = None
     until: float | None = None
-    words: str | None = None
+    outcome: Outcome | None = None
+    words: Sequence[str] = ()
+    caller_words: Sequence[str] = ()
     only_last: bool = False
     agent: str | None = None
     version: str | None = None
@@ -149,7 +173,6 @@ class Selection:
 
 def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) -> list[Summary]:
     """The newest runs that match, newest first. `skip` is an offset that applies to each phase separately."""
-    words = selection.words and re.sub(r"[!%_]", r"!\g<0>", selection.words)
     # Within a conversation, keep the planner off the indexes by caller. They lead through all the caller's other chats.
     unindexed = " || ''" * (selection.conversation is not None)
     wanted = {
@@ -163,11 +186,11 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
         "r.version = ?": selection.version,
         "r.created >= ?": selection.since,
         "r.created < ?": selection.until,
-        "EXISTS (SELECT 1 FROM tallies t WHERE t.run = r.number AND t.kind = 'tool' AND t.name = ?)": selection.tool,
-        f"lower({_SEARCHED}) LIKE lower(?) ESCAPE '!'": words and f"%{words}%",
     }
-    given = {test: value for test, value in wanted.items() if value is not None}
-    if not all(isinstance(value, int | float) or can_be_stored(value) for value in given.values()):
+    given = [(test, [value]) for test, value in wanted.items() if value is not None]
+    given += _tests_of_calls(selection) + _tests_of_words(selection)
+    values = [value for _, values in given for value in values]
+    if not all(isinstance(value, int | float) or can_be_stored(value) for value in values):
         return []
     flags = {
         "r.tenant IS NULL": selection.caller is not None and selection.tenant is None and not selection.any_tenant,
@@ -177,12 +200,32 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
     found: list[Summary] = []
     # One query for each phase, since only then can the index also give the order.
     for by_phase in [{"r.status = ?": phase} for phase in selection.phases] or [{}]:
-        where = " AND ".join([*given, *by_phase, *filter(flags.get, flags)]) or "TRUE"
-        values = [*(given | by_phase).values(), limit, skip]
+        where = " AND ".join([*(test for test, _ in given), *by_phase, *filter(flags.get, flags)]) or "TRUE"
         # A conversation has few unfinished runs. To save sorting them, a planner may walk through all the others.
         are_few = selection.conversation is not None and by_phase.get("r.status = ?") in _UNFINISHED
-        found += summaries(execute, f"{where} ORDER BY r.number{' + 0' * are_few} DESC LIMIT ? OFFSET ?", values)
+        order = f"ORDER BY r.number{' + 0' * are_few} DESC LIMIT ? OFFSET ?"
+        found += summaries(execute, f"{where} {order}", [*values, *by_phase.values(), limit, skip])
     return sorted(found, reverse=True)[:limit]
+
+
+def _tests_of_calls(selection: Selection) -> list[_Test]:
+    wanted = {
+        "t.name = ?": selection.tool,
+        "(t.outcomes & ?) > 0": selection.outcome and OUTCOME_BITS[selection.outcome],
+    }
+    given = {test: value for test, value in wanted.items() if value is not None}
+    test = f"EXISTS (SELECT 1 FROM tallies t WHERE t.run = r.number AND t.kind = 'tool' AND {' AND '.join(given)})"
+    return [(test, [*given.values()])] if given else []
+
+
+def _tests_of_words(selection: Selection) -> list[_Test]:
+    def pattern(word: str) -> str:
+        return "%" + re.sub(r"[!%_]", r"!\g<0>", printable(word)) + "%"
+
+    in_run = "(r.unindexed > 0 OR r.words || lower(r.id || c.id || coalesce(r.caller, '')) LIKE ? ESCAPE '!')"
+    in_caller = "r.words || lower(r.caller) LIKE ? ESCAPE '!'"
+    tests = {in_run: selection.words, in_caller: selection.caller_words}
+    return [(test, [pattern(word)]) for test, words in tests.items() for word in words]
 
 
 def entry_rows(execute: Execute, number: int, first: int = 0) -> list[tuple[int, str]]:

@@ -120,6 +120,13 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         "ALTER TABLE runs ADD COLUMN settings_from TEXT",
         # The run is on another branch: the conversation's last run does not descend from it.
         "ALTER TABLE runs ADD COLUMN is_aside INTEGER NOT NULL DEFAULT 0",
+        # The run's cost when it last ended or began to wait, as in its tally.
+        "ALTER TABLE runs ADD COLUMN nanodollars {big}",
+        # See `searching.Indexed`.
+        "ALTER TABLE runs ADD COLUMN unindexed {big} NOT NULL DEFAULT 0",
+        "ALTER TABLE runs ADD COLUMN words TEXT NOT NULL DEFAULT ''",
+        # The outcomes that the calls have, as a sum of `reading.OUTCOME_BITS`.
+        "ALTER TABLE tallies ADD COLUMN outcomes INTEGER NOT NULL DEFAULT 0",
         # Decimals as text. `total` adds up the uses of a limit so far, and `run` is set for the use of a cap.
         "ALTER TABLE rates ADD COLUMN amount TEXT NOT NULL DEFAULT '1'",
         "ALTER TABLE rates ADD COLUMN total TEXT",

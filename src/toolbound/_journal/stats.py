@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
 from types import EllipsisType
 from typing import Any, Literal, TypeAlias
@@ -16,7 +16,7 @@ from toolbound._core.state import State
 from toolbound._core.text import printable, shorten
 from toolbound._core.values import COUNTS, Call, Json, Usage, credible
 from toolbound._journal.database import Database, Execute
-from toolbound._journal.reading import can_be_stored
+from toolbound._journal.reading import OUTCOME_BITS, can_be_stored, in_dollars
 
 Kind: TypeAlias = Literal["run", "model", "tool", "check"]
 # Calls of tools that do not exist share this name, because the model could make up any number of names.
@@ -29,6 +29,7 @@ class Tally:
     """Figures for a run, a model, a tool or a check.
 
     `seconds` holds the run's working time, the time of each of the model's replies, or the time of each call.
+    `outcomes` has a bit for each outcome among a tool's calls.
     """
 
     rounds: int = 0
@@ -38,7 +39,12 @@ class Tally:
     failures: int = 0
     unsettled: int = 0
     sent_back: int = 0
+    outcomes: int = 0
     seconds: list[float] = field(default_factory=list)
+
+    @property
+    def nanodollars(self) -> int | None:
+        return None if self.cost is None or self.cost > _DEAREST else round(self.cost.scaleb(9, money.ARITHMETIC))
 
     def spend(self, entry: Replied | Rewritten) -> None:
         self.rounds += isinstance(entry, Replied)
@@ -88,6 +94,7 @@ def _add_run(tallies: Tallies, run: State) -> None:
             tool = tallies["tool", call.name if exists else NO_SUCH_TOOL]
             for each in (whole, model, tool):
                 each.count(call, is_write=call.id in calls.writes)
+            tool.outcomes |= OUTCOME_BITS[call.outcome]
             # Nobody timed a call whose result came from outside, or whose process died.
             if call.seconds:
                 tool.seconds.append(call.seconds)
@@ -101,7 +108,7 @@ def _name(model: str) -> str:
 By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", "tool", "check"]
 
 _SUMS = ["rounds", "calls", "failures", "unsettled", "sent_back", *COUNTS, "nanodollars"]
-_COLUMNS = ["run", "kind", "name", *_SUMS, "microseconds"]
+_COLUMNS = ["run", "kind", "name", *_SUMS, "outcomes", "microseconds"]
 # The same id in two tenants is two callers, and likewise for a version of two agents.
 _WITHIN = {"caller": "tenant", "version": "agent"}
 _DAY = 86_400
@@ -113,11 +120,16 @@ _DEAREST = 10**6
 
 @dataclass(frozen=True, kw_only=True)
 class Scope:
-    """Which runs to count. For `tenant`, `...` means all, and None means no tenant. `since` is a Unix time."""
+    """Which runs to count. For `tenant`, `...` means all, and None means no tenant.
+
+    `since` and `until` are Unix times. A day begins at midnight in `zone`.
+    """
 
     tenant: str | EllipsisType | None = ...
     caller: str | None = None
     since: float | None = None
+    until: float | None = None
+    zone: tzinfo = UTC
 
 
 def keep(execute: Execute, run: int, tallies: Tallies) -> None:
@@ -131,9 +143,9 @@ def keep(execute: Execute, run: int, tallies: Tallies) -> None:
 def _as_row(tally: Tally) -> list[object]:
     """A tally as a row. Costs and times become integers, the only type that SQLite adds exactly."""
     tokens = [getattr(tally.usage, name) for name in COUNTS]
-    cost = None if tally.cost is None or tally.cost > _DEAREST else round(tally.cost.scaleb(9, money.ARITHMETIC))
     times = " ".join(str(round(seconds * 1e6)) for seconds in tally.seconds)
-    return [tally.rounds, tally.calls, tally.failures, tally.unsettled, tally.sent_back, *tokens, cost, times]
+    counts = tally.rounds, tally.calls, tally.failures, tally.unsettled, tally.sent_back
+    return [*counts, *tokens, tally.nanodollars, tally.outcomes, times]
 
 
 async def fetch(database: Database, by: By, scope: Scope) -> list[Any]:
@@ -147,12 +159,23 @@ async def fetch(database: Database, by: By, scope: Scope) -> list[Any]:
 
 
 def _fetch_window(execute: Execute, database: Database, by: By, scope: Scope, start: int) -> list[Any]:
-    wanted = {"r.tenant =": scope.tenant, "r.caller =": scope.caller, "r.created >=": scope.since}
+    wanted = {
+        "r.tenant =": scope.tenant,
+        "r.caller =": scope.caller,
+        "r.created >=": scope.since,
+        "r.created <": scope.until,
+    }
     given = {test: value for test, value in wanted.items() if value not in (None, ...)}
     if any(isinstance(value, str) and not can_be_stored(value) for value in given.values()):
         return []
-    where = [*(f"{test} ?" for test in given), "r.tenant IS NULL" if scope.tenant is None else "TRUE"]
+    tests = [*(f"{test} ?" for test in given), "r.tenant IS NULL" if scope.tenant is None else "TRUE"]
+    window = [start, start + _WINDOW - 1]
+    where, values = f"r.number BETWEEN ? AND ? AND {' AND '.join(tests)}", [*window, *given.values()]
     day = database.round_down.format(f"r.created / {_DAY}")
+    if by == "day" and scope.zone is not UTC:
+        if not (days := execute(f"SELECT DISTINCT {day} FROM runs r WHERE {where}", values).fetchall()):
+            return []
+        day = _local_day([int(each) for (each,) in days], scope.zone)
     keys = {"day": day, "caller": "r.caller", "tenant": "r.tenant", "agent": "r.agent", "version": "r.version"}
     key, within = keys.get(by, "t.name"), _WITHIN.get(by)
     # A run has no tallies until it first ends or waits. The LEFT JOIN still counts it.
@@ -162,10 +185,23 @@ def _fetch_window(execute: Execute, database: Database, by: By, scope: Scope, st
         f"SELECT {key}, {f'r.{within}' if within else key}, r.status, r.reason, count(*), "
         f"count(t.run), count(t.nanodollars), {database.join_texts}(t.microseconds, ' '), {sums} "
         f"FROM runs r {join} tallies t ON t.run = r.number AND t.kind = ? AND t.run BETWEEN ? AND ? "
-        f"WHERE r.number BETWEEN ? AND ? AND {' AND '.join(where)} GROUP BY 1, 2, 3, 4"
+        f"WHERE {where} GROUP BY 1, 2, 3, 4"
     )
-    window = [start, start + _WINDOW - 1]
-    return execute(query, [kind, *window, *window, *given.values()]).fetchall()
+    return execute(query, [kind, *window, *values]).fetchall()
+
+
+def _local_day(utc_days: list[int], zone: tzinfo) -> str:
+    """SQL for the day in `zone` of a run that began on one of these days. SQLite knows no zones, and offsets change."""
+
+    def end_of(day: int) -> int:
+        return round(datetime.combine(_date(day + 1), time(), zone).timestamp())
+
+    days = sorted({day + shift for day in utc_days for shift in (-1, 0, 1)})
+    return f"CASE {' '.join(f'WHEN r.created < {end_of(day)} THEN {day}' for day in days)} END"
+
+
+def _date(day: int) -> date:
+    return date(1970, 1, 1) + timedelta(days=day)
 
 
 class _Group:
@@ -194,14 +230,14 @@ def figures(by: By, rows: Sequence[Any]) -> list[Json]:
 
 def _named(by: By, within: Any, key: Any) -> Json:
     if by == "day":
-        return {by: datetime.fromtimestamp(key * _DAY, UTC).date().isoformat()}
+        return {by: _date(int(key)).isoformat()}
     return {by: key} | ({_WITHIN[by]: within} if by in _WITHIN else {})
 
 
 def _figures(group: _Group, *, has_tokens: bool) -> Json:
     counts, times = group.counts, sorted(group.times)
     usage = Usage(*(counts[name] for name in COUNTS))
-    known = money.for_json(money.tidy(Decimal(counts["nanodollars"]).scaleb(-9, money.ARITHMETIC)))
+    known = money.for_json(in_dollars(counts["nanodollars"]))
     spent = {
         "rounds": counts["rounds"],
         "tokens": usage.total_tokens,

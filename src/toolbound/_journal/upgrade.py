@@ -11,6 +11,7 @@ from toolbound._core.commit import Commit, commit_of
 from toolbound._core.entries import Adjusted, Entry, Started
 from toolbound._core.errors import JournalError
 from toolbound._core.ledger import Row
+from toolbound._core.searching import indexed
 from toolbound._core.state import Position, State
 from toolbound._core.text import digest, random_id, text_of
 from toolbound._core.transcript import as_opening
@@ -146,7 +147,11 @@ def complete_ledgers(execute: Execute) -> None:
 
 
 def index_conversations(execute: Execute) -> None:
-    """Add what lets a run be read alone: where its settings are, its branch, and its conversation's secrets."""
+    """Add what lets a run be read alone: where its settings are, its branch, and its conversation's secrets.
+
+    Also add what the lists of runs show and search.
+    """
+    execute("UPDATE runs SET nanodollars = (SELECT nanodollars FROM tallies WHERE run = number AND kind = 'run')", [])
     for (conversation,) in execute("SELECT number FROM conversations ORDER BY number", []).fetchall():
         query = "SELECT number, parent FROM runs WHERE conversation = ? AND position > 0 ORDER BY position"
         parents = dict(execute(query, [conversation]).fetchall())
@@ -158,8 +163,19 @@ def index_conversations(execute: Execute) -> None:
             run = parents.pop(run)
         for number in parents:
             execute("UPDATE runs SET is_aside = 1 WHERE number = ?", [number])
-        found = Secrets(is_stored=True).search_whole(whole_conversation(execute, conversation).readable())
-        redactions.add(execute, conversation, redactions.as_row(found))
+        runs = whole_conversation(execute, conversation).readable()
+        redactions.add(execute, conversation, redactions.as_row(Secrets(is_stored=True).search_whole(runs)))
+        for state in runs:
+            _index_run(execute, state)
+
+
+def _index_run(execute: Execute, state: State) -> None:
+    run, words = state.position.number, indexed(state.started, state.position.conversation)
+    execute("UPDATE runs SET words = ?, unindexed = ? WHERE number = ?", [*words, run])
+    for key, tally in stats.tally(state, 0.0).items():
+        if tally.outcomes:
+            query = "UPDATE tallies SET outcomes = ? WHERE run = ? AND kind = ? AND name = ?"
+            execute(query, [tally.outcomes, run, *key])
 
 
 def _locate_settings(execute: Execute, run: int, parent: int) -> None:

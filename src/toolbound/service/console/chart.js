@@ -2,14 +2,15 @@
 import { h } from "./dom.js";
 import { count, utcDay } from "./format.js";
 
-/** Each of the `series` is a label, a tone, and the function that gives a day's figure. */
+/** Each of the `series` is a label, a tone, the function that gives a day's figure, and perhaps one that words it. */
 export function barChart(title, days, series, format) {
   const heightOf = (day) => series.reduce((total, [, , figure]) => total + figure(day), 0);
   const top = roundedUp(Math.max(...days.map(heightOf)), { isWhole: format === count });
+  const said = (day, [label, , figure, words]) => `${label}: ${words ? words(day) : format(figure(day))}`;
   const bar = (day) =>
     h(
       ".day",
-      { title: [utcDay(day.day), ...series.map(([label, , figure]) => `${label}: ${format(figure(day))}`)].join("\n") },
+      { title: [utcDay(day.day), ...series.map((each) => said(day, each))].join("\n") },
       series.map(([, tone, figure]) => h("i", { class: tone, style: { height: `${(figure(day) / top) * 100}%` } })),
     );
   const labels = (kind, texts) =>

@@ -1,12 +1,13 @@
 // The list of runs, with its search, its filters and its pages. All three are kept in the address.
+import { DATE_FIELD, spanning } from "./days.js";
 import { h } from "./dom.js";
-import { callerOf, moment } from "./format.js";
+import { callerOf, moment, money } from "./format.js";
 import { t } from "./language.js";
 import { empty, loading, standing, time } from "./parts.js";
 import { Poller } from "./poller.js";
 import { currentRoute, href, runHref } from "./route.js";
 import { redraw } from "./screen.js";
-import { OUTCOMES, STATUSES, STOPS } from "./words.js";
+import { OUTCOMES, seesOthers, STATUSES, STOPS } from "./words.js";
 
 const PAGE = 50;
 // The service searches a bounded stretch of the journal for each request. This many make one page.
@@ -24,7 +25,17 @@ const PERIODS = new Map([
   ["24", [t("Last 24 hours")]],
   ["168", [t("Last 7 days")]],
   ["720", [t("Last 30 days")]],
+  ["dates", [t("Between dates…")]],
 ]);
+const CALLS = new Map([
+  ["", [t("Any calls")]],
+  ...Object.entries(OUTCOMES).map(([outcome, [label]]) => [outcome, [t("A call: {label}", { label })]]),
+]);
+
+function costOf(run) {
+  if (run.status === "running") return null;
+  return run.cost === null ? t("Cost not known") : money(run.cost);
+}
 
 export class RunList {
   poller = new Poller((signal) => this.#load(signal), 5);
@@ -44,22 +55,37 @@ export class RunList {
     return this.#params.pages?.match(/\d+/g) ?? [];
   }
 
+  /** A link may give dates alone. */
+  get #period() {
+    const { from, to, hours = "" } = this.#params;
+    return from || to ? "dates" : hours;
+  }
+
+  get #times() {
+    if (this.#period === "dates") return spanning(this.#params.from, this.#params.to);
+    const hours = PERIODS.has(this.#period) && Number(this.#period);
+    return { since: hours && new Date(Date.now() - hours * 3600_000).toISOString() };
+  }
+
   async #load(signal) {
-    const { state = "", hours, q, caller, tenant, tool } = this.#params;
-    const texts = Object.entries({ q, caller, tenant, tool }).map(([name, text]) => [name, text?.trim()]);
-    const since = hours && PERIODS.has(hours) && new Date(Date.now() - hours * 3600_000).toISOString();
-    const wanted = { ...Object.fromEntries(texts), ...STATES.get(state)?.[1], since, cursor: this.#trail.at(-1) };
+    const { api } = this.#session;
+    const { state = "", outcome } = this.#params;
     const asked = JSON.stringify(this.#params);
-    const found = await this.#session.api.list("runs", { ...wanted, limit: PAGE, prompts: true }, signal, {
-      pages: STRETCHES,
-      enough: PAGE,
-    });
+    const [q, caller, tenant, tool] = ["q", "caller", "tenant", "tool"].map((name) => this.#params[name]?.trim());
+    const calls = { tool, outcome: CALLS.has(outcome) && outcome };
+    const wanted = { q, tenant, ...calls, ...STATES.get(state)?.[1], ...this.#times };
+    const paging = { limit: PAGE, prompts: true, cursor: this.#trail.at(-1) };
+    // A whole id finds that caller alone, however old their runs are. Anything else is a part of one.
+    const isWhole = caller && (await api.get("runs", { caller, tenant, limit: 1 }, signal)).runs.length > 0;
+    const whose = isWhole ? { caller } : { caller_has: caller };
+    const bounds = { pages: STRETCHES, enough: PAGE };
+    const found = await api.list("runs", { ...wanted, ...whose, ...paging }, signal, bounds);
     this.#page = { ...found, asked };
   }
 
-  #setFilter(name, value) {
+  #setFilters(changes) {
     const { runId, params } = this.#session.route;
-    history.replaceState(null, "", href("runs", { runId, params: { ...params, pages: null, [name]: value } }));
+    history.replaceState(null, "", href("runs", { runId, params: { ...params, pages: null, ...changes } }));
     this.#session.route = currentRoute();
     this.poller.later(TYPING_SECONDS);
     redraw();
@@ -79,32 +105,32 @@ export class RunList {
 
   #filters() {
     const { me } = this.#session;
-    const isApprover = me.scopes.includes("runs:approve");
-    const bound = (name, label) => ({
+    const bound = (name, label, others) => ({
       "aria-label": label,
       value: this.#params[name] ?? "",
-      oninput: (event) => this.#setFilter(name, event.target.value),
+      oninput: (event) => this.#setFilters({ ...others, [name]: event.target.value }),
     });
     const text = (name, label, type = "text") =>
       h("input", { ...bound(name, label), type, placeholder: label, maxlength: 255, autocomplete: "off" });
-    const select = (name, label, options) =>
+    const date = (name, label) => {
+      const field = h("input", { ...DATE_FIELD, ...bound(name, label, { hours: "dates" }) });
+      return h("label", null, h("span", null, label), field);
+    };
+    const select = (props, options) =>
       h(
         "select",
-        bound(name, label),
+        props,
         [...options].map(([value, [words]]) => h("option", { value }, words)),
       );
+    const period = { ...bound("hours", t("Period"), { from: null, to: null }), value: this.#period };
     return h(
       ".filters",
       { role: "search" },
       text("q", t("Search requests and ids"), "search"),
-      h("", null, select("state", t("Status"), STATES), select("hours", t("Period"), PERIODS)),
-      h(
-        "",
-        null,
-        isApprover && text("caller", t("Caller")),
-        isApprover && !me.tenant && text("tenant", t("Tenant")),
-        text("tool", t("Tool")),
-      ),
+      h("", null, select(bound("state", t("Status")), STATES), select(period, PERIODS)),
+      this.#period === "dates" && h("", null, date("from", t("First day")), date("to", t("Last day"))),
+      h("", null, text("tool", t("Tool")), select(bound("outcome", t("Outcome of a call")), CALLS)),
+      seesOthers(me) && h("", null, text("caller", t("Caller")), !me.tenant && text("tenant", t("Tenant"))),
     );
   }
 
@@ -120,7 +146,7 @@ export class RunList {
         { href: runHref(run.id), "aria-current": run.id === this.#session.route.runId && "true" },
         h("span.line", null, standing(run), time(run.created, moment)),
         h("span.prompt", null, run.prompt || t("(no text)")),
-        h("span.dim", null, callerOf(run)),
+        h("span.line.dim", null, h("span", null, callerOf(run)), h("span.cost", null, costOf(run))),
       );
     return h(
       "ul",
