@@ -217,7 +217,8 @@ def test_a_decision_survives_the_death_of_the_process_that_held_the_run(site):
     site.fake.add([use("p", "pay"), use("s", "slow")])
     assert was_killed(crashing.start(_die_after_approving, site.fake.url, site.journal))
     agent = site.library(noting("slow", effect="read"), noting("pay", site.paid, effect="read", approval=True))
-    assert (agent.resume("r").status, site.paid) == ("answered", ["pay"])
+    run = crashing.once_free(lambda: agent.resume("r"), crashing.patience_for(site.journal))
+    assert (run.status, site.paid) == ("answered", ["pay"])
 
 
 def test_the_service_answers_a_decision_while_a_write_is_running(site):

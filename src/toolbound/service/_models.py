@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Discriminator, Field
 from toolbound._core.text import printable
 from toolbound._core.values import Content, Outcome, Reason, Status
 from toolbound.service._access import Action
+from toolbound.service._heic import refuse_heic
 from toolbound.service._names import LONGEST_NAME
 
 # These bound the number of validation errors in one body. Each error takes time to describe, on the event loop.
@@ -44,6 +45,13 @@ class ImageData(StrictBody):
     type: Literal["base64"]
     media_type: Literal["image/jpeg", "image/png", "image/gif", "image/webp"]
     data: str
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_not_heic(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            refuse_heic(given.get("media_type"), given.get("data"))
+        return given
 
 
 class ImageBlock(StrictBody):

@@ -176,6 +176,9 @@ class Runs:
     async def cancel(self, run_id: str, access: Access) -> Json:
         run = await self._allowed(run_id, "cancel", access)
         state = await self.store.cancel(run_id, number=run.number)
+        # No worker ends this run, so none counts its calls.
+        if run.phase.can_go_on and not run.owner and not state.phase.can_go_on:
+            self.metrics.count_calls(state)
         await self._wake_next_in(run.conversation, run.identity)
         return await self.reading.view(state, access, must_stop=True)
 
