@@ -29,8 +29,8 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i").replace("\u0131", "i")
 
 
-def words_in(text: str) -> list[str]:
-    return list(dict.fromkeys(folded(text).split()))
+def words_in(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(folded(text).split()))
 
 
 def has_all(words: Sequence[str], *texts: str) -> bool:

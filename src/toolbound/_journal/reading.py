@@ -164,8 +164,8 @@ class Selection:
     since: float | None = None
     until: float | None = None
     outcome: Outcome | None = None
-    words: Sequence[str] = ()
-    caller_words: Sequence[str] = ()
+    words: tuple[str, ...] = ()
+    caller_words: tuple[str, ...] = ()
     only_last: bool = False
     agent: str | None = None
     version: str | None = None
