@@ -9,18 +9,25 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from toolbound._core.entries import Started
-from toolbound._core.text import printable, text_of
+from toolbound._core.text import printable, text_of, to_json
 from toolbound._core.values import Identity
 
 # In bytes. A run's row is rewritten several times, and every figure scans it, so a longer prompt stays out of it.
 _LONGEST_INDEXED = 1000
+_LARGE_FILES = 10_000
 
 
 class Indexed(NamedTuple):
-    """Two columns of `runs`. `unindexed` is 0, or the size of a prompt that a search must read, with its files."""
+    """Columns of `runs`.
+
+    Attributes:
+        unindexed: 0, or the size of a prompt that a search must read, with its files.
+        caption: For a short prompt with large files, what stands in for its entry in a list, which shows only text.
+    """
 
     words: str
-    unindexed: int
+    unindexed: int = 0
+    caption: str | None = None
 
 
 def folded(text: str) -> str:
@@ -48,7 +55,10 @@ def indexed(started: Started, conversation: str) -> Indexed:
     names = [name for name in (started.run_id, conversation, caller) if not name.isascii()]
     is_short = len(prompt) <= _LONGEST_INDEXED and len(prompt.encode(errors="replace")) <= _LONGEST_INDEXED
     words = printable(" ".join(words_in(" ".join([*names, prompt if is_short else ""]))))
-    return Indexed(words, 0 if is_short else _size(content))
+    if not is_short:
+        return Indexed(words, unindexed=_size(content))
+    has_files = _size(content) > _LARGE_FILES
+    return Indexed(words, caption=to_json({"messages": [{"content": prompt}]}) if has_files else None)
 
 
 def _size(value: object) -> int:

@@ -78,7 +78,8 @@ def insert_run(execute: Execute, started: Started, conversation: int, at: float,
     whose = *Identity.of(started.caller), started.agent, started.version
     execute(
         "INSERT INTO runs (id, caller, tenant, agent, version, status, created, updated, conversation, heard, "
-        "words, unindexed, position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (id) DO NOTHING",
+        "words, unindexed, caption, position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?, ?, ?, 0) "
+        "ON CONFLICT (id) DO NOTHING",
         [started.run_id, *whose, at, at, conversation, heard, *indexed(started, name)],
     )
     query = "SELECT number, EXISTS (SELECT 1 FROM entries WHERE run = number AND seq = 0) FROM runs WHERE id = ?"

@@ -237,6 +237,13 @@ def first_entries(execute: Execute, runs: Collection[int]) -> list[tuple[int, st
     return execute(query, [*runs]).fetchall() if runs else []
 
 
+def prompt_rows(execute: Execute, runs: Collection[int]) -> list[tuple[int, str]]:
+    """Like `first_entries`, for `prompt_in` alone. Where it can, it spares reading a prompt's pictures."""
+    body = "coalesce(r.caption, (SELECT body FROM entries WHERE run = r.number AND seq = 0))"
+    query = f"SELECT r.number, {body} FROM runs r WHERE r.number IN ({slots(runs)})"
+    return execute(query, [*runs]).fetchall() if runs else []
+
+
 async def decoding(size: int, decode: Callable[[], T]) -> T:
     """Call a function that decodes rows of so many characters. Small rows cost less than a change of thread."""
     return decode() if size <= _MOST_DECODED_IN_PLACE else await off_loop(None, decode)

@@ -125,6 +125,7 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
         # See `searching.Indexed`.
         "ALTER TABLE runs ADD COLUMN unindexed {big} NOT NULL DEFAULT 0",
         "ALTER TABLE runs ADD COLUMN words TEXT NOT NULL DEFAULT ''",
+        "ALTER TABLE runs ADD COLUMN caption TEXT",
         # The outcomes that the calls have, as a sum of `reading.OUTCOME_BITS`.
         "ALTER TABLE tallies ADD COLUMN outcomes INTEGER NOT NULL DEFAULT 0",
         # Decimals as text. `total` adds up the uses of a limit so far, and `run` is set for the use of a cap.

@@ -171,7 +171,7 @@ def index_conversations(execute: Execute) -> None:
 
 def _index_run(execute: Execute, state: State) -> None:
     run, words = state.position.number, indexed(state.started, state.position.conversation)
-    execute("UPDATE runs SET words = ?, unindexed = ? WHERE number = ?", [*words, run])
+    execute("UPDATE runs SET words = ?, unindexed = ?, caption = ? WHERE number = ?", [*words, run])
     for key, tally in stats.tally(state, 0.0).items():
         if tally.outcomes:
             query = "UPDATE tallies SET outcomes = ? WHERE run = ? AND kind = ? AND name = ?"
