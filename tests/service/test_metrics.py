@@ -43,6 +43,17 @@ def test_the_call_of_a_waiting_run_that_is_cancelled_counts_once(chats):
     assert samples(chats.root, "toolbound_calls_total") == {("refund", "not_run"): 1}
 
 
+def test_a_sub_agents_calls_count_once_too(chats, monkeypatch):
+    helper = AsyncAgent(MODEL, chats.tools(), client=chats.fake.async_client()).as_tool("helper", "Helps.")
+    monkeypatch.setattr(chats, "tools", lambda: [helper])
+    chats.serve()
+    run = chats.ask(call("helper", prompt="Refund."), call("invented"), call("refund", amount=1))
+    post(chats.ops, run, "approvals", call_id=run["pending"][0]["id"], approve=True)
+    until(lambda: ("helper", "ok") in samples(chats.root, "toolbound_calls_total"))
+    counted = {("helper", "ok"): 1, ("refund", "ok"): 1, ("(no such tool)", "invalid"): 1}
+    assert samples(chats.root, "toolbound_calls_total") == counted
+
+
 def test_the_age_of_the_oldest_notice_is_shown_until_it_is_gone(chats, tmp_path):
     client = chats.fake.async_client()
     agent = AsyncAgent(MODEL, chats.tools(), client=client, journal=tmp_path / "own.db", notify=lambda notice: 1 / 0)
