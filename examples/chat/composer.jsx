@@ -1,6 +1,6 @@
-import { convertFileListToFileUIParts } from "ai";
 import { useState } from "react";
 import { Failure } from "./failure.jsx";
+import { toPart } from "./files.js";
 import { useWords } from "./words.js";
 
 const Icon = ({ path }) => <svg viewBox="0 0 24 24" aria-hidden="true"><path d={path} /></svg>;
@@ -27,7 +27,7 @@ export function Composer({ canSend, onSend }) {
   }
 
   async function attach({ target }) {
-    const chosen = await convertFileListToFileUIParts(target.files).catch(() => null);
+    const chosen = await Promise.all([...target.files].map(toPart)).catch(() => null);
     setUnreadable(!chosen);
     setFiles((files) => [...files, ...(chosen ?? [])]);
     target.value = "";

@@ -257,14 +257,16 @@ def test_a_run_that_stops_after_a_call_is_not_sent_again_and_again(shop, connect
     assert (client.say()["metadata"]["reason"], client.state["posts"]) == ("refused", 2)
 
 
-def test_a_chat_past_the_body_limit_sends_one_message(shop, connect):
+def test_a_chat_past_the_body_limit_goes_on_with_or_without_its_history(shop, connect):
     shop.fake.add(use("r", "refund", amount=1))
     client, file = connect(trim=True), {"type": "file", "mediaType": "text/plain", "url": "data:text/plain,"}
     file["url"] += "%41" * 200_000
     client.decide(client.do("sendMessage", {"files": [file]}), "r")
     assert (outline(client.do("sendMessage", {"files": [file]})), shop.writes) == (["Fine."], [1])
     untrimmed = connect()
-    untrimmed.do("sendMessage", {"files": [file]}, error="larger than")
+    for _ in range(4):
+        assert outline(untrimmed.do("sendMessage", {"files": [file]})) == ["Fine."]
+    assert len(json.dumps(untrimmed.state["messages"])) > 2 * 2**20
 
 
 @pytest.mark.parametrize("release", ["ai", "ai-6"])

@@ -464,6 +464,20 @@ def test_a_refused_request_is_explained_in_the_customers_words(ann):
     assert ann.turns.count() == 3
 
 
+def test_a_large_photograph_is_made_smaller_before_it_is_sent(ann):
+    draw = """() => {
+        const canvas = Object.assign(document.createElement("canvas"), { width: 4000, height: 3000 });
+        return canvas.getContext("2d") && canvas.toDataURL().split(",")[1];
+    }"""
+    photo = {"name": "a.png", "mimeType": "image/png", "buffer": base64.b64decode(ann.page.evaluate(draw))}
+    ann.page.locator("[type=file]").set_input_files(photo)
+    expect(ann.page.locator("form")).to_contain_text("a.png")
+    ann.say("It leaks", "I can track")
+    ann.page.reload()
+    expect(ann.page.locator("img")).to_have_js_property("naturalWidth", 1600)
+    expect(ann.page.locator("img")).to_have_js_property("naturalHeight", 1200)
+
+
 def test_a_customer_who_is_signed_out_is_told_so(visit):
     expect(visit("stranger").open().page.get_by_role("alert")).to_have_text("You are signed out. Please sign in again.")
 
