@@ -9,9 +9,9 @@ from collections import Counter
 
 import pytest
 from serving import until
-from support import sql, store_of
+from support import make_client, sql, store_of
 
-from toolbound import Caller, DefinitionError, Limits, tool
+from toolbound import AsyncAgent, Caller, DefinitionError, Limits, tool
 from toolbound._journal.database import blocking
 from toolbound._journal.reading import Selection
 from toolbound.testing import HttpError, call
@@ -41,6 +41,7 @@ def book() -> str:
 def short_pauses(monkeypatch):
     monkeypatch.setattr("toolbound._journal.notices.FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setattr("toolbound._runtime.notices.FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("toolbound._runtime.notices._FAILING_SECONDS", 0.01)
 
 
 def refuse(notice):
@@ -287,6 +288,116 @@ def test_a_notice_outlives_the_process_that_dies_delivering_it(one, journal):
     one.ask(agent)
     delivered(one, agent)
     assert [notice["id"] for notice in got] == done.stdout.split()
+
+
+def test_hung_notices_hold_up_no_other_tenants(one, journal, monkeypatch):
+    monkeypatch.setattr("toolbound._runtime.notices._QUICK_SECONDS", 0.01)
+    monkeypatch.setattr("toolbound._runtime.notices.HOOK_SECONDS", 1000)
+    release, got = threading.Event(), []
+    one.fake.add(*[[call("refund", amount=n) for n in range(10)]] * 4, call("refund", amount=1))
+    agent = one.agent([refund], journal=journal, notify=lambda n: release.wait() if n["tenant"] else got.append(n))
+    for caller in [ANN] * 4 + [Caller("bob")]:
+        one.ask(agent, caller=caller)
+    until(lambda: got)
+    release.set()
+    assert [notice["caller"] for notice in got] == ["bob"]
+
+
+def test_closing_delivers_all_that_is_due(both, journal, monkeypatch):
+    monkeypatch.setattr("toolbound._runtime.notices._OWN_SECONDS", 100)
+    got = []
+    both.fake.add([call("refund", amount=n) for n in range(40)])
+    agent = both.agent([refund], journal=journal, notify=got.append, limits=Limits(calls_per_round=40))
+    both.ask(agent)
+    both.wait(agent.close())
+    assert sorted(notice["input"]["amount"] for notice in got) == list(range(40))
+
+
+def test_the_end_of_the_runs_loop_neither_cuts_nor_doubles_a_delivery(one, journal):
+    began, release = [], threading.Event()
+
+    async def main():
+        async with make_client(one.fake.url, True) as client:
+            agent = AsyncAgent(
+                "m", [refund], client=client, journal=journal, notify=lambda n: began.append(n) or release.wait()
+            )
+            await agent.run("Go.")
+            await asyncio.to_thread(until, lambda: began)
+        return agent
+
+    one.fake.add(call("refund", amount=1))
+    agent = asyncio.run(main())
+    release.set()
+    delivered(one, agent)
+    asyncio.run(agent.close())
+    assert len(began) == 1
+
+
+def test_an_async_notify_runs_on_the_loop_of_the_runs(one, journal):
+    async def main():
+        heard = asyncio.get_running_loop().create_future()
+
+        async def hear(notice):
+            heard.set_result(asyncio.get_running_loop())
+
+        async with (
+            make_client(one.fake.url, True) as client,
+            AsyncAgent("m", [refund], client=client, journal=journal, notify=hear) as agent,
+        ):
+            await agent.run("Go.")
+            assert await heard is asyncio.get_running_loop()
+
+    one.fake.add(call("refund", amount=1))
+    asyncio.run(main())
+
+
+def test_cancelling_an_external_write_tells_that_it_is_unknown(one, journal):
+    got = []
+    one.fake.add(call("book"))
+    agent = one.agent([book], journal=journal, notify=got.append)
+    run = one.ask(agent)
+    delivered(one, agent)
+    agent.cancel(run.id)
+    delivered(one, agent)
+    assert [notice["type"] for notice in got] == ["call.waiting", "write.unknown"]
+
+
+def test_a_restored_journal_tells_of_the_approvals_that_it_takes_back(one, tmp_path):
+    got, backup = [], tmp_path / "backup.db"
+
+    @tool(effect="idempotent", approval=True)
+    def ship() -> str:
+        """Ship."""
+        return str(blocking(store_of(agent).back_up(backup)))
+
+    one.fake.add(call("ship"), "Done.")
+    agent = one.agent([ship], journal=tmp_path / "runs.db", notify=lambda notice: None)
+    run = one.ask(agent)
+    agent.approve(run.id, run.pending[0].id, by="ops")
+    agent.resume(run.id)
+    restored = one.agent([ship], journal=backup, notify=got.append)
+    restored.resume(run.id)
+    delivered(one, restored)
+    assert [notice["reasons"][0] for notice in got] == ["restored"]
+
+
+def test_the_request_has_the_correction_that_joined_it(one, journal):
+    got = []
+    agent = one.agent([refund], journal=journal, notify=got.append)
+    correction = threading.Thread(
+        target=agent.run, args=["Wait, 300."], kwargs={"conversation": "c", "if_busy": "join"}
+    )
+
+    def corrected_meanwhile(request):
+        correction.start()
+        until(lambda: sql(agent, "SELECT 1 FROM inbox"))
+        return call("refund", amount=500)
+
+    one.fake.add(corrected_meanwhile, call("refund", amount=300))
+    one.ask(agent, "Refund 500.", conversation="c")
+    correction.join()
+    delivered(one, agent)
+    assert [(n["request"], n["input"]) for n in got] == [("Refund 500.\nWait, 300.", {"amount": 300})]
 
 
 def test_a_rehearsal_tells_nobody(one, journal):

@@ -17,12 +17,14 @@ NOTICE = {"id": "notice_1", "request": "退款\x1b \ud800"}
 
 
 @pytest.mark.parametrize("secret", [SECRET, SECRET + "\n", SECRET.removeprefix("whsec_")])
-def test_a_receiver_can_verify_it(secret):
+def test_a_receiver_can_verify_it(secret, caplog):
+    caplog.set_level("INFO")
     with Receiver() as receiver:
         Webhook(receiver.url, secret)(NOTICE)
     ((_, headers, body),) = receiver.posts
     assert standardwebhooks.Webhook(SECRET).verify(body, headers) == NOTICE
     assert headers["webhook-id"] == "notice_1"
+    assert "t0ken" not in caplog.text
 
 
 @pytest.mark.parametrize("status", [307, 410, 503])

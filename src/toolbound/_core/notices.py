@@ -39,6 +39,7 @@ def notice_changes(state: State, entry: Entry) -> NoticeChanges:
         case Ended() | Resumed() if not state.is_sub_agent:
             return {NO_CALL: None}
         case BackedUp():
-            # A backup takes approvals back, so those calls may wait again.
-            return {call.id: "call.waiting" for run in state.family for call in run.calls.approved_to_start}
+            # A backup takes approvals back, so these calls may wait again. Delivery drops those that do not.
+            calls = (run.calls for run in state.family)
+            return {call.id: "call.waiting" for each in calls for call in each.unanswered if not each.is_held(call.id)}
     return {}

@@ -57,10 +57,10 @@ class Outbox:
         self._leases, self._database = leases, leases.database
 
     async def upcoming(self, agent: str | None, most: int, without: Collection[str]) -> list[NoticeRow]:
-        """The next notices of the runs with this agent's name or with none, other than those with the ids `without`."""
+        """The next notices of the runs with this name or none, new ones first, but for those with the ids `without`."""
         query = (
             f"SELECT n.id, n.kind, r.id, n.run, n.call_id, n.created, n.attempts, n.due - ? {_WITH_RUNS} "
-            "WHERE r.agent IS NULL OR r.agent = ? ORDER BY n.due LIMIT ?"
+            "WHERE r.agent IS NULL OR r.agent = ? ORDER BY n.attempts > 0, n.due LIMIT ?"
         )
 
         def read(execute: Execute) -> list[NoticeRow]:

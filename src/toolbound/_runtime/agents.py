@@ -423,6 +423,9 @@ class Agent(BaseAgent[OutputT]):
     ) -> Run[OutputT]:
         """Approve a call that waits, and return the run. The call runs when you `resume` the run.
 
+        If a process is at work on another call of the run, it goes on with the decision, and no `resume` is needed.
+        The same holds for `deny` and `respond`.
+
         A call can be decided only once. A second decision raises `RunConflict`. If this agent's tools show that the
         call cannot run, because its tool is gone or its input does not fit, this raises `DefinitionError` and the call
         keeps waiting.
@@ -513,6 +516,7 @@ class Agent(BaseAgent[OutputT]):
     def close(self) -> None:
         """Cancel the runs in progress, and release what the agent has opened. A short script need not call this."""
         self._portal.close(wait=True)
+        self._runner.notifier.close()
         if self._runner.settings.journal:
             self._runner.settings.journal.close()
 

@@ -1,132 +1,166 @@
-"""Delivers the stored notices to the agent's `notify`, in a task of its own so that no run waits for it."""
+"""Delivers the stored notices to the agent's `notify`.
+
+Delivery has a thread and an event loop of its own. So no run waits for it, and it goes on when the application's loop
+ends or pauses.
+"""
 
 import asyncio
-import contextvars
+import inspect
+import math
+import os
 import threading
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
-from urllib.parse import quote
 
-from toolbound._audit import Masker, behind_reasons, call_view, moment
 from toolbound._core.errors import JournalError, RunNotFound
 from toolbound._core.state import State
-from toolbound._core.text import copied, shorten, text_of
-from toolbound._core.values import Identity, Json
+from toolbound._core.values import Json
 from toolbound._journal.notices import FIRST_PAUSE_SECONDS, NoticeRow
 from toolbound._journal.store import Store
 from toolbound._runtime import log
+from toolbound._runtime.notice_view import notice_view
 from toolbound._runtime.settings import HOOK_SECONDS, Settings
-from toolbound._threads import Hung, Interrupt, Threads
+from toolbound._threads import Hung, Interrupt, Pool, Threads
 
-_AT_ONCE = 16
-_LONGEST_REQUEST = 2000
-# How long a process that is ending goes on with first attempts. The rest is left for the next one.
-_LAST_SECONDS = 5.0
-_LONGEST_SLEEP_SECONDS = 3.0
+# An attempt that takes longer than `_QUICK_SECONDS` gives up its place, so that hung ones hold up no other notice.
+_QUICK_AT_ONCE, _MOST_AT_ONCE, _QUICK_SECONDS = 16, 256, 1.0
+# While the receiver fails, retries are this far apart. A backlog would otherwise take the CPU from the runs.
+_FAILING_SECONDS = 0.1
+# How long an ending process waits for attempts: after a run that has something to tell, and after any other.
+_OWN_SECONDS, _OTHERS_SECONDS = 5.0, 1.0
+_LOOK_SECONDS = 3.0
 # Only its entries say whose an unnamed run is. Another agent's notice is looked at this rarely.
 _FOREIGN_SECONDS = 600.0
 
 
 class Notifier:
-    """Has a `Delivery` for each event loop, for as long as any notice is left."""
+    """Keeps a `Delivery` going for as long as any notice is left. It may be used from any thread."""
 
     def __init__(self, agent: Settings, threads: Threads) -> None:
         self._agent, self._threads = agent, threads
-        self._deliveries: dict[asyncio.AbstractEventLoop, Delivery] = {}
         self._foreign: dict[str, float] = {}
+        self._deliveries: dict[int, Delivery] = {}
+        self._looked_at = -math.inf
 
     def wake(self, after: State | None = None) -> None:
-        """Deliver what is due. `after` is a run that has just ended or begun to wait."""
-        if self._agent.notify is None or self._agent.journal is None:
+        """Deliver what is due. `after` is a run that has just changed."""
+        agent, tells = self._agent, bool(after and (after.ended.is_resumable or after.unsettled))
+        if agent.notify is None or agent.journal is None:
             return
-        loop = asyncio.get_running_loop()
-        if not (delivery := self._deliveries.get(loop)) or delivery.task.done():
-            delivery = self._deliveries[loop] = Delivery(self._agent, self._agent.journal, self._threads, self._foreign)
-            delivery.task.add_done_callback(lambda _: self._forget(loop))
-        delivery.wake(holds_exit=bool(after and (after.ended.is_resumable or after.unsettled)))
+        if not tells and time.monotonic() - self._looked_at < FIRST_PAUSE_SECONDS:
+            return
+        self._looked_at, patience = time.monotonic(), _OWN_SECONDS if tells else _OTHERS_SECONDS
+        # A forked child has none of its parent's threads. If two threads race here, two deliveries are safe too.
+        if not ((delivery := self._deliveries.get(os.getpid())) and delivery.wake(patience)):
+            self._deliveries[os.getpid()] = delivery = Delivery(agent, agent.journal, self._threads, self._foreign)
+            delivery.wake(patience)
+            delivery.start()
 
-    def _forget(self, loop: asyncio.AbstractEventLoop) -> None:
-        if (delivery := self._deliveries.get(loop)) and delivery.task.done():
-            del self._deliveries[loop]
-
-    async def close(self) -> None:
-        if delivery := self._deliveries.get(asyncio.get_running_loop()):
-            # A task that is cancelled before its first step would not make its last attempts.
-            await asyncio.sleep(0)
-            delivery.task.cancel()
-            await asyncio.wait([delivery.task])
+    def close(self, *, wait: bool = True) -> None:
+        """Stop once the attempts that are due have been made, or have had their time."""
+        self._looked_at = -math.inf
+        if delivery := self._deliveries.pop(os.getpid(), None):
+            delivery.close(wait=wait)
 
 
-class Delivery:
+class Delivery(threading.Thread):
     """`foreign` has, for each notice of another agent, the time until which to pass it over."""
 
     def __init__(self, agent: Settings, store: Store, threads: Threads, foreign: dict[str, float]) -> None:
+        super().__init__(name="toolbound-notify", daemon=True)
         self._agent, self._store, self._threads, self._foreign = agent, store, threads, foreign
-        self._attempts: dict[str, asyncio.Task[None]] = {}
+        self._attempts: dict[str, tuple[float, asyncio.Task[None]]] = {}
         # Likewise, for those that another process has, or that could not be read.
         self._resting: dict[str, float] = {}
         self._hung = Hung()
-        self._woken = asyncio.Event()
+        self._is_failing, self._retried_at = False, -math.inf
+        self._loop, self._woken = asyncio.new_event_loop(), asyncio.Event()
+        self._loop.set_default_executor(Pool(thread_name_prefix="toolbound-pool"))
+        # The lock guards what follows, which other threads set.
+        self._lock = threading.RLock()
+        self._home: asyncio.AbstractEventLoop | None = None
+        self._has_news = self._is_closing = self._has_ended = False
+        self._patient_until = 0.0
         self._caught_up = threading.Event()
-        # It outlives the run that woke it, and serves other callers' runs too, so it takes none of that run's context.
-        self.task = asyncio.create_task(self._work(), name="toolbound notify", context=contextvars.Context())
 
-    def wake(self, *, holds_exit: bool) -> None:
-        self._woken.set()
-        if holds_exit:
-            # A sync agent's loop is in a daemon thread. This one is not, so a script that ends here is still heard.
+    def wake(self, patience: float) -> bool:
+        """Returns False if it has ended."""
+        with self._lock:
+            if self._has_ended:
+                return False
+            with suppress(RuntimeError):
+                self._home = asyncio.get_running_loop()
+            self._has_news, self._patient_until = True, max(self._patient_until, time.monotonic() + patience)
             self._caught_up.clear()
-            threading.Thread(
-                target=self._caught_up.wait, args=[_LAST_SECONDS], name="toolbound-notify", daemon=False
-            ).start()
+            self._loop.call_soon_threadsafe(self._woken.set)
+        # Unlike ours, this thread keeps the interpreter alive, so a script that ends here is still heard.
+        threading.Thread(target=self._caught_up.wait, args=[patience], name="toolbound-notify", daemon=False).start()
+        return True
+
+    def close(self, *, wait: bool) -> None:
+        with self._lock:
+            self._is_closing = True
+            if not self._has_ended:
+                self._loop.call_soon_threadsafe(self._woken.set)
+        if wait and self.is_alive() and self is not threading.current_thread():
+            self.join(_OWN_SECONDS + _OTHERS_SECONDS)
+
+    def run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            try:
+                runner.run(self._work())
+            finally:
+                with self._lock:
+                    self._has_ended = True
+        self._caught_up.set()
 
     async def _work(self) -> None:
-        try:
-            while (seconds := await self._start_due()) is not None:
-                if not (self._attempts or self._woken.is_set()):
+        while True:
+            self._has_news = False
+            self._woken.clear()
+            waits = await self._start_due()
+            with self._lock:
+                is_idle = not (self._attempts or self._has_news or self._woken.is_set())
+                left = self._patient_until - time.monotonic() if self._is_closing else math.inf
+                self._has_ended = left <= 0 or (is_idle and (self._is_closing or not waits))
+                if self._has_ended:
+                    return
+                if is_idle:
                     self._caught_up.set()
-                timer = asyncio.get_running_loop().call_later(seconds, self._woken.set)
-                try:
-                    await self._woken.wait()
-                finally:
-                    timer.cancel()
-        except asyncio.CancelledError:
-            await self._finish()
-            raise
-        finally:
-            self._caught_up.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), min([*waits, left, _LOOK_SECONDS]))
 
-    async def _start_due(self, *, is_last: bool = False) -> float | None:
-        """Start the attempts that are due. Returns the seconds until the next look, or None if nothing is left."""
-        self._woken.clear()
+    async def _start_due(self) -> list[float]:
+        """Start the attempts that are due. Returns the seconds after which there may be more to do."""
+        now = time.monotonic()
         for passed_over in (self._resting, self._foreign):
-            for id in [id for id, until in list(passed_over.items()) if until <= time.monotonic()]:
+            for id in [id for id, until in list(passed_over.items()) if until <= now]:
                 passed_over.pop(id, None)
+        quick = [began + _QUICK_SECONDS - now for began, _ in self._attempts.values() if began + _QUICK_SECONDS > now]
+        room = min(_QUICK_AT_ONCE - len(quick), _MOST_AT_ONCE - len(self._attempts))
         try:
             without = {*self._attempts, *self._resting, *self._foreign}
-            upcoming = await self._store.outbox.upcoming(self._agent.name, _AT_ONCE - len(self._attempts), without)
+            upcoming = await self._store.outbox.upcoming(self._agent.name, room, without) if room else []
         except JournalError as error:
             log.log_dispatch("the notices could not be read", None, error)
-            return _LONGEST_SLEEP_SECONDS
-        waits = [until - time.monotonic() for until in self._resting.values()]
-        for notice in upcoming:
-            # The end of a loop also cancels an attempt that has just begun.
-            if notice.wait > 0 and not (is_last and notice.attempts == 1):
-                waits.append(notice.wait)
-            elif len(self._attempts) < _AT_ONCE:
-                self._attempts[notice.id] = asyncio.create_task(self._attempt(notice), name="toolbound notify")
-                self._attempts[notice.id].add_done_callback(partial(self._attempted, notice.id))
-        is_done = not (waits or self._attempts or self._woken.is_set())
-        return None if is_done else min([*waits, _LONGEST_SLEEP_SECONDS])
+            return [_LOOK_SECONDS]
+        waits = [*quick, *(until - now for until in self._resting.values())]
+        for notice in upcoming[:room]:
+            is_spaced = notice.attempts and self._is_failing
+            if (wait := max(notice.wait, self._retried_at + _FAILING_SECONDS - now if is_spaced else 0)) > 0:
+                waits.append(wait)
+                continue
+            self._retried_at = now if notice.attempts else self._retried_at
+            self._attempts[notice.id] = now, (task := asyncio.create_task(self._attempt(notice)))
+            task.add_done_callback(partial(self._attempted, notice.id))
+            waits.append(_QUICK_SECONDS)
+        return waits
 
-    async def _finish(self) -> None:
-        cancelled = [task for task in self._attempts.values() if task.cancelling()]
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_SECONDS):
-                await asyncio.gather(*cancelled, return_exceptions=True)
-                await self._start_due(is_last=True)
-                await asyncio.gather(*self._attempts.values(), return_exceptions=True)
+    def _attempted(self, id: str, task: object) -> None:
+        del self._attempts[id]
+        self._woken.set()
 
     async def _attempt(self, notice: NoticeRow) -> None:
         try:
@@ -137,10 +171,6 @@ class Delivery:
             log.log_dispatch("a notice could not be read, and will be tried again", notice.run_id, error)
             self._resting[notice.id] = time.monotonic() + 10 * FIRST_PAUSE_SECONDS
 
-    def _attempted(self, id: str, task: object) -> None:
-        del self._attempts[id]
-        self._woken.set()
-
     async def _deliver(self, notice: NoticeRow) -> None:
         outbox = self._store.outbox
         # Reading the run expires its overdue calls, and that drops their notices.
@@ -148,7 +178,7 @@ class Delivery:
         if not self._agent.owns(state):
             self._foreign[notice.id] = time.monotonic() + _FOREIGN_SECONDS
             return
-        shown = await self._threads.run(_shown, notice, state, self._agent.console_url)
+        shown = notice_view(notice, state, self._agent.console_url)
         async with outbox.claim(notice) as is_ours:
             if not is_ours:
                 self._resting[notice.id] = time.monotonic() + FIRST_PAUSE_SECONDS
@@ -158,54 +188,33 @@ class Delivery:
                 await outbox.put_off(notice)
 
     async def _send(self, shown: Json) -> bool:
-        assert self._agent.notify is not None
         run_id = shown["run_id"]
         try:
             if self._hung.is_full:
                 raise TimeoutError("Too many of its calls have never returned.")
             async with asyncio.timeout(HOOK_SECONDS):
-                await self._threads.call(self._agent.notify, shown, hung=self._hung)
+                await self._threads.call(self._notify, shown, hung=self._hung)
         except (Exception, Interrupt) as error:
             cause = error if isinstance(error, Exception) else RuntimeError(f"It raised {error.__cause__!r}.")
             log.log_dispatch("notify failed, and will be tried again", run_id, cause)
-            return False
-        return True
+            self._is_failing = True
+        else:
+            self._is_failing = False
+        return not self._is_failing
+
+    def _notify(self, shown: Json) -> object:
+        assert self._agent.notify is not None
+        result = self._agent.notify(shown)
+        return self._at_home(result) if inspect.isawaitable(result) else result
+
+    async def _at_home(self, sending: Awaitable[object]) -> None:
+        """An async `notify` may use connections of the loop that the runs are on, so it goes there while that turns."""
+        if not (self._home and self._home.is_running()):
+            await sending
+            return
+        # `call` keeps a `SystemExit` or the like from ending that loop.
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._threads.call(_awaited, sending), self._home))
 
 
-def _shown(notice: NoticeRow, state: State, console_url: str | None) -> Json | None:
-    """The notice as `notify` gets it, or None if nobody is needed any more."""
-    masker, caller = Masker(state), Identity.of(state.settings.caller)
-    shown: Json = {
-        "id": notice.id,
-        "type": notice.type,
-        "timestamp": moment(notice.created),
-        "run_id": state.id,
-        "conversation": state.position.conversation,
-        "agent": state.started.agent,
-        "caller": caller.id,
-        "tenant": caller.tenant,
-        "request": shorten(masker.text(text_of(state.transcript.prompt["content"])), _LONGEST_REQUEST),
-        "link": f"{(console_url or '').rstrip('/')}/#/runs/{quote(state.id, safe='', errors='replace')}",
-        "call_id": None,
-        "tool": None,
-        "input": None,
-    }
-    if notice.type == "run.stopped":
-        error = state.ended.error
-        return shown | {"reasons": ["api_error"], "error": error and masker.text(error.message)}
-    calls = state.pending if notice.type == "call.waiting" else state.unsettled
-    if not (call := next((call for call in calls if call.id == notice.call_id), None)):
-        return None
-    call = masker.call(state, call)
-    view, until = call_view(call), state.calls_with(call.id).until.get(call.id)
-    shown |= {
-        "call_id": call.id,
-        "tool": call.name,
-        "input": call.input,
-        "reasons": list(call.reasons or [call.reason]),
-    }
-    shown |= {name: view[name] for name in ("arguments", "cause", "question") if name in view} | behind_reasons(call)
-    if notice.type == "call.waiting":
-        shown["expires"] = until and moment(until)
-    result: Json = copied(shown)
-    return result
+async def _awaited(work: Awaitable[object]) -> object:
+    return await work

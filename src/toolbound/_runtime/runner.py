@@ -1,6 +1,7 @@
 """Starts an agent's runs, and holds what they share. Both agent classes only forward to this."""
 
 import asyncio
+import weakref
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, nullcontext
 from dataclasses import replace
@@ -56,6 +57,7 @@ class Runner:
         self.settings = settings
         self.threads = Threads(partial(_clean_up, settings.thread_cleanups))
         self.notifier = Notifier(settings, self.threads)
+        weakref.finalize(self, self.notifier.close, wait=False).atexit = False
         self._clients = Clients(settings.client)
         self.quirks = ModelQuirks()
         self._rates = MemoryRates()
@@ -267,7 +269,8 @@ class Runner:
         await asyncio.gather(*(job.stop() for job in list(self._jobs) if job.task.get_loop() is here))
         for task in [task for task in self._background if task.get_loop() is here]:
             task.cancel()
-        await self.notifier.close()
+        if self.settings.notify is not None:
+            await asyncio.to_thread(self.notifier.close)
         await self._clients.close()
         self.threads.close()
         if self.settings.journal:

@@ -100,7 +100,10 @@ class StoredRuns:
         return (await self._runs([await change]))[0]
 
     async def cancel(self, run_id: str) -> Run:
-        return await self.changed(self._runner.store.cancel(run_id))
+        run = await self.changed(self._runner.store.cancel(run_id))
+        # An external write that was handed out is now unknown.
+        self._runner.notifier.wake(state_of(run))
+        return run
 
     async def forget(self, conversation: str | None, caller: Caller | str | None, force: bool) -> int:
         return await self._runner.store.forget(

@@ -38,7 +38,7 @@ def next_steps(run: State) -> list[str]:
     for call in run.unsettled:
         settle = _command("settle", run.id, call.id)
         steps.append(f"Find out whether {call.name} took effect, then: {settle} --happened (or --not-happened)")
-    if run.ended.status == "waiting":
+    if run.ended.status in ("waiting", "running"):
         for call in run.pending:
             by = f" by {moment(until)}" if (until := run.calls_with(call.id).until.get(call.id)) else ""
             if call.question:
@@ -52,6 +52,7 @@ def next_steps(run: State) -> list[str]:
                 steps += before_deciding(run, call)
                 if "untrusted_content" in call.reasons:
                     steps.append(f"  With --remember, {REMEMBERED}.")
+    if run.ended.status == "waiting":
         steps.append(f"Go on, with the same --tools or --agent: {_command('resume', run.id)}")
     return ["Next, with the same --journal:", *(f"  {step}" for step in steps)] if steps else []
 

@@ -112,7 +112,7 @@ def serve(
             max_runs=max_runs,
             rate=rate,
             drain_seconds=drain_seconds,
-            max_body_bytes=max_body_bytes or 2**20,
+            max_body_bytes=max_body_bytes,
             hide_calls=hide_calls,
         )
 
