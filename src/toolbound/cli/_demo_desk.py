@@ -64,7 +64,7 @@ class Desk:
             """Issue a voucher of a sample shop, which buys nothing."""
             return f"V-{order_id % 10_000}, {amount}"
 
-        @tool(effect="read", external="caller")
+        @tool(effect="read", external=True)
         def ask_warehouse(order_id: int, question: str) -> str:
             """Ask the people in the warehouse."""
             raise NotImplementedError("An external tool's result comes from outside.")
