@@ -2,13 +2,14 @@
 
 import re
 import shutil
+import threading
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 from serving import Api, until
 from support import MODEL, make_client, use
 
-from toolbound import Agent, AsyncAgent, Caller, TransientError, tool
+from toolbound import Agent, AsyncAgent, Caller, ToolError, TransientError, tool
 from toolbound.service import create_app
 from toolbound.testing import FakeClaude, HttpError
 
@@ -29,35 +30,45 @@ def chromium():
 
 
 class Shop:
-    """`made` has every write that took effect. `library` is another process on the same journal."""
+    """`made` has every write that took effect. `library` is another process on the same journal.
 
-    def __init__(self, journal, **options):
+    A refund or a payment waits for `bank_is_open`. The guard refuses a `frozen` order, and a `closed` one fails.
+    """
+
+    def __init__(self, journal, *, model=MODEL, service=None, **options):
         self.made, self.is_bank_down, self.url = [], False, None
+        self.frozen, self.closed, self.bank_is_open = set(), set(), threading.Event()
+        self.bank_is_open.set()
         self.fake = FakeClaude(then="Done.")
         self.callers = {
             "ann": Caller("ann"),
             "bob": Caller("bob", ["runs:confirm"]),
             "ops": Caller("ops", ["runs:approve"]),
             "colleague": Caller("colleague", ["runs:approve"]),
+            "auditor": Caller("auditor", ["runs:read"]),
             "rival": Caller("rival", ["runs:approve"], tenant="other-shop"),
         }
         options |= {"journal": journal, "prices": {MODEL: {"input": 1000, "output": 5000}}}
-        self.library = Agent(MODEL, self._tools(), client=make_client(self.fake.url, False), **options)
+        self.library = Agent(model, self._tools(), client=make_client(self.fake.url, False), **options)
         client = self.fake.async_client(max_retries=2)
-        clerk = AsyncAgent(MODEL, self._tools(), client=client).as_tool("clerk", "Have a clerk do it.")
-        served = AsyncAgent(MODEL, [*self._tools(), clerk], client=client, **options)
-        self.app = create_app(served, authenticate=self.callers.get, drain_seconds=0)
+        clerk = AsyncAgent(model, self._tools(), client=client).as_tool("clerk", "Have a clerk do it.")
+        served = AsyncAgent(model, [*self._tools(), clerk], client=client, **options)
+        self.app = create_app(served, authenticate=self.callers.get, drain_seconds=0, **(service or {}))
 
     def _tools(self):
-        @tool(approval=True, sensitive=["card"])
+        @tool(approval=True, sensitive=["card"], authorize=lambda ctx, args: args["order_id"] not in self.frozen)
         def refund(order_id: int, amount: int, card: str = "", note: str = "") -> str:
             """Refund an order."""
+            self.bank_is_open.wait()
+            if order_id in self.closed:
+                raise ToolError("The account is closed.")
             self.made.append((order_id, amount, card) if card else (order_id, amount))
             return f"refunded {order_id}"
 
         @tool
         def pay(amount: int) -> str:
             """Pay out."""
+            self.bank_is_open.wait()
             if self.is_bank_down:
                 raise TransientError("The bank hung up.")
             self.made.append(amount)
@@ -99,6 +110,7 @@ class Shop:
         assert response.status_code == 200, response.text
 
     def close(self):
+        self.bank_is_open.set()
         self.library.close()
         self.fake.close()
         assert self.fake.rejections == []
@@ -131,6 +143,10 @@ class Console:
 
     def card(self, text):
         return self.page.locator(".card", has_text=text)
+
+    def card_for(self, request):
+        """Other cards of its conversation quote the request too."""
+        return self.page.locator(".card", has=self.page.locator("blockquote", has_text=request))
 
     @property
     def cards(self):

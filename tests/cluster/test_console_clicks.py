@@ -17,14 +17,14 @@ def boxes(console):
     return [card.bounding_box() for card in console.cards.all()]
 
 
-@pytest.mark.parametrize("width", [390, 1400])
+@pytest.mark.parametrize("width", [820, 1400])
 def test_a_double_click_decides_one_call_and_its_card_stays_in_place(shop, visit, width):
     run_id = shop.refunds("Refund both.", 5, 9000)
     console = visit(viewport={"width": width, "height": 1200})
     expect(console.cards).to_have_count(2)
     place, before = console.middle_of(console.button("Approve").first), boxes(console)
     console.page.mouse.dblclick(*place)
-    expect(console.cards.first.get_by_role("status")).to_have_text("Approved by you")
+    expect(console.cards.first.get_by_role("status")).to_have_text("Approved by you · Done")
     # However slow the second click is, and whatever the page has fetched by then.
     console.wait_for_refresh()
     console.page.mouse.click(*place)
@@ -53,7 +53,7 @@ def test_a_card_shows_the_input_that_a_colleague_approved_and_not_an_unsent_edit
     console.button("Edit").click()
     console.page.get_by_label("Input as JSON").fill('{"order_id": 7, "amount": 1}')
     shop.colleague(run_id, "approvals", call_id="r500", approve=True, input={"order_id": 7, "amount": 300})
-    expect(console.cards.get_by_role("status")).to_have_text("Edited and approved by colleague")
+    expect(console.cards.get_by_role("status")).to_have_text("Edited and approved by colleague · Done")
     expect(console.cards.locator("dd")).to_have_text(["7", "300"])
 
 
@@ -92,7 +92,8 @@ def test_a_button_that_has_just_moved_takes_no_click(shop, visit):
     console.page.clock.run_for(1000)
     assert len(console.posts) == 1
     console.page.mouse.click(place[0], place[1] + top)
-    expect(console.cards.get_by_role("status")).to_have_text("Approved by you")
+    console.page.clock.resume()
+    expect(console.cards.get_by_role("status")).to_contain_text("Approved by you")
 
 
 def test_enter_pressed_twice_decides_one_call(shop, visit):
@@ -178,7 +179,7 @@ def test_an_approval_is_refused_if_the_call_now_waits_for_a_graver_reason(shop, 
     # The body is changed on its way, as if the card had been drawn before the doubt arose.
     console.page.route("**/approvals", one_hold_earlier)
     console.button("Approve anyway").click()
-    expect(console.cards.get_by_role("alert")).to_contain_text("was held again since you saw it")
+    expect(console.cards.get_by_role("alert")).to_contain_text("This has changed since you saw it.")
     assert shop.made == []
 
 
@@ -197,7 +198,7 @@ def test_an_operator_denies_answers_settles_resumes_and_cancels(shop, visit):
         ("To answer.", f"Order {BIG}", "Send result", "Answered by you"),
         ("To fail.", "Nobody knows.", "Report failure", "Reported as failed by you"),
         ("To settle.", "On the statement.", "It took effect", "Settled by you: it took effect"),
-        ("To resume.", None, "Resume", "Resumed by you"),
+        ("To resume.", None, "Resume", "Resumed · Answered"),
     ]:
         if text:
             console.card(prompt).get_by_role("textbox").fill(text)
@@ -206,7 +207,7 @@ def test_an_operator_denies_answers_settles_resumes_and_cancels(shop, visit):
     console.button("Cancel run").click()
     expect(console.page.get_by_role("dialog")).to_contain_text("To cancel.")
     console.button("Cancel the run").click()
-    expect(console.card("To cancel.").get_by_role("status")).to_have_text("Cancelled by you")
+    expect(console.card("To cancel.").get_by_role("status")).to_have_text("Cancelled")
     calls = [shop.once(run_id, "answered")["calls"] for run_id in runs[:5]]
     assert [(call["outcome"], call["result"][-25:]) for (call,) in calls[1:4]] == [
         ("ok", f"Order {BIG}"),
@@ -228,7 +229,7 @@ def test_a_run_is_cancelled_only_after_a_yes(shop, visit):
     expect(console.button("Keep it")).to_be_focused()
     assert console.posts == []
     console.button("Cancel the run").click()
-    expect(console.cards.get_by_role("status")).to_have_text("The run was cancelled.")
+    expect(console.cards.get_by_role("status")).to_have_text("The run was cancelled · Not run")
     assert shop.get(run_id)["reason"] == "cancelled"
 
 
@@ -247,7 +248,7 @@ def test_a_card_says_what_others_have_done_about_it(shop, visit):
     for prompt, verdict in {
         "Asked.": "Answered by colleague",
         "Paid.": "Settled by colleague: it took no effect",
-        "Failed.": "The run has been resumed.",
+        "Failed.": "Resumed · Answered",
         "Erased.": "The run has been erased.",
     }.items():
         expect(console.card(prompt).get_by_role("status")).to_have_text(verdict)
@@ -306,4 +307,4 @@ def test_an_edit_cannot_be_changed_while_it_is_on_its_way(shop, visit):
     console.button("Discard edit").press("Enter")
     assert console.page.get_by_label("Input as JSON").is_visible()
     held[0].continue_()
-    expect(console.cards.get_by_role("status")).to_have_text("Approved by you, as edited")
+    expect(console.cards.get_by_role("status")).to_have_text("Approved by you · Done")

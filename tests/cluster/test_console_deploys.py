@@ -34,6 +34,9 @@ def test_a_card_shows_what_the_tool_gets_and_an_edit_starts_from_the_input(site,
     console.button("Approve as edited").click()
     again = console.card("Why it waits again")
     expect(again).to_contain_text("the edit was refused as not_authorized")
+    expect(console.cards.first.get_by_role("status")).to_have_text(
+        "Edited and approved by you · Held again, on a new card"
+    )
     expect(again.locator("dd")).to_have_text(["7500", '"***"', '"JPY"', "7120"])
     console.page.screenshot(path=tmp_path / "card.png")
     chinese = signed_in(tab, api, f"/runs/{run_id}", locale="zh-CN")
@@ -42,7 +45,7 @@ def test_a_card_shows_what_the_tool_gets_and_an_edit_starts_from_the_input(site,
     chinese.page.screenshot(path=tmp_path / "chinese.png")
     assert CARD not in chinese.page.content()
     console.button("Approve", again).click()
-    expect(again.get_by_role("status")).to_have_text("Approved by you")
+    expect(again.get_by_role("status")).to_have_text("Approved by you · Done")
     assert (api("ops").rest(run_id)["status"], made) == ("answered", [(7500, "JPY")])
 
 
@@ -54,7 +57,7 @@ def test_an_approved_call_whose_tool_is_gone_can_be_denied(site, tab):
     card = console.card("its tool is gone")
     expect(card.get_by_role("button")).to_have_text(["Deny"])
     console.button("Deny").click()
-    expect(console.cards.get_by_role("status")).to_have_text(["Denied by you", "The run has been resumed."])
+    expect(console.cards.get_by_role("status")).to_have_text(["Denied by you", "Resumed · Answered"])
     assert api("ops").rest(run_id)["status"] == "answered"
 
 

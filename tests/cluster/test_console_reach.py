@@ -85,7 +85,7 @@ def test_axe_finds_nothing(shop, visit, scheme, locale, width):
     assert (int(red) + int(green) + int(blue) < 100) == (scheme == "dark")
     console.go("/inbox")
     console.card(LONG_NAME).get_by_role("button").nth(1).click()
-    console.card("Pay.").get_by_role("button").first.click()
+    console.card_for("Pay.").get_by_role("button").first.click()
     console.card("Ask.").get_by_role("button").first.click()
     page.locator(".closed").wait_for()
     check()

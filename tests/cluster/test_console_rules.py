@@ -85,8 +85,8 @@ def test_remember_is_offered_only_for_untrusted_content_and_goes_only_with_an_ap
     expect(card.get_by_role("checkbox")).to_be_checked()
     console.button("Discard edit", card).click()
     console.button("Approve anyway", card).click()
-    expect(card.get_by_role("status")).to_have_text("Approved and remembered by you")
-    expect(colleague.card("Tag it.").get_by_role("status")).to_have_text("Approved and remembered by ops")
+    expect(card.get_by_role("status")).to_have_text("Approved and remembered by you · Done")
+    expect(colleague.card("Tag it.").get_by_role("status")).to_have_text("Approved and remembered by ops · Done")
     assert [call["outcome"] for call in api("ops").rest(run_id)["calls"]] == ["ok"] * 3
     (card := console.card("Deny me.")).get_by_role("checkbox").check()
     console.button("Deny", card).click()
@@ -133,7 +133,7 @@ def test_a_form_is_filled_in_and_the_next_question_gets_a_card_of_its_own(site, 
     colleague.page.screenshot(path=tmp_path / "narrow.png", full_page=True)
     card.get_by_label("Boxes").fill("9007199254740993")
     console.button("Send answer", card).click()
-    expect(card.get_by_role("status")).to_have_text("Answered by you")
+    expect(card.get_by_role("status")).to_have_text("Answered by you · Done")
     expect(colleague.cards.get_by_role("status")).to_contain_text(["ops", "ops"])
     expect(colleague.cards.get_by_label("Boxes")).to_be_hidden()
     assert api("ann").rest(run_id)["status"] == "answered"
@@ -158,11 +158,15 @@ def test_a_decline_a_cut_result_and_a_failed_setup_are_shown(site, tab, tmp_path
     console = signed_in(tab, api, f"/runs/{run_id}")
     console.button("Decline").click()
     console.button("Approve").click()
-    expect(console.card("The run has stopped").locator("header .chip")).to_have_text("Setup failed")
+    expect(console.cards.last.locator("header .chip")).to_have_text("Setup failed")
+    expect(console.cards.nth(1).get_by_role("status")).to_have_text(
+        "Approved by you · No result yet: the run has stopped"
+    )
     expect(console.cards.get_by_label("Boxes")).to_be_visible()
     console.page.screenshot(path=tmp_path / "stopped.png", full_page=True)
     console.button("Resume").click()
     expect(console.page.locator(".step summary", has_text="Result cut")).to_contain_text("export")
+    expect(console.cards.nth(1).get_by_role("status")).to_have_text("Approved by you · Done")
     expect(console.page.locator(".step", has_text="Declined by ops")).to_have_count(1)
     console.page.locator(".step summary", has_text="Asked a question").click()
     console.page.locator(".timeline").screenshot(path=tmp_path / "timeline.png")

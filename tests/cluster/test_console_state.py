@@ -81,7 +81,7 @@ def test_a_typed_reason_outlasts_a_siblings_decision_and_another_page(shop, visi
     reason.press_sequentially("Too much")
     reason.press("Home")
     shop.colleague(run_id, "approvals", call_id="r5", approve=True)
-    expect(console.cards.first.get_by_role("status")).to_have_text("Approved by colleague")
+    expect(console.cards.first.get_by_role("status")).to_have_text("Approved by colleague · Done")
     console.wait_for_refresh()
     console.page.keyboard.type("No. ")
     expect(reason).to_have_value("No. Too much")
@@ -142,7 +142,7 @@ def test_a_decision_whose_response_is_lost_shows_on_its_card(shop, visit):
     console = visit()
     console.page.route("**/approvals", lambda route: route.fetch() and route.abort())
     console.button("Approve").click()
-    expect(console.cards.get_by_role("status")).to_have_text("Approved by ops")
+    expect(console.cards.get_by_role("status")).to_have_text("Approved by ops · Done")
     expect(console.cards.get_by_role("alert")).to_have_count(0)
 
 
@@ -151,7 +151,7 @@ def test_a_run_that_cannot_be_read_hides_no_other(shop, visit):
     console = visit()
     console.page.route(f"**/v1/runs/{broken}", lambda route: route.fulfill(status=503, json={"detail": "Corrupt."}))
     console.page.reload()
-    expect(console.page.locator(".outage")).to_contain_text("Corrupt.")
+    expect(console.page.locator(".outage")).to_contain_text("cannot use its records")
     expect(console.cards.locator("blockquote")).to_have_text(["Whole."])
 
 
@@ -192,7 +192,7 @@ def test_a_call_held_for_an_earlier_unknown_one_shows_it_and_what_became_of_it(s
         shop.run(f"Small talk {n}.", conversation="c")
     shop.run("Once more.", use("again", "pay", amount=86), conversation="c")
     console = visit()
-    shown = console.card("Once more.").locator(".earlier")
+    shown = console.card_for("Once more.").locator(".earlier")
     expect(shown).to_contain_text(re.compile("Outcome unknown.*amount85"))
     expect(shown.get_by_role("link")).to_have_attribute("href", f"#/runs/{earlier}")
     console.button("It took effect").click()
@@ -208,7 +208,7 @@ def test_a_failed_run_says_what_to_do_and_how_often_it_was_tried(shop, visit):
     expect(console.card("Overloaded.")).to_contain_text(re.compile("Resume it once.*529.*Attempts3Times stopped1"))
     shop.fake.add(*OVERLOADED)
     console.button("Resume", console.card("Overloaded.")).click()
-    expect(console.card("Overloaded.")).to_contain_text(["Resumed by you", "Times stopped2"])
+    expect(console.card("Overloaded.")).to_contain_text(["Resumed · Stopped again", "Times stopped2"])
     console.go(f"/runs/{overloaded}")
     expect(console.page.locator(".run .card")).to_contain_text("Attempts3Times stopped2")
     console.go(f"/runs/{declined}")
@@ -267,10 +267,13 @@ def test_a_run_is_shown_within_its_conversation(shop, visit):
     # This is how the first release linked to a run.
     console = visit(runs[4])
     said = console.page.locator(".said p")
-    expect(said).to_have_text([f"{word} {n}." for n in range(2, 9) for word in ("Question", "Answer")])
+    expect(said).to_have_text([f"{word} {n}." for n in range(2, 7) for word in ("Question", "Answer")])
     expect(console.page.locator(".turn:has(.timeline)")).to_contain_text("Question 4.")
     console.button("Show earlier turns").click()
-    expect(said).to_have_count(18)
+    expect(said).to_have_count(14)
+    console.button("Show later turns").click()
+    expect(said).to_have_text([f"{word} {n}." for n in range(9) for word in ("Question", "Answer")])
+    expect(console.page.locator(".turns button")).to_have_count(0)
 
 
 def test_the_overview_plots_runs_failures_and_cost(shop, visit):

@@ -3,8 +3,13 @@ import { callerOf } from "./format.js";
 import { t } from "./language.js";
 import { redraw } from "./screen.js";
 
-export const canCancel = (run) =>
-  run.may.includes("cancel") && (["waiting", "running"].includes(run.status) || run.reason === "api_error");
+export const canCancel = (run) => run.may.includes("cancel") && !run.cancelling && !isOver(run);
+
+const isOver = (run) => ["answered", "stopped"].includes(run.status) && run.reason !== "api_error";
+
+/** For an operator who has asked to cancel the run. The service takes that without a word if the run has ended. */
+export const lateCancel = (run) =>
+  isOver(run) && run.reason !== "cancelled" && t("It was not cancelled: the run had ended first.");
 
 export function confirmCancel(session, run) {
   return new Promise((resolve) => {

@@ -11,23 +11,27 @@ import { redraw } from "./screen.js";
 const CONTROLS = { approve, respond, settle, resume };
 
 export function controls(card, cards, session) {
-  if (card.run.may.includes(card.kind)) return CONTROLS[card.kind](card, cards.act.bind(cards, card), session);
+  if (isAllowed(card)) return CONTROLS[card.kind](card, cards.act.bind(cards, card), session);
   return h("p.dim.not-yours", null, t("Your token does not allow you to decide on this."));
 }
+
+/** A waiting call says for itself whether this caller may act on it. */
+const isAllowed = ({ kind, run, call }) =>
+  call?.may ?? (run.may.includes(kind) || (kind === "resume" && canCancel(run)));
 
 function field(tag, { draft }, label, more) {
   const oninput = (event) => (draft.text = event.target.value);
   return h(tag, { value: draft.text, oninput, placeholder: label, "aria-label": label, autocomplete: "off", ...more });
 }
 
-function setProblem(card, problem) {
-  Object.assign(card, { problem, isUnsure: false });
+function setProblem(card, message) {
+  Object.assign(card, { problem: message && { message }, isUnsure: false });
   redraw();
 }
 
 function approve(card, act) {
   const { call, draft } = card;
-  const decide = (body, verdict) => act("approvals", { hold: call.hold, ...body }, verdict);
+  const decide = (body) => act("approvals", { hold: call.hold, ...body });
   const setEdit = (text) => {
     // The card must go on showing the input that is being sent.
     if (card.isBusy) return;
@@ -37,14 +41,10 @@ function approve(card, act) {
     (element.querySelector("textarea") ?? element).focus({ preventScroll: true });
   };
   const isPlain = call.reasons?.every(isRoutine);
-  const grant = (body, verdict) =>
-    draft.remember
-      ? decide({ approve: true, ...body, remember: true }, [t("Approved and remembered by you"), "good"])
-      : decide({ approve: true, ...body }, [verdict, "good"]);
-  const approveAsIs = () => grant({}, t("Approved by you"));
+  const grant = (body) => decide({ approve: true, ...body, ...(draft.remember && { remember: true }) });
   const approveEdit = () => {
     const input = asObject(draft.edit);
-    if (input) grant({ input }, t("Approved by you, as edited"));
+    if (input) grant({ input });
     else setProblem(card, t("The input must be a JSON object. Check its quotes and commas."));
   };
   // With its key this row is new, and so paused: the second half of a double click on Edit misses it.
@@ -65,14 +65,10 @@ function approve(card, act) {
     h(
       ".buttons",
       null,
-      button(
-        t("Deny"),
-        () => decide({ approve: false, reason: draft.text.trim() || null }, [t("Denied by you"), "bad"]),
-        "danger",
-      ),
+      button(t("Deny"), () => decide({ approve: false, reason: draft.text.trim() || null }), "danger"),
       !call.isStranded && [
         button(t("Edit"), () => setEdit(readable(call.input))),
-        button(isPlain ? t("Approve") : t("Approve anyway"), approveAsIs, isPlain && "primary"),
+        button(isPlain ? t("Approve") : t("Approve anyway"), () => grant({}), isPlain && "primary"),
       ],
     ),
   ];
@@ -105,9 +101,9 @@ function asObject(text) {
 }
 
 function answer(card, act) {
-  const say = (body, verdict) => act("results", { hold: card.call.hold, ...body }, verdict);
-  const decline = () => say({ result: null, is_error: true }, [t("Declined by you"), "bad"]);
-  const send = () => say({ result: answerIn(card) }, [t("Answered by you"), "good"]);
+  const say = (body) => act("results", { hold: card.call.hold, ...body });
+  const decline = () => say({ result: null, is_error: true });
+  const send = () => say({ result: answerIn(card) });
   const { schema, url } = card.call.question;
   const label = schema ? t("Send answer") : url ? t("I have done it") : t("Agree");
   return h(".buttons", null, button(t("Decline"), decline, "danger"), button(label, send, "primary"));
@@ -115,8 +111,8 @@ function answer(card, act) {
 
 function respond(card, act) {
   if (card.call.question) return answer(card, act);
-  const send = (isError, verdict) => () => {
-    if (card.draft.text.trim()) act("results", { result: card.draft.text, is_error: isError }, verdict);
+  const send = (isError) => () => {
+    if (card.draft.text.trim()) act("results", { result: card.draft.text, is_error: isError });
     else setProblem(card, t("Write the result first."));
   };
   return [
@@ -124,33 +120,27 @@ function respond(card, act) {
     h(
       ".buttons",
       null,
-      button(t("Report failure"), send(true, [t("Reported as failed by you"), "bad"]), "danger"),
-      button(t("Send result"), send(false, [t("Answered by you"), "good"]), "primary"),
+      button(t("Report failure"), send(true), "danger"),
+      button(t("Send result"), send(false), "primary"),
     ),
   ];
 }
 
 function settle(card, act) {
-  const say = (happened, verdict) => () =>
-    act("settlements", { happened, result: card.draft.text.trim() || null }, [verdict, "good"]);
+  const say = (happened) => () => act("settlements", { happened, result: card.draft.text.trim() || null });
   // Neither is the likelier answer, so neither button stands out.
   return [
     field("input", card, t("What you found (the model is told)")),
-    h(
-      ".buttons",
-      null,
-      button(t("It took no effect"), say(false, t("Settled by you: it took no effect"))),
-      button(t("It took effect"), say(true, t("Settled by you: it took effect"))),
-    ),
+    h(".buttons", null, button(t("It took no effect"), say(false)), button(t("It took effect"), say(true))),
   ];
 }
 
 function resume({ run }, act, session) {
-  const cancel = async () => (await confirmCancel(session, run)) && act("cancel", {}, [t("Cancelled by you"), "plain"]);
+  const cancel = async () => (await confirmCancel(session, run)) && act("cancel", {});
   return h(
     ".buttons",
     null,
     canCancel(run) && button(t("Cancel run"), cancel, "danger"),
-    button(t("Resume"), () => act("resume", {}, [t("Resumed by you"), "good"]), "primary"),
+    run.may.includes("resume") && button(t("Resume"), () => act("resume", {}), "primary"),
   );
 }

@@ -1,13 +1,16 @@
-// How a card looks. Closing one changes neither its size nor its place.
+// How a card looks. Closing one changes neither its size nor its place, except on a phone, where it folds.
+import { lateCancel } from "./cancelling.js";
 import { controls } from "./card-controls.js";
 import { h } from "./dom.js";
 import { callerOf, moment } from "./format.js";
+import { readable } from "./json.js";
 import { t } from "./language.js";
 import { advice, chip, failure, fields, longText, time } from "./parts.js";
 import { answerForm, questionView } from "./question.js";
 import { capsView, isRoutine, sourcesView } from "./reasons.js";
 import { runHref } from "./route.js";
-import { DOUBTS, OUTCOMES, STOPS, UNTRUSTED_PROMPT, endingOf } from "./words.js";
+import { saidView } from "./said.js";
+import { DOUBTS, OUTCOMES, STOPS, UNTRUSTED_PROMPT, WAS_UNKNOWN, endingOf } from "./words.js";
 
 const KINDS = {
   approve: [t("Needs approval"), "wary"],
@@ -20,7 +23,10 @@ const KINDS = {
 export function cardView(card, cards, session, { withRun }) {
   const { id, kind, run, call, verdict } = card;
   const isOverCap = call?.reasons?.includes("over_cap");
-  const state = { class: verdict ? "closed" : isOverCap ? "bad over-cap" : KINDS[kind][1], "aria-busy": card.isBusy && "true" };
+  const state = {
+    class: verdict ? "closed" : isOverCap ? "bad over-cap" : KINDS[kind][1],
+    "aria-busy": card.isBusy && "true",
+  };
   return h(
     "article.card",
     { key: id, id, tabindex: "-1", "aria-labelledby": `${id}-title`, ...state },
@@ -40,10 +46,11 @@ export function cardView(card, cards, session, { withRun }) {
           h("a", { href: runHref(run.id) }, t("Open run")),
         ),
     ),
+    verdict && h("p.gist", null, gist(card)),
     h(
       ".body",
       null,
-      h(".context", null, withRun && longText("blockquote", run.prompt || t("(no text)")), why(card)),
+      h(".context", null, saidView(card, !withRun), why(card)),
       h(
         ".subject",
         null,
@@ -57,19 +64,48 @@ export function cardView(card, cards, session, { withRun }) {
       ".foot",
       null,
       h(".controls", null, controls(card, cards, session), h("", { role: "alert" }, problem(card))),
-      h("p.verdict", { role: "status", class: verdict?.[1] }, verdict?.[0]),
+      h(".verdict", { class: verdict?.tone }, h("p", { role: "status" }, verdict?.text), verdict && afterword(card)),
     ),
   );
 }
 
-const problem = (card) => card.problem && h("p.note.bad", null, card.problem);
+/** All that a folded card shows of its subject. */
+const gist = ({ run, call }) => (call?.input ? readable(call.input).replace(/\s+/g, " ") : run.prompt).slice(0, 200);
 
-function why({ kind, run, call }) {
+function problem({ problem }) {
+  const details =
+    problem?.detail && h("details", null, h("summary", null, t("For a developer")), longText("p", problem.detail));
+  return problem && h(".note.bad", null, h("p", null, problem.message), details);
+}
+
+/** First of all, an operator must learn that what they asked for did not happen. */
+function afterword({ verdict, now, taken, problem }) {
+  const miss = problem?.isRefusal ? t("Your decision was not taken.") : taken === "cancel" && now && lateCancel(now);
+  const detail = verdict.detail?.slice(0, 300);
+  return (miss || detail) && h("p.afterword", { title: detail }, miss && h("strong.bad", null, miss), " ", detail);
+}
+
+function reasonView(reason, earlier) {
+  const outcomes = earlier?.map(({ call }) => call.outcome) ?? [];
+  if (reason === "earlier_unknown" && !outcomes.includes("unknown")) {
+    if (outcomes.includes("ok"))
+      return h("p.note.bad", null, t("An earlier call of this tool took effect. This may do it twice."));
+    if (outcomes.length) return h("p.dim", null, t("It was held because of an earlier call, which took no effect."));
+    return h("p.note.wary", null, WAS_UNKNOWN);
+  }
+  return h(
+    isRoutine(reason) ? "p.dim" : reason === "over_cap" ? "p.note.bad" : "p.note.wary",
+    null,
+    DOUBTS[reason] ?? reason,
+  );
+}
+
+function why({ kind, run, call, earlier }) {
   if (kind === "resume") return advice(run);
   if (kind === "settle") {
     return [
       h(
-        "p.note.bad",
+        "p.note.bad.todo",
         null,
         t("This write may or may not have taken effect. Look it up in the system that it writes to, and say which."),
       ),
@@ -77,18 +113,21 @@ function why({ kind, run, call }) {
     ];
   }
   if (call.isStranded) {
-    return h("p.note.bad", null, t("It was approved, but its tool is gone. Deny it, or have a developer restore the tool."));
+    return h(
+      "p.note.bad",
+      null,
+      t("It was approved, but its tool is gone. Deny it, or have a developer restore the tool."),
+    );
   }
-  const look = (reason) => (isRoutine(reason) ? "p.dim" : reason === "over_cap" ? "p.note.bad" : "p.note.wary");
   return [
-    call.question ? questionView(call) : call.reasons.map((reason) => h(look(reason), null, DOUBTS[reason] ?? reason)),
+    call.question ? questionView(call) : call.reasons.map((reason) => reasonView(reason, earlier)),
     call.cause && h(".note.wary.cause", null, h("strong", null, t("Why it waits again")), longText("p", t(call.cause))),
     call.expires && h("p.dim", null, t("Expires:"), " ", time(call.expires, moment)),
   ];
 }
 
 function subject(card) {
-  const { kind, run, call, draft, verdict, isBusy } = card;
+  const { kind, run, call, draft, isBusy } = card;
   if (kind === "resume") return failure(run);
   if (call.question) return [call.input && values(call), answerForm(card)];
   if (draft.edit === null) return values(call);
@@ -101,7 +140,7 @@ function subject(card) {
       oninput,
       rows,
       spellcheck: "false",
-      readonly: Boolean(verdict || isBusy),
+      readonly: Boolean(isBusy),
     }),
     h("p.dim", null, t("A masked field that you leave as it is keeps its real value.")),
   ];

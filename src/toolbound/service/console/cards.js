@@ -1,9 +1,11 @@
 // A card is one thing that needs a person. It is about one call as it was shown, and never turns into another.
 // Cards are only added at the end, and one that has been dealt with is closed where it stands.
+// Only `prepare` closes a card, from what the service says. It then follows the card until the verdict is final.
 import { nullIfMissing, runPath } from "./api.js";
 import { t } from "./language.js";
+import { TURNS_BEFORE, saidAround } from "./said.js";
 import { redraw } from "./screen.js";
-import { OUTCOMES, answeredBy, settlement } from "./words.js";
+import { verdictOn } from "./verdict.js";
 
 // The run's latest neighbours are searched for the write that a held call may repeat, besides all that are unsettled.
 const NEIGHBOURS = 10;
@@ -18,7 +20,7 @@ function needsOf(run) {
     key: JSON.stringify([run.id, run.created, kind, call?.id, shown]),
   });
   return [
-    ...run.pending.map((call) =>
+    ...(run.cancelling ? [] : run.pending).map((call) =>
       need(call.reason === "external" ? "respond" : "approve", call, call.reason, call.hold),
     ),
     // Until the run has stopped, another instance may still have the tool and take it up.
@@ -27,6 +29,11 @@ function needsOf(run) {
     ...(run.reason === "api_error" ? [need("resume", null, run.failures)] : []),
   ];
 }
+
+export const isFinished = ({ verdict }) => Boolean(verdict) && verdict.tone !== "busy";
+
+/** A run that is at work takes steps which change nothing in its view. */
+const isBehind = ({ now }, run) => !now || run?.status === "running" || JSON.stringify(now) !== JSON.stringify(run);
 
 export class Cards {
   all = [];
@@ -40,25 +47,43 @@ export class Cards {
     return this.all.filter((card) => !card.verdict);
   }
 
-  clearClosed() {
-    this.all = this.open;
+  /** The cards that may still change. */
+  get followed() {
+    return this.all.filter((card) => !card.verdict?.isFinal);
   }
 
-  /** Finds out what has become of one run's cards, and returns the function that applies it. `run` is null if erased. */
+  clearFinished() {
+    this.all = this.all.filter((card) => !isFinished(card));
+  }
+
+  /** Finds out what became of one run's cards, and returns the function that applies it. `run` is null if erased. */
   async prepare(runId, run, signal) {
     const needs = run ? needsOf(run) : [];
-    for (const need of needs) need.earlier = await this.#earlierWrites(need, signal);
-    const met = this.open.filter((card) => card.run.id === runId && !needs.some((need) => need.key === card.key));
+    const conversation = needs.length ? await this.#turns(run, signal) : null;
+    for (const need of needs) {
+      need.said = conversation && saidAround(need, conversation);
+      need.earlier = await this.#earlierWrites(need, signal);
+    }
+    const own = this.followed.filter((card) => card.run.id === runId);
+    const met = own.filter((card) => !needs.some((need) => need.key === card.key) && isBehind(card, run));
     const path = `${runPath(runId)}/steps`;
-    const steps = run && met.length ? (await this.#session.api.get(path, {}, signal).catch(nullIfMissing))?.steps : [];
+    const found = run && met.length ? await this.#session.api.get(path, {}, signal).catch(nullIfMissing) : null;
     return () => {
-      for (const card of met) if (!card.isBusy && !card.verdict) this.#closeForOthers(card, run, steps ?? []);
+      for (const card of own) card.isBusy = card.isSending;
+      // The id of an erased run may have been given to another.
+      for (const card of met) this.#close(card, found && run.created === card.run.created ? run : null, found?.steps);
       for (const need of needs) {
-        const card = Object.assign(this.open.find(({ key }) => key === need.key) ?? this.#add(need), need);
+        const card = this.followed.find(({ key }) => key === need.key) ?? this.#add(need);
+        Object.assign(card, need, { verdict: null, now: null });
         // The service answers again, and the need is still there.
-        if (card.isUnsure && !card.isBusy) card.problem = t("Your decision has not arrived. Try again.");
+        if (card.isUnsure && !card.isBusy) card.problem = { message: t("Your decision has not arrived. Try again.") };
       }
     };
+  }
+
+  /** A conversation that cannot be read must not hide the card, which then says so. */
+  #turns(run, signal) {
+    return this.#session.runs.turnsFrom(run, TURNS_BEFORE, signal).catch(() => signal.throwIfAborted());
   }
 
   #add({ key }) {
@@ -68,37 +93,47 @@ export class Cards {
     return this.all.at(-1);
   }
 
-  #close(card, verdict) {
+  /** The card keeps `run` as it was shown, and `now` is the run as it is. */
+  #close(card, now, steps) {
+    // Until it is known whether the service took this operator's decision, the card could name the wrong person.
+    if (card.isSending) return;
     // Its buttons are about to go, and the focus must neither be lost nor pass to the next card's.
     const element = document.getElementById(card.id);
-    if (element?.contains(document.activeElement)) element.focus({ preventScroll: true });
-    this.#session.drafts.delete(card.key);
-    card.verdict = verdict;
-  }
-
-  /** The card must show the input that was decided on, and not an edit that this operator never sent. */
-  #closeForOthers(card, run, steps) {
-    const edit = card.kind === "approve" && lastStepOf(card.call, steps, "decision")?.input;
-    if (edit) card.call = { ...card.call, input: edit, arguments: null };
+    if (!card.verdict && element?.contains(document.activeElement)) element.focus({ preventScroll: true });
+    const { me, drafts } = this.#session;
+    const label = me.tenant ? `${me.id} of ${me.tenant}` : me.id;
+    // People may share a token, so a name alone does not say that it was this operator.
+    const verdict = verdictOn(card, now, steps, (by) => (card.taken && by === label ? t("you") : by));
+    // The card must show the input that was decided on, and not an edit that was never taken.
+    if (verdict.edit) card.call = { ...card.call, input: verdict.edit, arguments: null };
     card.draft.edit = null;
-    card.isClosedForOthers = true;
-    this.#close(card, verdictOn(card, run, steps));
+    drafts.delete(card.key);
+    Object.assign(card, { verdict, now });
   }
 
-  /** Sends the operator's decision. `verdict` is what the card says once the service has taken it. */
-  async act(card, route, body, verdict) {
-    if (card.isBusy || card.verdict) return;
-    card.isBusy = true;
+  /** Sends the operator's decision. The card is busy until the service has been asked what came of it. */
+  async act(card, route, body) {
+    // A cancel is about the run, which may go on though the card has closed while the dialog was open.
+    if (card.isBusy || (card.verdict && route !== "cancel")) return;
+    const element = document.getElementById(card.id);
+    // Safari gives no focus to a button that is tapped.
+    if (!element?.contains(document.activeElement)) element?.focus({ preventScroll: true });
+    Object.assign(card, { isBusy: true, isSending: true, isUnsure: false, problem: null });
     redraw();
     try {
       await this.#session.api.post(`${runPath(card.run.id)}/${route}`, { call_id: card.call?.id, ...body });
-      this.#close(card, verdict);
+      card.taken = route;
     } catch (error) {
-      card.isUnsure = !(error.status >= 400 && error.status < 500);
       const hint = t("If your decision has arrived all the same, this card will say so.");
-      card.problem = card.isUnsure ? `${error.message} ${hint}` : error.message;
+      const isRefusal = error.status >= 400 && error.status < 500;
+      card.problem = {
+        message: isRefusal ? error.message : `${error.message} ${hint}`,
+        detail: error.detail,
+        isRefusal,
+      };
+      Object.assign(card, { isBusy: false, isUnsure: !isRefusal });
     }
-    card.isBusy = false;
+    card.isSending = false;
     this.#session.refresh(card.run.id);
   }
 
@@ -115,7 +150,9 @@ export class Cards {
     for (const line of new Map(lines.map((each) => [each.id, each])).values()) {
       const other = line.id === run.id ? run : await runs.get(line, signal);
       const calls = new Map([...(other?.calls ?? []), ...(other?.unsettled ?? [])].map((each) => [each.id, each]));
-      const alike = [...calls.values()].filter((each) => each.name === call.name && tests.some((isLike) => isLike(each)));
+      const alike = [...calls.values()].filter(
+        (each) => each.name === call.name && tests.some((isLike) => isLike(each)),
+      );
       found.push(...alike.map((each) => ({ run: other, call: each })));
     }
     return found;
@@ -127,33 +164,3 @@ const LIKENESSES = {
   earlier_unknown: (other) => other.outcome === "unknown" || other.reason === "settled",
   repeated_write: (other) => ["ok", "unknown"].includes(other.outcome),
 };
-
-/** What someone else, or the clock, has done about a card. */
-function verdictOn({ kind, call }, run, steps) {
-  if (!run) return [t("The run has been erased."), "plain"];
-  const answer = call?.question && stepsOf(call, steps, "answer")[call.hold - 1];
-  if (answer) return answeredBy(answer);
-  if (run.pending.some((each) => each.id === call?.id) && lastStepOf(call, steps)?.kind === "held") {
-    return [t("It waits again. See its new card."), "wary"];
-  }
-  const step = call && lastStepOf(call, steps, kind === "approve" ? "decision" : null);
-  if (step?.remember) return [t("Approved and remembered by {by}", step), "good"];
-  if (step?.kind === "decision" && step.input) return [t("Edited and approved by {by}", step), "good"];
-  if (step?.kind === "decision")
-    return step.approved ? [t("Approved by {by}", step), "good"] : [t("Denied by {by}", step), "bad"];
-  if (step?.kind === "settled") return [settlement(step.happened, step), "good"];
-  if (step?.by) return [t("Answered by {by}", step), "good"];
-  if (run.reason === "cancelled") return [t("The run was cancelled."), "plain"];
-  if (!call) return [t("The run has been resumed."), "good"];
-  const end = lastStepOf(call, steps);
-  return end?.reason === "expired"
-    ? [t("It waited too long, and has expired."), "plain"]
-    : (OUTCOMES[end?.outcome] ?? OUTCOMES.not_run);
-}
-
-const lastStepOf = (call, steps, kind) => stepsOf(call, steps, kind).at(-1);
-
-function stepsOf(call, steps, kind) {
-  const innermost = (step) => (step.kind === "inside" ? innermost(step.step) : step);
-  return steps.map(innermost).filter((step) => step.id === call.id && (!kind || step.kind === kind));
-}

@@ -1,21 +1,21 @@
 // The turns around a run: what the user said, what the model replied, and how each call ended.
-import { nullIfMissing } from "./api.js";
+import { conversationPath, nullIfMissing } from "./api.js";
 import { h } from "./dom.js";
 import { moment } from "./format.js";
 import { t } from "./language.js";
 import { button, chip, longText, standing, time } from "./parts.js";
 import { runHref } from "./route.js";
-import { OUTCOMES, UNTRUSTED_PROMPT } from "./words.js";
+import { ATTACHMENTS, OUTCOMES, UNTRUSTED_PROMPT } from "./words.js";
 
 const FIRST_TURNS = 5;
 const MORE_TURNS = 20;
-const ATTACHMENTS = { image: t("Picture"), document: t("Document") };
 
 export class Conversation {
   #api;
   #poller;
-  #wanted = FIRST_TURNS;
-  #loaded = { turns: [], hasMore: false, version: null };
+  /** How many pages are wanted before and after the first, which has the run in its middle. */
+  #wanted = { next: 0, later: 0 };
+  #loaded = { turns: [], version: null };
 
   constructor(api, poller) {
     this.#api = api;
@@ -25,34 +25,44 @@ export class Conversation {
   /** Returns the function that applies what was found. A transcript is large, so a list says whether it has changed. */
   async prepare(run, signal) {
     const { runs: lines } = await this.#api.get("runs", { conversation: run.conversation }, signal);
-    // Enough turns to reach back to the run, and to the two before it.
-    const wanted = Math.max(this.#wanted, lines.findIndex(({ id }) => id === run.id) + 3);
-    const version = JSON.stringify([lines, wanted, run]);
+    const version = JSON.stringify([lines, this.#wanted, run]);
     if (version === this.#loaded.version) return null;
-    const [path, turns] = [`conversations/${encodeURIComponent(run.conversation)}`, []];
-    let page = {};
-    do {
-      const params = { limit: Math.min(wanted - turns.length, MORE_TURNS), cursor: page.next };
-      page = await this.#api.get(path, params, signal).catch(nullIfMissing);
-      turns.unshift(...(page?.runs ?? []));
-    } while (page?.next && turns.length < wanted);
-    return () => (this.#loaded = { turns, hasMore: Boolean(page?.next), version });
+    const read = (params) => this.#api.get(conversationPath(run.conversation), params, signal).catch(nullIfMissing);
+    const first = await read({ around: run.id, limit: FIRST_TURNS });
+    const [earlier, later] = await Promise.all([
+      this.#beyond(first, "next", (cursor) => read({ cursor, limit: MORE_TURNS })),
+      this.#beyond(first, "later", (after) => read({ after, limit: MORE_TURNS })),
+    ]);
+    const pages = [...earlier.toReversed(), first, ...later];
+    const turns = pages.flatMap((page) => page?.runs ?? []);
+    return () => (this.#loaded = { turns, next: pages[0]?.next, later: pages.at(-1)?.later, version });
+  }
+
+  async #beyond(first, side, read) {
+    const pages = [first];
+    while (pages.length <= this.#wanted[side] && pages.at(-1)?.[side]) pages.push(await read(pages.at(-1)[side]));
+    return pages.slice(1);
   }
 
   view(run, timeline) {
-    const { turns, hasMore } = this.#loaded;
-    const showMore = () => {
-      this.#wanted = turns.length + MORE_TURNS;
-      this.#poller.now();
+    const more = (side, label) => {
+      const show = () => {
+        this.#wanted[side] += 1;
+        this.#poller.now();
+      };
+      return this.#loaded[side] && h("li.more", { key: `more ${side}` }, button(label, show));
     };
-    const items = turns.map((turn) => turnView(turn, turn.id === run.id && timeline));
-    const more = hasMore && h("li.more", { key: "more turns" }, button(t("Show earlier turns"), showMore));
-    // A run that lies further back than the loaded turns comes first, with the gap after it.
-    const alone = !turns.some(({ id }) => id === run.id) && turnView({ ...run, messages: messagesOf(run) }, timeline);
-    return h("ol.turns", null, [alone, more, ...items]);
+    const { turns } = this.#loaded;
+    const shown = turns.length ? turns : [{ ...run, messages: messagesOf(run) }];
+    return h("ol.turns", null, [
+      more("next", t("Show earlier turns")),
+      ...shown.map((turn) => turnView(turn, turn.id === run.id && timeline)),
+      more("later", t("Show later turns")),
+    ]);
   }
 }
 
+/** For a run whose conversation cannot be reached by its name. */
 const messagesOf = ({ prompt, last_text }) => [
   { role: "user", content: [{ type: "text", text: prompt }] },
   { role: "assistant", content: [{ type: "text", text: last_text }] },

@@ -1,5 +1,5 @@
 // Times, numbers and money for people. Every time of day is in the browser's zone.
-import { locale } from "./language.js";
+import { locale, t } from "./language.js";
 
 const TIME = { hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
 const DAY = { month: "short", day: "numeric" };
@@ -29,7 +29,8 @@ export const utcDay = dates({ ...DAY, timeZone: "UTC" });
 export const zone = new Intl.DateTimeFormat().resolvedOptions().timeZone;
 export const count = numbers({});
 export const percent = numbers({ style: "percent", maximumFractionDigits: 1 });
-export const money = (amount) => (amount > 0 && amount < 0.1 ? fractions : cents)(Number(amount));
+export const money = (amount) =>
+  amount === null ? t("Not known") : (amount > 0 && amount < 0.1 ? fractions : cents)(Number(amount));
 export const duration = (seconds) => (seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${(+seconds).toFixed(1)} s`);
 export const tokensIn = (usage) => count(Object.values(usage).reduce((sum, tokens) => sum + tokens, 0));
 export const callerOf = ({ caller, tenant }) => [caller, tenant].filter(Boolean).join(" · ");

@@ -1,6 +1,6 @@
 // The first page: what needs a person, oldest first.
 import { cardView } from "./card-view.js";
-import { Cards } from "./cards.js";
+import { Cards, isFinished } from "./cards.js";
 import { h } from "./dom.js";
 import { t } from "./language.js";
 import { button, empty, loading, switcher } from "./parts.js";
@@ -11,7 +11,7 @@ import { redraw } from "./screen.js";
 const QUEUES = {
   waiting: { label: t("Waiting calls"), filter: { status: "waiting" }, kinds: ["approve", "respond"] },
   unsettled: { label: t("Unknown writes"), filter: { unsettled: true }, kinds: ["settle"] },
-  stopped: { label: t("API failures"), filter: { status: "stopped", reason: "api_error" }, kinds: ["resume"] },
+  stopped: { label: t("Interrupted runs"), filter: { status: "stopped", reason: "api_error" }, kinds: ["resume"] },
 };
 // Each queue is counted up to PAGES × 200 runs, and so many of its oldest get cards at a time.
 const PAGES = 5;
@@ -36,7 +36,7 @@ export class Inbox {
     const list = ({ filter }) => api.list("runs", { ...filter, limit: 200 }, signal, { pages: PAGES });
     const queues = await Promise.all(Object.values(QUEUES).map(list));
     // A run leaves its queue for a moment when one of its calls is decided. Only the run itself can close a card.
-    const wanted = new Map(this.cards.open.map(({ run }) => [run.id, { id: run.id }]));
+    const wanted = new Map(this.cards.followed.map(({ run }) => [run.id, { id: run.id }]));
     for (const { runs } of queues) {
       for (const [n, line] of runs.toReversed().entries())
         if (n < this.#most || wanted.has(line.id)) wanted.set(line.id, line);
@@ -86,7 +86,7 @@ export class Inbox {
       only === chosen,
     ];
     const choices = Object.entries(QUEUES).map(([name, { label }]) => choice(name, label, this.#count([name])));
-    const clear = { type: "button", disabled: !shown.some((card) => card.verdict), onclick: () => this.#clear() };
+    const clear = { type: "button", disabled: !shown.some(isFinished), onclick: () => this.#clear() };
     return [
       h(
         ".heading",
@@ -101,9 +101,7 @@ export class Inbox {
         shown.map((card) => cardView(card, this.cards, this.#session, { withRun: true })),
       ),
       !this.#rest && loading(),
-      this.#rest &&
-        !shown.length &&
-        empty(t("Nothing needs you"), t("Waiting calls, unknown writes and API failures appear here as they come.")),
+      this.#rest && !shown.length && !left && !this.poller.problem && this.#empty(),
       left &&
         h(
           "p.more",
@@ -114,8 +112,21 @@ export class Inbox {
     ];
   }
 
+  #empty() {
+    const { total } = this;
+    return total
+      ? empty(
+          t("None of this kind"),
+          h("a", { href: href("inbox") }, t("Show the others that wait: {total}", { total })),
+        )
+      : empty(
+          t("Nothing needs you"),
+          t("Waiting calls, unknown writes and interrupted runs appear here as they come."),
+        );
+  }
+
   #clear() {
-    this.cards.clearClosed();
+    this.cards.clearFinished();
     document.querySelector("main").focus({ preventScroll: true });
     redraw();
   }

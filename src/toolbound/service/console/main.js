@@ -4,7 +4,7 @@ import { isSupported } from "./json.js";
 import { onKey } from "./keys.js";
 import { isChinese, t } from "./language.js";
 import { href, takeToken } from "./route.js";
-import { show } from "./screen.js";
+import { redraw, show } from "./screen.js";
 import { Session } from "./session.js";
 import { shell, signInPage } from "./shell.js";
 import { stored } from "./stored.js";
@@ -39,30 +39,39 @@ function signIn(token) {
   stored.set("token", token);
   const refused = () =>
     own === api && askForToken(session ? t("Your token is no longer valid.") : t("That token is not valid."));
-  const own = (api = new Api(token, refused));
-  show(() => signInPage({ signIn, isBusy: true }));
-  connect(own);
+  const own = (api = new Api(token, refused, redraw));
+  show(() => signInPage({ signIn, isBusy: true, problem: own.delay?.message }));
+  connect(own, signOut);
+}
+
+/** The application's own login may be enough. Signing out of that is the application's business too. */
+function tryCookie() {
+  const refused = () =>
+    own === api && askForToken(session && t("Your login has ended. Log in again, and reload this page."));
+  const own = (api = new Api(null, refused, redraw));
+  show(() => own.delay && signInPage({ signIn, problem: own.delay.message }));
+  connect(own, null);
 }
 
 // An outage is no reason to forget a token, so this tries until it is accepted, refused or replaced.
-async function connect(own) {
+async function connect(own, leave) {
   const me = await own.get("me", {}).catch((error) => error);
   if (own !== api) return;
   if (me instanceof Error) {
     show(() => signInPage({ signIn, problem: `${me.message} ${t("Trying again…")}` }));
-    setTimeout(() => own === api && connect(own), RETRY_MS);
+    setTimeout(() => own === api && connect(own, leave), RETRY_MS);
     return;
   }
   const opened = (session = new Session(own, me));
   show(() => []);
   opened.navigate();
-  show(() => shell(opened, signOut));
+  show(() => shell(opened, leave));
 }
 
 function start() {
   const token = takeToken() || stored.get("token");
   if (token) signIn(token);
-  else askForToken();
+  else tryCookie();
   addEventListener("hashchange", () => {
     const given = takeToken();
     if (given) signIn(given);

@@ -29,12 +29,26 @@ export function facts(pairs, kind = "facts") {
   );
 }
 
-/** A call's input, whole. Each value is JSON, so that 7 and "7" differ. */
+/** A call's input, whole. Each value is JSON, so that 7 and "7" differ. A long one scrolls, and so hides no other. */
 export function fields(input) {
   if (!input) return h("p.dim", null, t("The service hides this input from you."));
   const pairs = Object.entries(input).map(([name, value]) => [readable(name).slice(1, -1), readable(value)]);
-  const shown = pairs.map((pair) => pair.map(inOrder));
-  return shown.length ? facts(shown, "fields") : h("p.dim", null, t("No input."));
+  const cell = (text) =>
+    isLong(text) ? scrolling(inOrder(text), t("Characters in all: {n}", { n: count(text.length) })) : inOrder(text);
+  const shown = pairs.map((pair) => pair.map(cell));
+  return shown.length ? table(shown, pairs.flat().filter(isLong).length > 2) : h("p.dim", null, t("No input."));
+}
+
+export const isLong = (text) => text.length > 300 || text.split("\n").length > 8;
+
+/** A phone shows no scroll bar, so a caption tells that there is more. */
+const scrolling = (content, caption) =>
+  h(".scrolling", null, h("", { tabindex: "0" }, content), h("p.caption", null, caption));
+
+/** Labelled values, which scroll if they are many. */
+export function table(pairs, isTall = false) {
+  const all = facts(pairs, "fields");
+  return isTall || pairs.length > 12 ? scrolling(all, t("Fields in all: {n}", { n: count(pairs.length) })) : all;
 }
 
 /** After a Hebrew or Arabic letter, a browser draws "12 34" as "34 12". Here only such words run from the right. */
@@ -49,13 +63,14 @@ export function switcher(label, choices) {
   return h("nav.switcher", { "aria-label": label }, choices.map(link));
 }
 
-export const advice = (run) => h("p.note", { class: run.reason === "cancelled" ? "plain" : "bad" }, adviceFor(run));
+export const advice = (run) =>
+  h("p.note.todo", { class: run.reason === "cancelled" ? "plain" : "bad" }, adviceFor(run));
 
 export function failure({ error, failures }) {
   return facts(
     [
       [t("Error"), error && [error.status, error.type].filter(Boolean).join(" ")],
-      [t("Message"), error?.message],
+      [t("Message"), error?.message && longText("p", t(error.message))],
       [t("Attempts"), error?.attempts > 0 && count(error.attempts)],
       [t("Times stopped"), failures > 0 && count(failures)],
       [t("Request id"), error?.request_id],

@@ -62,7 +62,7 @@ function entryOf({ name, schema, choices, isList }, draft) {
 export function answerForm(card) {
   const controls = fieldsOf(card.call.question).map((field) => control(field, card.draft));
   // What this operator had typed must not pass for the answer that someone else gave.
-  const state = { disabled: Boolean(card.verdict || card.isBusy), class: card.isClosedForOthers && "unsent" };
+  const state = { disabled: Boolean(card.verdict || card.isBusy), class: card.verdict && !card.taken && "unsent" };
   return controls.length > 0 && h("fieldset.answer", state, controls);
 }
 

@@ -3,7 +3,7 @@ import { h } from "./dom.js";
 import { exactly, span } from "./format.js";
 import { readable } from "./json.js";
 import { t } from "./language.js";
-import { chip, facts } from "./parts.js";
+import { chip, facts, table } from "./parts.js";
 import { runHref } from "./route.js";
 
 const ORIGINS = {
@@ -23,7 +23,7 @@ export const isRoutine = (reason) => ["approval_required", "external"].includes(
 export function sourcesView({ sources }) {
   // The model may have chosen a part of the name, so it is shown as a field's name is.
   const row = (source) => [readable(source.argument).slice(1, -1), chip(ORIGINS[source.origin](source))];
-  return sources && h(".sources", null, facts(sources.map(row), "fields"));
+  return sources && h(".sources", null, table(sources.map(row)));
 }
 
 /** The caps that the call goes over come first. */
@@ -35,7 +35,9 @@ function capView(cap) {
     h("li", null, id ? h("a", { href: runHref(id) }, id) : t("An erased run"), ` (${exactly(amount)})`);
   const rule = [
     cap.of === "function" ? t("A computed amount") : (cap.of ?? t("Calls")),
-    cap.per ? t("for each {name}", { name: cap.per === "function" ? t("computed key") : cap.per }) : t("for each caller"),
+    cap.per
+      ? t("for each {name}", { name: cap.per === "function" ? t("computed key") : cap.per })
+      : t("for each caller"),
     cap.window ? t("within {span}", { span: span(cap.window) }) : t("for ever"),
   ];
   const standing = cap.is_passed ? [t("Over the cap"), "bad"] : [t("Within the cap"), "good"];

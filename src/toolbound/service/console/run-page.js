@@ -1,6 +1,6 @@
 // One run: how it stands, what it needs, and its timeline within its conversation.
 import { nullIfMissing, runPath } from "./api.js";
-import { canCancel, confirmCancel } from "./cancelling.js";
+import { canCancel, confirmCancel, lateCancel } from "./cancelling.js";
 import { cardView } from "./card-view.js";
 import { Cards } from "./cards.js";
 import { Conversation } from "./conversation.js";
@@ -21,6 +21,7 @@ export class RunPage {
   #run;
   #steps = [];
   #problem = null;
+  #hasAskedToCancel = false;
 
   constructor(session, id) {
     this.id = id;
@@ -60,7 +61,7 @@ export class RunPage {
   }
 
   #content(run) {
-    // A run that the API has stopped has a card, which explains it and offers to cancel it.
+    // A run that was interrupted has a card, which explains it and offers to cancel it.
     const hasOwnCard = run.reason === "api_error";
     return [
       h(
@@ -74,7 +75,7 @@ export class RunPage {
           h("code.dim", null, run.id),
           canCancel(run) && !hasOwnCard && button(t("Cancel run"), () => this.#cancel(run), "danger"),
         ),
-        h("", { role: "alert" }, this.#problem && canCancel(run) && h("p.note.bad", null, this.#problem)),
+        h("", { role: "alert" }, this.#cancelNote(run)),
         summary(run),
       ),
       h(
@@ -88,8 +89,21 @@ export class RunPage {
     ];
   }
 
+  #cancelNote(run) {
+    if (run.cancelling) {
+      return h(
+        "p.note.busy",
+        null,
+        t("The run is being cancelled. A write that has started goes on, and may take effect."),
+      );
+    }
+    const problem = canCancel(run) ? this.#problem : this.#hasAskedToCancel && lateCancel(run);
+    return problem && h("p.note.bad", null, problem);
+  }
+
   async #cancel(run) {
     if (!(await confirmCancel(this.#session, run))) return;
+    this.#hasAskedToCancel = true;
     this.#problem = await this.#session.api.post(`${runPath(run.id)}/cancel`, {}).then(
       () => null,
       (error) => error.message,
@@ -107,6 +121,6 @@ function summary(run) {
     [t("Started"), time(run.created, moment)],
     [t("Rounds"), count(run.rounds)],
     [t("Tokens"), tokensIn(run.usage)],
-    [t("Cost"), run.cost === null ? t("Not known") : money(run.cost)],
+    [t("Cost"), money(run.cost)],
   ]);
 }

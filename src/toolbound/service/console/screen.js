@@ -14,8 +14,18 @@ export function show(newView) {
 
 export function redraw() {
   const before = places();
+  const card = document.activeElement?.closest(".card");
+  const wasInView = card && isInView(card);
+  const height = card?.offsetHeight;
   patch(root, [view()]);
+  // A tall card that folds would take its verdict out of sight.
+  if (wasInView && card.offsetHeight < height) card.scrollIntoView({ block: "nearest" });
   for (const [button, place] of places()) if (before.get(button) !== place) pause(button);
+}
+
+function isInView(element) {
+  const { top, bottom } = element.getBoundingClientRect();
+  return bottom > 0 && top < innerHeight;
 }
 
 function places() {

@@ -28,7 +28,7 @@ export class Session {
     const { page, runId } = currentRoute();
     const isElsewhere = this.route && (this.route.page !== page || this.route.runId !== runId);
     if (isElsewhere) this.#scrolls.set(this.route.runId ?? this.route.page, scrollY);
-    if (isElsewhere && page === "inbox") this.panes.inbox.cards.clearClosed();
+    if (isElsewhere && page === "inbox") this.panes.inbox.cards.clearFinished();
     this.route = currentRoute();
     this.question = null;
     if (this.panes.run?.id !== runId) this.#keep("run", false);
@@ -62,7 +62,7 @@ export class Session {
   }
 
   get problem() {
-    return Object.values(this.panes).find((pane) => pane.poller.problem)?.poller.problem;
+    return Object.values(this.panes).find((pane) => pane.poller.problem)?.poller.problem ?? this.api.delay;
   }
 
   end() {

@@ -4,6 +4,7 @@ import { zone } from "./format.js";
 import { t } from "./language.js";
 import { button, empty } from "./parts.js";
 import { href } from "./route.js";
+import { seesOthers } from "./words.js";
 
 const TABS = { inbox: t("Inbox"), runs: t("Runs"), overview: t("Overview") };
 const brand = (tag) =>
@@ -50,13 +51,14 @@ function content({ route, panes }) {
   ];
 }
 
-function identity({ id, tenant, scopes }, signOut) {
-  const reach = scopes.includes("runs:approve") ? (tenant ?? t("All tenants")) : t("Own runs only");
+function identity(me, signOut) {
+  const reach = seesOthers(me) ? (me.tenant ?? t("All tenants")) : t("Own runs only");
+  const isReader = seesOthers(me) && !me.scopes.includes("runs:approve");
   return h(
     ".identity",
     null,
-    h("p", null, h("strong", null, id), h("span.dim", null, reach)),
-    button(t("Sign out"), signOut, "quiet"),
+    h("p", null, h("strong", null, me.id), h("span.dim", null, reach, isReader && ` · ${t("Read only")}`)),
+    signOut && button(t("Sign out"), signOut, "quiet"),
   );
 }
 

@@ -6,20 +6,21 @@ import { chip, facts, fields, longText, time } from "./parts.js";
 import { questionView } from "./question.js";
 import { capsView, sourcesView } from "./reasons.js";
 import { stored } from "./stored.js";
-import { DOUBTS, OUTCOMES, SKIPS, answeredBy, endingOf, settlement } from "./words.js";
+import { DOUBTS, OUTCOMES, SKIPS, WAS_UNKNOWN, answeredBy, decidedBy, endingOf, settledBy } from "./words.js";
 
 const MOST_REMEMBERED = 200;
+const REASONS = { ...DOUBTS, earlier_unknown: WAS_UNKNOWN };
 const text = (value) => value && longText("pre", value);
 const attempts = (step) => [t("Attempts"), step.attempts > 1 && count(step.attempts)];
 const tokens = ({ usage }) => [t("Tokens"), tokensIn(usage)];
-const cost = (step) => [t("Cost"), step.cost && money(step.cost)];
+const cost = (step) => [t("Cost"), money(step.cost)];
 const tool = (step) => h("code", null, step.name);
 const values = (step) => [
   [t("Input"), fields(step.input)],
   [t("The tool gets"), step.arguments && fields(step.arguments)],
 ];
 const why = (step) => [
-  [t("Why it waits"), step.reasons?.map((reason) => h("p", null, DOUBTS[reason] ?? reason))],
+  [t("Why it waits"), step.reasons?.map((reason) => h("p", null, REASONS[reason] ?? reason))],
   [t("Caps"), capsView(step)],
   [t("Where the values came from"), sourcesView(step)],
 ];
@@ -27,13 +28,8 @@ const why = (step) => [
 function outcomeOf(step) {
   if (step.reason === "started") return [t("Running"), "busy"];
   if (step.settled_later) return [t("Unknown at first, settled later"), "plain"];
-  if (step.reason === "settled") return [settlement(step.outcome === "ok", step), "good"];
+  if (step.reason === "settled") return settledBy(step);
   return OUTCOMES[step.outcome];
-}
-
-function verdictOf(step) {
-  if (!step.approved) return [t("Denied by {by}", step), "bad"];
-  return [step.remember ? t("Approved and remembered by {by}", step) : t("Approved by {by}", step), "good"];
 }
 
 // For each kind of step: its title, its chip, and the labelled details of the open row.
@@ -79,21 +75,31 @@ const KINDS = {
     [t("Asked a question"), "wary"],
     [[t("Question"), step.question && questionView(step)], ...values(step)],
   ],
-  answer: (step) => [tool(step), answeredBy(step), [[t("By"), step.by], [t("Answer"), text(step.result)]]],
+  answer: (step) => [
+    tool(step),
+    answeredBy(step),
+    [
+      [t("By"), step.by],
+      [t("Answer"), text(step.result)],
+    ],
+  ],
   decision: (step) => [
     tool(step),
-    verdictOf(step),
+    decidedBy(step),
     [
       ...why(step),
       [t("By"), step.by],
-      [t("Remembered"), step.remember && t("Untrusted content no longer holds this tool's calls in this conversation.")],
+      [
+        t("Remembered"),
+        step.remember && t("Untrusted content no longer holds this tool's calls in this conversation."),
+      ],
       [t("Reason"), text(step.text)],
       [t("Edited to"), step.input && fields(step.input)],
     ],
   ],
   settled: (step) => [
     tool(step),
-    [settlement(step.happened, step), "good"],
+    settledBy(step),
     [
       [t("By"), step.by],
       [t("Result"), text(step.result)],

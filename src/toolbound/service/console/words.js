@@ -17,11 +17,30 @@ export const DOUBTS = {
 
 export const UNTRUSTED_PROMPT = [t("Untrusted prompt"), "wary"];
 
-export const settlement = (happened, step) =>
-  happened ? t("Settled by {by}: it took effect", step) : t("Settled by {by}: it took no effect", step);
+export const ATTACHMENTS = { image: t("Picture"), document: t("Document") };
+
+export const seesOthers = ({ scopes }) => scopes.includes("runs:approve") || scopes.includes("runs:read");
+
+/** In place of `DOUBTS.earlier_unknown`, wherever that outcome may be known by now. */
+export const WAS_UNKNOWN = t("When this was held, an earlier call of this tool had an unknown outcome.");
+
+// Who did what, for a step of the timeline.
+export function decidedBy(step) {
+  if (!step.approved) return [t("Denied by {by}", step), "bad"];
+  if (step.remember) return [t("Approved and remembered by {by}", step), "good"];
+  return [step.input ? t("Edited and approved by {by}", step) : t("Approved by {by}", step), "good"];
+}
 
 export const answeredBy = (step) =>
   step.declined ? [t("Declined by {by}", step), "bad"] : [t("Answered by {by}", step), "good"];
+
+export const respondedBy = (step) =>
+  step.outcome === "ok" ? [t("Answered by {by}", step), "good"] : [t("Reported as failed by {by}", step), "bad"];
+
+export const settledBy = (step) =>
+  (step.happened ?? step.outcome === "ok")
+    ? [t("Settled by {by}: it took effect", step), "good"]
+    : [t("Settled by {by}: it took no effect", step), "plain"];
 
 /** Why a write was skipped. */
 export const SKIPS = {
@@ -53,8 +72,9 @@ const SEE_CALLS = t("The timeline shows which call it was. Mend the cause, and h
 
 /** For each reason to stop: its name, and what to do next. */
 export const STOPS = {
+  // Only the run's `error` tells whether the API was at fault, and a line in a list has none.
   api_error: [
-    t("API failure"),
+    t("Interrupted"),
     t("Resume it once the API is back. It goes on where it stopped, and repeats no write."),
   ],
   cancelled: [t("Cancelled"), t("Nothing more will run. The user can send a new message.")],
@@ -71,9 +91,12 @@ export const STOPS = {
   protocol: [t("Malformed reply"), t("Have a developer check the model and the gateway.")],
 };
 
+// The errors that stop a run as `api_error` though the API had no part in them.
+const OWN_FAULTS = { setup_error: t("Setup failed"), worker_error: t("Service failure") };
+
 export function adviceFor({ reason, error }) {
   if (reason !== "api_error") return STOPS[reason]?.[1];
-  if (["worker_error", "setup_error"].includes(error?.type)) {
+  if (Object.hasOwn(OWN_FAULTS, error?.type)) {
     return t("The service could not take it up, and its log says why. Resume it once that is mended.");
   }
   const isRefusal = error?.status >= 400 && error.status < 500 && ![408, 409, 429].includes(error.status);
@@ -88,10 +111,11 @@ export function adviceFor({ reason, error }) {
 export function standingOf(run) {
   const isInDoubt = (run.unsettled.length ?? run.unsettled) > 0;
   if (isInDoubt && run.status === "answered") return [OUTCOMES.unknown];
-  return [run.queued ? [t("Queued"), "busy"] : endingOf(run), ...(isInDoubt ? [OUTCOMES.unknown] : [])];
+  const passing = run.cancelling ? t("Cancelling") : run.queued && t("Queued");
+  return [passing ? [passing, "busy"] : endingOf(run), ...(isInDoubt ? [OUTCOMES.unknown] : [])];
 }
 
 export function endingOf({ status, reason, error }) {
-  if (error?.type === "setup_error") return [t("Setup failed"), "bad"];
+  if (reason === "api_error" && error) return [OWN_FAULTS[error.type] ?? t("API failure"), "bad"];
   return reason ? [STOPS[reason]?.[0] ?? reason, reason === "cancelled" ? "plain" : "bad"] : STATUSES[status];
 }
