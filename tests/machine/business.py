@@ -145,7 +145,8 @@ def use_up_a_cap(world, clients, on, draw):
         clients.resume(draw(strategies.on), run.id, *draw(_seldom))
     for call in [call for call in run.all_calls if call.is_unknown and draw(approved)]:
         clients.settle(on, call, not draw(approved), draw(strategies.brief_fault))
-    if draw(st.booleans()):
+    # What becomes of an operation whose conversation is erased under it is not modelled.
+    if draw(st.booleans()) and (run.conversation.has_open_write or not run.conversation.is_busy):
         clients.forget(on, run.conversation)
     if not draw(approved):
         world.skip(draw(strategies.stretches))

@@ -50,7 +50,10 @@ class Claims:
         words = (run.above and f"in {run.above}:", kind, call, *map(entry.get, names), entry.get("reason"))
         words += (*(entry["why"]["reasons"] if kind == "held" else ()), "and remembers" if intent.remembers else None)
         self.ledger.note(run_id, " ".join(str(word) for word in words if word is not None))
-        self.require(top.owner in (None, intent), run_id, "it is changed while another holds it")
+        if top.owner not in (None, intent):
+            is_allowed = self.ledger.may_interject(intent) and entry.get("call_id") == intent.call_id
+            self.require(is_allowed, run_id, "it is changed while another holds it")
+            self.counts[f"while another holds the run: {intent.kind}"] += 1
         is_open = top.is_resumable and run.is_resumable
         self.require(is_open or kind == "settled", run_id, "it is changed after its end")
         self.require(not call or call.run is run, run_id, f"{call} is recorded in the wrong run")

@@ -78,11 +78,21 @@ class Ledger:
                 return True
             if intent.call_id and not self.is_open_to(intent):
                 return True
-            if run.owner and intent.kind not in ("cancel", "look"):
+            if run.owner and intent.kind not in ("cancel", "look") and not self.may_interject(intent):
+                return True
+            # A `cancel` that died or failed may have been stored all the same.
+            if run.owner and intent.kind == "decide" and run.may_cancel:
                 return True
         if run or self.is_queued(intent):
             return self.is_queued(intent) and intent.if_busy == "refuse"
         return intent.after is not None and self.runs[intent.after].status in ("waiting", "running")
+
+    def may_interject(self, intent):
+        """Whether it may change a run that another holds: only to give a call what it waits for."""
+        if intent.kind not in ("decide", "respond"):
+            return False
+        call = self.calls[intent.call_id]
+        return call.awaits_result or (call.awaits_decision and not call.run.top.must_stop)
 
     def is_open_to(self, intent):
         """Whether the call can have what is said of it."""

@@ -120,6 +120,23 @@ def deny_one_of_several(world, clients, on, draw):
     clients.resume(draw(strategies.on), first.run_id, *draw(faults))
 
 
+def decide_while_a_sibling_runs(world, clients, on, draw):
+    """The run may be cancelled before or after the decisions, and its process may die before it has seen them."""
+    reply = draw(st.sampled_from([[WIRE, Ask("wire", 2)], [WIRE, SHIP], [WIRE, WIRE], [Ask("inspect"), Ask("lookup")]]))
+    first = clients.ask(on, [reply], Fault("pause", "before_effect"))
+    run = world.ledger.runs[first.intent.run_id]
+    if not first.pause and run.calls[0].held_for:
+        clients.decide(on, run.calls[0])
+        first = clients.resume(on, run.id, draw(st.sampled_from(PAUSES[3:])))
+    for _ in range(2):
+        if not draw(approved):
+            clients.cancel(draw(strategies.on), run.id)
+        clients.decide_all(draw(strategies.on), run.id, draw(approved), edit=draw(edit))
+    if first.pause:
+        world.proceed(first, draw(st.sampled_from([None] * 4 + EARLY_DEATHS)))
+    clients.resume(draw(strategies.on), run.id)
+
+
 def ask_again(clients, on, draw, conversation, *others):
     """The model repeats a call of the conversation, or makes one of the `others`, there or away from its journal."""
     calls = others or [Ask(call.tool, call.order) for call in conversation.calls] or [REFUND]
@@ -150,4 +167,5 @@ STORIES = (
     settle_a_write,
     submit_twice,
     deny_one_of_several,
+    decide_while_a_sibling_runs,
 )

@@ -115,6 +115,7 @@ RARE_EVENTS = {
         "allowed: a share came back by time",
         "approved: over_cap",
     },
+    people.decide_while_a_sibling_runs: {f"while another holds the run: {kind}" for kind in ("decide", "respond")},
     business.add_up_amounts: {"held: over_cap", "over_cap: denied", "inside: over_cap"},
     business.race_for_a_cap: {f"held in a race for a cap, one paused at before_{at}" for at in ("start", "effect")},
     business.reconcile_a_write: {
