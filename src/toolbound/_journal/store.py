@@ -158,7 +158,7 @@ class Store:
         for start in range(0, len(runs), _PROMPTS_AT_ONCE):
             numbers = {run.number for run in runs[start : start + _PROMPTS_AT_ONCE]}
             others = [run for run in to_mask if run.number in numbers]
-            rows, found = await self._reader.with_secrets(others, partial(reading.first_entries, runs=numbers))
+            rows, found = await self._reader.with_secrets(others, partial(reading.prompt_rows, runs=numbers))
             prompts |= await off_loop(None, dict, ((number, prompt_in(body)) for number, body in rows))
             secrets |= {run.number: found[run.conversation_number] for run in others}
         return prompts, secrets
