@@ -86,7 +86,7 @@ def agent_of(model_url: str, journal: Path, context: int | None) -> AsyncAgent:
     tools = [
         customers,
         tool(lambda: "Refunded.", name="refund", description="Refund.", approval=True),
-        tool(lambda: None, name="locate", description="Locate.", effect="read", external=True),
+        tool(lambda: None, name="locate", description="Locate.", effect="read", external="caller"),
         tool(lambda: None, name="book", description="Book.", effect="write", external=True),
         tool(lambda: "Noted.", name="note", description="Note.", effect="write"),
         tool(lambda: 1 / 0, name="ship", description="Ship.", effect="write"),
