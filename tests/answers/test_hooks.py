@@ -151,7 +151,7 @@ def test_the_service_screens_prompts_queued_and_joined_messages_and_results(jour
     wait = tool(lambda: inside.set() or go.wait(20), name="wait", description="Wait.", effect="read")
     with Site(journal) as site:
         options = {"screen": lambda ctx, said: seen.append(said) or screen(ctx, said), "context": lambda ctx: "Monday"}
-        ann = site.serve(wait, giving(None, external=True), **options)("ann")
+        ann = site.serve(wait, giving(None, external="caller"), **options)("ann")
         refused = ann.post("/v1/runs", json={"prompt": "forbidden"})
         assert (refused.status_code, refused.json()["detail"]) == (403, "这条消息不能发送。")
         site.fake.add(call("wait"), "Done.", call("give"))
