@@ -11,6 +11,7 @@ from support import MODEL, sql, text
 from upgrading import raw
 
 from toolbound import Agent, Caller
+from toolbound._journal import store
 from toolbound._runtime import LocalDispatcher, Store, state_of
 from toolbound.testing import Reply, call
 
@@ -82,6 +83,14 @@ def test_a_search_reads_only_likely_prompts_and_a_bounded_amount_of_long_ones(ch
     reads = counted(monkeypatch, Store, "prompts")
     assert list(every_page(chats.ops, q="needle")) == [[runs[4]], [runs[1]], [runs[0]]]
     assert [[runs.index(run.id) for run in read[1]] for read in reads] == [[6, 4], [3, 1], [0]]
+
+
+def test_a_list_does_not_read_the_pictures_of_its_prompts(chats, monkeypatch):
+    chats.ask(call("refund", amount=1, card=CARD), prompt=[image(png(200, 200, noise=True)), text(f"水壶\0 {CARD}")])
+    reads = counted(monkeypatch, store, "prompt_in")
+    for api, card in ((chats.ann, CARD), (chats.ops, "***")):
+        assert [run["prompt"] for run in api.get("/v1/runs?q=水壶").json()["runs"]] == [f"水壶\0 {card}"]
+    assert [len(body) < 1000 for (body,) in reads] == [True, True]
 
 
 def test_runs_are_filtered_by_the_outcome_that_a_call_has_now(chats):

@@ -241,7 +241,7 @@ def prompt_rows(execute: Execute, runs: Collection[int]) -> list[tuple[int, str]
     """Like `first_entries`, for `prompt_in` alone. Where it can, it spares reading a prompt's pictures."""
     body = "coalesce(r.caption, (SELECT body FROM entries WHERE run = r.number AND seq = 0))"
     query = f"SELECT r.number, {body} FROM runs r WHERE r.number IN ({slots(runs)})"
-    return execute(query, [*runs]).fetchall() if runs else []
+    return [(run, body) for run, body in execute(query, [*runs]).fetchall() if body] if runs else []
 
 
 async def decoding(size: int, decode: Callable[[], T]) -> T:
