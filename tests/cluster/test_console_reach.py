@@ -84,7 +84,7 @@ def test_axe_finds_nothing(shop, visit, scheme, locale, width):
     red, green, blue = page.evaluate("getComputedStyle(document.documentElement).backgroundColor.match(/\\d+/g)")
     assert (int(red) + int(green) + int(blue) < 100) == (scheme == "dark")
     console.go("/inbox")
-    console.card(LONG_NAME).get_by_role("button").nth(1).click()
+    console.card_for("请处理").last.get_by_role("button").nth(1).click()
     console.card_for("Pay.").get_by_role("button").first.click()
     console.card("Ask.").get_by_role("button").first.click()
     page.locator(".closed").wait_for()

@@ -129,6 +129,7 @@ def test_an_approved_call_is_followed_to_its_outcome(shop, visit, tmp_path):
     console = visit()
     console.button("Approve", console.card("Frozen.")).click()
     expect_verdict(console.card("Frozen."), "Approved by you · Blocked by a rule, and not run", "bad")
+    expect(console.card("Frozen.").locator(".afterword")).to_contain_text("does not allow this caller")
     for prompt in ("Closed.", "Fine."):
         console.button("Approve", console.card(prompt).last).click()
         expect_verdict(console.card(prompt).last, "Approved by you · Running", "busy")

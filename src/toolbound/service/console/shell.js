@@ -53,7 +53,7 @@ function content({ route, panes }) {
 
 function identity(me, signOut) {
   const reach = seesOthers(me) ? (me.tenant ?? t("All tenants")) : t("Own runs only");
-  const isReader = seesOthers(me) && !me.scopes.includes("runs:approve");
+  const isReader = seesOthers(me) && !["runs:approve", "runs:confirm"].some((scope) => me.scopes.includes(scope));
   return h(
     ".identity",
     null,

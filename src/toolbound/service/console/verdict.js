@@ -1,6 +1,6 @@
 // What has become of a card, worked out from the run and its steps as the service has them, and never from a click.
 import { t } from "./language.js";
-import { OUTCOMES, answeredBy, decidedBy, respondedBy, settledBy, standingOf } from "./words.js";
+import { BLOCKS, OUTCOMES, SKIPS, answeredBy, decidedBy, respondedBy, settledBy, standingOf } from "./words.js";
 
 const ENDS = {
   ...OUTCOMES,
@@ -34,7 +34,7 @@ function ofCall({ kind, call }, run, steps) {
   const end = steps.findLast((step) => ["call", "settled"].includes(step.kind));
   if (!end || end.reason === "started") return { edit, parts: [deed, progress(call, run, end)], isFinal: false };
   // A write of unknown outcome is followed until it is settled.
-  return { edit, parts: [deed, ...ending(end)], detail: end.result, isFinal: end.outcome !== "unknown" };
+  return { edit, parts: [deed, ...ending(end)], detail: detailOf(end), isFinal: end.outcome !== "unknown" };
 }
 
 /** The decision on the hold that the card shows. A call that is held again gets another card, and another decision. */
@@ -58,6 +58,13 @@ function progress(call, run, started) {
   if (waiting) return [waiting.question ? t("It has a question, on a new card") : t("Waiting for its result"), "busy"];
   if (run.status === "stopped") return [t("No result yet: the run has stopped"), "wary"];
   return [run.status === "waiting" ? t("Not run yet: it waits for another call") : t("No result yet"), "busy"];
+}
+
+/** A result is shown if a tool or a person gave it. What the library tells the model is not worded for an operator. */
+function detailOf({ kind, outcome, reason, result }) {
+  if (outcome === "denied") return BLOCKS[reason];
+  if (outcome === "not_run") return SKIPS[reason];
+  return kind === "call" && reason !== "settled" && outcome !== "unknown" ? result : null;
 }
 
 function ending(end) {

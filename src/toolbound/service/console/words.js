@@ -49,6 +49,16 @@ export const SKIPS = {
   earlier_unknown: t("An earlier write in the same reply has an unknown outcome."),
 };
 
+/** Why the guard refused a call that had been approved. */
+export const BLOCKS = {
+  not_authorized: t("The application does not allow this caller to do this."),
+  missing_scope: t("The caller lacks a permission that this tool needs."),
+  rate_limited: t("The caller has used this tool too often."),
+  quota_exceeded: t("The tool's quota is used up."),
+  read_only: t("The agent may only read."),
+  guard_error: t("The application's check failed. The log says why."),
+};
+
 export const OUTCOMES = {
   ok: [t("Done"), "good"],
   invalid: [t("Invalid input"), "bad"],
