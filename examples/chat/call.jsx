@@ -1,4 +1,5 @@
 import { getToolName } from "ai";
+import { useEffect, useRef } from "react";
 import { Failure } from "./failure.jsx";
 import { useWords } from "./words.js";
 
@@ -6,7 +7,8 @@ import { useWords } from "./words.js";
 export function Call({ part, turn }) {
   const words = useWords();
   const name = getToolName(part);
-  const stage = stageOf(part, turn.reply.metadata);
+  const stage = turn.answering === part.toolCallId ? "sending" : stageOf(part, turn.reply.metadata);
+  const stageLine = useLateResult(stage, turn);
   // Defaults and validators may change the input, and the customer must see what will really run.
   const { arguments: input = part.input, cause } = (part.state.startsWith("approval") && part.approval.descriptor) || {};
   return (
@@ -20,10 +22,10 @@ export function Call({ part, turn }) {
           </div>
         ))}
       </dl>
-      <p className="stage">{words.call[stage === "asking" && cause ? "askingAgain" : stage]}</p>
+      <p className="stage" ref={stageLine}>{words.call[stage === "asking" && cause ? "askingAgain" : stage]}</p>
       {stage === "asking" && (
         <>
-          <fieldset disabled={turn.isRunning || turn.status === "submitted"}>
+          <fieldset disabled={turn.answering !== null}>
             <button className="primary" onClick={() => turn.decide(part, true)}>{words.confirm}</button>
             <button onClick={() => turn.decide(part, false)}>{words.decline}</button>
           </fieldset>
@@ -32,6 +34,24 @@ export function Call({ part, turn }) {
       )}
     </section>
   );
+}
+
+/** The staff may take hours, and the chat has moved on by then. Tells the turn if their result is out of view. */
+function useLateResult(stage, turn) {
+  const line = useRef();
+  const isAwaited = useRef(false);
+  useEffect(() => {
+    const isWithStaff = stage === "staff" || stage === "unknown";
+    isAwaited.current ||= isWithStaff;
+    if (!isAwaited.current || isWithStaff || stage === "working") return;
+    const observer = new IntersectionObserver((changes) => {
+      if (changes.some((change) => change.isIntersecting)) isAwaited.current = false;
+      turn.setUnseen(isAwaited.current ? line.current : null);
+    });
+    observer.observe(line.current);
+    return () => observer.disconnect();
+  }, [stage, turn]);
+  return line;
 }
 
 /** One of the keys of `words.call`. `pending` is the service's own list of what waits, and for whom. */
@@ -49,8 +69,9 @@ function stageOf(part, { status, pending }) {
       return "asking";
     case "approval-responded":
       if (waiting) return "sending";
-      if (!part.approval.approved) return "declined";
-      return status === "waiting" ? "confirmed" : "working";
+      // Until the reply rests, this is only the click. Another tab may have answered first.
+      if (status === "running") return part.approval.approved ? "working" : "received";
+      return part.approval.approved ? "confirmed" : "declined";
     default:
       return waiting && !waiting.may ? "staff" : "working";
   }

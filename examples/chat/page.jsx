@@ -14,6 +14,7 @@ function Page({ conversation }) {
   const trouble = words.connection[connection] ?? (turns.some((turn) => turn.isBehind) && words.connection.lost);
   // The last turn is in view anyway.
   const asking = turns.slice(0, -1).filter((turn) => turn.needsAnswer);
+  const unseen = turns.find((turn) => turn.unseen)?.unseen;
   const show = (turn) => <Messages key={turn.key} turn={turn} conversation={conversation} />;
 
   function send(parts) {
@@ -35,7 +36,11 @@ function Page({ conversation }) {
           {words.needsAnswer(asking.length)} ↑
         </button>
       )}
-      <main ref={log}>
+      {unseen && (
+        <button className="banner" aria-live="polite" onClick={() => unseen.scrollIntoView({ block: "center" })}>{words.news}</button>
+      )}
+      {/* A click changes what is under the pointer, so the second half of a double click could land on Stop. */}
+      <main ref={log} onClickCapture={(event) => event.detail > 1 && event.stopPropagation()}>
         <div role="log">
           {!isLoaded && !trouble && <p className="progress">{words.loading}</p>}
           {isLoaded && turns.length === 0 && <Welcome onSend={send} />}

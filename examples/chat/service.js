@@ -6,6 +6,8 @@ const BASE = "/assistant/v1";
 // Each customer has their own chat of this name.
 export const CHAT = "support";
 const token = new URLSearchParams(location.hash.slice(1)).get("token");
+// A browser does not load the page again for a link that differs only in its token.
+addEventListener("hashchange", () => location.reload());
 
 /** A `fetch` that is signed in, and throws an error with the `status` if the service refuses. */
 async function request(url, { headers, ...options } = {}) {

@@ -19,6 +19,10 @@ export class Turn extends Chat {
   /** Whether the reply may be out of date, because it could not be read. */
   isBehind = false;
   isStopping = false;
+  /** The id of the call whose answer is on its way to the service. */
+  answering = null;
+  /** The element that shows a late result, until the customer has seen it. */
+  unseen = null;
   /** Resolves once all that has been asked of the turn so far is done. */
   idle = Promise.resolve();
   /** Names the turn on the page. */
@@ -27,7 +31,13 @@ export class Turn extends Chat {
   #onChange;
 
   constructor(messages, onChange) {
-    super({ id: service.CHAT, transport: service.transport, messages });
+    const sendMessages = async (options) => {
+      const stream = await service.transport.sendMessages(options);
+      // The service stores an answer before it responds.
+      this.#set({ answering: null });
+      return stream;
+    };
+    super({ id: service.CHAT, transport: { sendMessages }, messages });
     this.#onChange = onChange;
   }
 
@@ -56,18 +66,27 @@ export class Turn extends Chat {
   }
 
   decide({ toolCallId, approval }, approved) {
+    this.#set({ answering: toolCallId });
+    // Another call may be running. Hang up on its stream, since the answer's own stream carries on from there.
+    const hungUp = this.stop();
     const decide = async () => {
+      await hungUp;
       const before = this.messages;
       await this.addToolApprovalResponse({ id: approval.id, approved });
       // Send it now. The SDK would hold it back until every call has an answer.
       await this.sendMessage();
-      if (this.error && this.reply.metadata.status === "waiting") {
-        // Take the answer back, or a later request would carry it after the page has said that it was not sent.
+      if (this.answering === toolCallId) {
+        // Take the answer back, or a later request would carry it after the page has said that it failed.
         this.messages = before;
+        this.answering = null;
         throw this.error;
       }
     };
     this.#act("decide", decide, toolCallId);
+  }
+
+  setUnseen(unseen) {
+    this.#set({ unseen });
   }
 
   /** Goes on from where the model's API failed. Nothing that has been done is done again. */
@@ -111,6 +130,8 @@ export class Turn extends Chat {
 
   /** Sends the last message, and streams what the reply lacks, until it ends or waits for a person. */
   async #stream() {
+    // An answer is in line, and must not wait for this stream to end.
+    if (this.answering) return;
     await this.sendMessage();
     const isOurs = (part) => isToolUIPart(part) && part.state === "input-available" && !part.providerExecuted;
     const calls = this.error ? [] : this.reply.parts.filter((part) => isOurs(part) && getToolName(part) in BROWSER_TOOLS);

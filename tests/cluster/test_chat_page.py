@@ -1,5 +1,6 @@
 """The example's chat page, in Chromium."""
 
+import asyncio
 import base64
 import re
 import runpy
@@ -16,7 +17,7 @@ from playwright.sync_api import expect
 from serving import Api, in_thread, until
 from support import PNG, ROOT
 
-from toolbound import Caller
+from toolbound import Caller, Context, tool
 from toolbound.testing import FakeClaude, HttpError, Reply, call
 
 EXAMPLE = ROOT / "examples" / "chat"
@@ -56,6 +57,15 @@ class Site(ExitStack):
             patch.syspath_prepend(folder)
             example = runpy.run_path(str(folder / "server.py"))
         self.paid, self._scripted, self.script = example["PAID"], sys.modules.pop("scripted").reply, []
+        self.bank_is_open = threading.Event()
+
+        @tool(approval=True, timeout=600)
+        async def cancel_order(ctx: Context, order: int) -> dict:
+            """Cancel an order, as slowly as a test likes."""
+            await asyncio.to_thread(self.bank_is_open.wait)
+            return {"cancelled": order}
+
+        example["make_app"].__globals__["cancel_order"] = cancel_order
         self.fake = self.enter_context(FakeClaude(then=self._reply))
         app = example["make_app"](self.fake.async_client(max_retries=0), str(folder / "runs.db"), authenticate)
         self.url = self.enter_context(in_thread(app))
@@ -145,7 +155,9 @@ class Customer(Tab):
 @pytest.fixture
 def visit(browser, site):
     site.script.clear()
+    site.bank_is_open.set()
     with ExitStack() as tabs:
+        tabs.callback(site.bank_is_open.set)
 
         def visit(name=None, **options):
             tabs.callback((customer := Customer(browser, site, name or next(NAMES), **options)).close)
@@ -278,13 +290,70 @@ def test_the_second_of_two_calls_is_stored_as_soon_as_it_is_confirmed(ann):
     assert ann.refunded() == 30
 
 
+@pytest.mark.parametrize("reloads", [False, True])
+@pytest.mark.parametrize(("answer", "stage", "refunded"), [("Confirm", "Done", 20), ("No, thanks", "Declined.", 0)])
+def test_a_call_can_be_answered_while_the_one_before_it_runs(ann, reloads, answer, stage, refunded):
+    ann.site.bank_is_open.clear()
+    ann.site.script += [[call("cancel_order", order=9), *refunds(20)], "That is all."]
+    turn = ann.say("Both, please", "Shall we go ahead?")
+    ann.button("Confirm", ann.calls.first).click()
+    expect(ann.calls.first).to_contain_text("In progress…")
+    if reloads:
+        ann.page.reload()
+    ann.button(answer, ann.calls.last).click()
+    expect(ann.calls.last).to_contain_text(re.compile("In progress|We have your answer|Declined"))
+    assert (ann.endings(), ann.runs()[0]["pending"]) == (["running"], [])
+    ann.site.bank_is_open.set()
+    ann.rests_with(turn, "That is all.")
+    expect(ann.calls.locator(".stage")).to_contain_text(["Done", stage])
+    assert ann.refunded() == refunded
+
+
+def test_a_tab_that_declines_too_late_does_not_say_that_nothing_was_changed(visit):
+    ann = visit()
+    ann.site.bank_is_open.clear()
+    run = ann.said_elsewhere("Cancel order 9")
+    ann.page.route("**/events?*", lambda route: route.abort())
+    ann.open().rests_with(ann.turns, "Shall we go ahead?")
+    ann.api.decide(run["id"], run["pending"][0]["id"])
+    ann.button("No, thanks").click()
+    expect(ann.calls).to_contain_text("We have your answer.")
+    ann.site.bank_is_open.set()
+    ann.rests_with(ann.turns, "Order 9 is cancelled.")
+    expect(ann.calls.locator(".stage")).to_have_text("Done")
+
+
+def test_an_answer_that_waited_behind_news_of_its_call_shows_that_news(visit):
+    ann, held = visit(), []
+    run = ann.said_elsewhere("Refund 10 for order 7")
+    ann.page.route("**/messages/*", lambda route: held.append(route), times=1)
+    ann.open().button("Confirm").wait_for()
+    (reading,) = until(lambda: ann.page.evaluate("true") and held)
+    ann.button("Confirm").click()
+    ann.site.staff.decide(run["id"], run["pending"][0]["id"], approve=False)
+    ann.api.rest(run["id"])
+    reading.continue_()
+    ann.rests_with(ann.turns, "Declined. Nothing was changed.")
+    assert ann.refunded() == 0
+
+
+def test_the_second_half_of_a_double_click_does_not_press_what_has_appeared(ann):
+    turn = ann.say("Refund 10 for order 7", "Shall we go ahead?")
+    ann.hang()
+    ann.button("Confirm").click()
+    ann.button("Stop").dispatch_event("click", {"detail": 2})
+    ann.go.set()
+    ann.rests_with(turn, "Here I am.")
+    assert not any(path.endswith("/cancel") for path in ann.requests)
+
+
 def test_an_answer_given_offline_is_shown_as_unsent_and_is_never_sent_later(ann):
     ann.site.script.append(refunds(10, 20))
     turn = ann.say("Both, please", "Shall we go ahead?")
     ann.page.context.set_offline(True)
     expect(ann.page.locator(".banner")).to_have_text("Connection lost. Reconnecting…")
     ann.button("Confirm", ann.calls.first).click()
-    expect(ann.calls.first).to_contain_text("Your answer was not sent. Please check your connection.")
+    expect(ann.calls.first).to_contain_text("Your answer may not have reached us. Please check your connection.")
     ann.page.context.set_offline(False)
     expect(ann.page.locator(".banner")).to_have_count(0)
     ann.button("No, thanks", ann.calls.last).click()
@@ -357,9 +426,11 @@ def test_a_reply_that_cannot_be_read_is_said_to_be_behind_and_is_read_again(ann)
 
 def test_stop_can_get_through_however_many_messages_queue(ann):
     asked = ann.hang()
-    for text in ("One", "Two", "Three"):
-        ann.type(text)
+    ann.type("One")
+    # Messages that are sent together can arrive in any order, and the first must be the one that hangs.
     until(asked.is_set)
+    ann.type("Two")
+    ann.type("Three")
     ann.page.locator("textarea").fill("Four")
     expect(ann.button("Send")).to_be_disabled()
     ann.button("Stop", ann.turns.first).click()
@@ -406,6 +477,22 @@ def test_a_large_refund_waits_for_the_customer_and_then_for_the_staff(ann, is_er
     assert ann.site.staff.post(f"/v1/runs/{run['id']}/results", json=result).status_code == 200
     ann.rests_with(turn, "has not been done" if is_error else "Our staff have refunded ¥600.")
     expect(turn.locator(".stage")).to_have_text(stage)
+
+
+def test_a_result_from_the_staff_that_is_out_of_view_is_pointed_to_until_it_is_seen(ann):
+    turn = ann.say("Refund ¥600 for order 8", "Shall we go ahead?")
+    ann.button("Confirm").click()
+    ann.rests_with(turn, "Waiting for our staff.")
+    (run,) = ann.runs()
+    ann.site.script.append("Line\n" * 40 + "The end")
+    ann.say("Tell me more", "The end")
+    expect(ann.page.locator(".banner")).to_have_count(0)
+    ann.site.staff.post(f"/v1/runs/{run['id']}/results", json={"call_id": run["pending"][0]["id"], "result": "R-1"})
+    ann.rests_with(turn, "Our staff have refunded")
+    expect(turn.locator(".stage")).not_to_be_in_viewport()
+    ann.button("There is news about your request. Show it").click()
+    expect(turn.locator(".stage")).to_be_in_viewport()
+    expect(ann.page.locator(".banner")).to_have_count(0)
 
 
 def test_a_write_of_unknown_outcome_is_not_called_failed_and_is_updated_when_settled(ann):
@@ -478,8 +565,11 @@ def test_a_large_photograph_is_made_smaller_before_it_is_sent(ann):
     expect(ann.page.locator("img")).to_have_js_property("naturalHeight", 1200)
 
 
-def test_a_customer_who_is_signed_out_is_told_so(visit):
-    expect(visit("stranger").open().page.get_by_role("alert")).to_have_text("You are signed out. Please sign in again.")
+def test_a_customer_who_is_signed_out_is_told_so_and_a_new_link_signs_them_in(visit):
+    ann = visit("stranger").open()
+    expect(ann.page.get_by_role("alert")).to_have_text("You are signed out. Please sign in again.")
+    ann.name = next(NAMES)
+    expect(ann.open().log).to_contain_text("How can we help?")
 
 
 def test_a_long_chat_keeps_its_start_and_shows_what_waits_there(visit):
