@@ -10,7 +10,7 @@ from itertools import count
 import crashing
 import pytest
 from asking import VISIT, shipping
-from deploying import Site, noting
+from deploying import CARD, Site, noting
 from killing import was_killed
 from support import MODEL, make_client, outcomes, use
 
@@ -63,6 +63,23 @@ def test_an_approval_is_kept_and_shown_at_once(site, edit, paid):
     run, views = meanwhile(site, approve)
     assert [(view.status, list(view.pending)) for view in views] == [("running", [])] * 2
     assert (run.status, site.paid, site.other.get("r").messages) == ("answered", paid, run.messages)
+
+
+def test_a_sensitive_value_in_an_edit_is_masked_by_the_process_that_holds_the_run(site, caplog):
+    @tool(approval=True, sensitive="card")
+    def pay(card: str) -> str:
+        """Pay."""
+        raise ValueError(f"{card} was refused")
+
+    def slow():
+        return site.other.approve("r", "p", by="ops", input={"card": CARD}).status
+
+    agent = site.library(tool(slow, description="Work.", approval=True), pay)
+    site.fake.add([use("s", "slow"), use("p", "pay", card="mistyped")])
+    agent.run("Go.", run_id="r")
+    agent.approve("r", "s", by="ops")
+    agent.resume("r")
+    assert ("*** was refused" in caplog.text, CARD in caplog.text) == (True, False)
 
 
 def test_of_conflicting_decisions_one_wins_and_the_others_are_told(site):

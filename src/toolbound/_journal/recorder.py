@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from toolbound._core.charges import Charge
@@ -172,9 +173,13 @@ class JournalRecorder:
 
         if not self._may_be_behind:
             return
-        for record in decode(state.id, await self._through_outage(fetch), state.started, first):
+        rows = await self._through_outage(fetch)
+        size = sum(len(body) for _, body in rows)
+        for record in decode(state.id, rows, state.started, first):
             _, entry = state.opened(record.entry)
             assert isinstance(entry, Decided | Answered | CallFinished)
+            # Its sensitive values are stored, but this process has not read them, and would log them.
+            await decoding(size, partial(redactions.found_in, state, record.entry))
             state.apply(record.entry)
             self.interjected.add(entry.call_id)
             # It may have put a late result into the inbox.
