@@ -83,13 +83,14 @@ def test_the_photographs_of_earlier_messages_are_not_held(chats):
     assert "And now?" in json.dumps(chats.fake.requests[-1]["messages"])
 
 
-def test_an_early_approval_in_a_long_chat_is_read(chats):
+@pytest.mark.parametrize("last", [1, 2 * MIB])
+def test_an_early_approval_in_a_long_chat_is_read_even_if_the_last_message_was_refused(chats, last):
     chats.fake.add(call("refund", amount=5))
     chat(chats.bob, said("m"))
     asked, reply = chats.bob.get("/v1/chat/c/messages").json()["messages"]
     (part,) = (part for part in reply["parts"] if "approval" in part)
     part["state"], part["approval"]["approved"] = "approval-responded", True
-    later = [said(f"m{n}", '"],[{\\' * 300) for n in range(1000)]
+    later = [said(f"m{n}", '"],[{\\' * 300) for n in range(1000)] + [said("last", "x" * last)]
     assert chat(chats.bob, asked, reply, *later, messageId=reply["id"]).status_code == 200
     assert chats.refunds == [(5, "")]
 
@@ -107,6 +108,7 @@ def test_the_default_limits_hold(chats, monkeypatch):
         (chat(chats.ann, said("m", "Look.", "A" * 4 * MIB)), "smaller files"),
         (chat(chats.ann, *[said("m", "x" * MIB)] * 6), "prepareSendMessagesRequest"),
         (chat(chats.ann, [[]] * 100_000, said("m")), "too many parts"),
+        (chat(chats.ann, *[0] * 2000, said("m", "x" * (MIB // 2))), "too many parts"),
     ]:
         assert (refusal.status_code, why in refusal.text) == (413, True), refusal.text
     assert chats.ann.get("/v1/runs").json()["runs"] == []

@@ -5,7 +5,7 @@ A large one arrives in a temporary file, and is in memory only in its turn. So s
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from tempfile import SpooledTemporaryFile
 
@@ -23,6 +23,10 @@ PATIENCE_SECONDS = 60.0
 _SLICE = 2**15
 # The base64 of a picture or a PDF, in a block or in a part of a chat's message. Some encoders escape the slash.
 _FILE = re.compile(rb'"(?:data"\s*:\s*"|url"\s*:\s*"data:(?:image|application)[^",]{0,200},)[\w+/=\\]{1000,}')
+
+
+def _slices(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + _SLICE] for at in range(0, len(data), _SLICE))
 
 
 class _Turns:
@@ -68,7 +72,9 @@ class Bodies:
             async with self._arriving.take(caller):
                 with SpooledTemporaryFile(SMALL_BYTES) as file:
                     trimmer = ChatTrimmer(file, self._most) if is_chat else None
-                    (trimmer or file).write(bytes(start))
+                    for chunk in _slices(bytes(start)):
+                        (trimmer or file).write(chunk)
+                        await asyncio.sleep(0)
                     async for chunk in chunks:
                         (trimmer or file).write(chunk)
                         await asyncio.sleep(0)
@@ -96,8 +102,8 @@ class Bodies:
             arrived += len(chunk)
             if arrived > most:
                 raise HTTPException(413, too_large)
-            for at in range(0, len(chunk), _SLICE):
-                yield chunk[at : at + _SLICE]
+            for piece in _slices(chunk):
+                yield piece
 
     def _checked(self, body: bytes) -> bytes:
         if len(body) > self._most:

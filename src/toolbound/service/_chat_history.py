@@ -23,9 +23,12 @@ _MOST_KEPT = 2**20
 _OVERHEAD = 50
 # Each quote and bracket takes a turn of a loop. This many are in some 100 MB of tools' results.
 _MOST_MARKS = 5_000_000
+# No real message is this short. A body of little but commas would hold up the event loop for seconds at a time.
+_SHORT_BYTES, _MOST_SHORT = 32, 1000
 SEND_LESS = (
     " Only one message of a chat is read: leave out the others with the transport's `prepareSendMessagesRequest`."
 )
+_TOO_MANY = f"The request has too many parts.{SEND_LESS}"
 
 
 class ChatTrimmer:
@@ -36,7 +39,7 @@ class ChatTrimmer:
         self._around = bytearray()
         self._messages_at: int | None = None
         self._is_in_messages = self._is_in_string = self._is_escaped = False
-        self._depth = self._marks = self._kept = 0
+        self._depth = self._marks = self._short = self._kept = 0
         self._answered: deque[bytes] = deque()
         self._others: deque[bytes] = deque()
 
@@ -68,7 +71,7 @@ class ChatTrimmer:
                     self._is_in_messages, self._messages_at = True, len(self._around)
         self._keep(data[start:])
         if self._marks > _MOST_MARKS or len(self._around) > _MOST_KEPT:
-            raise HTTPException(413, f"The request has too many parts.{SEND_LESS}")
+            raise HTTPException(413, _TOO_MANY)
 
     def _past_string(self, data: bytes, at: int) -> int:
         # In the middle of a picture, this is far quicker than the pattern.
@@ -88,6 +91,9 @@ class ChatTrimmer:
 
     def _set_aside(self) -> None:
         """A message has turned out not to be the last. The SDK sends `messageId` only after all of them."""
+        self._short += self._file.tell() < _SHORT_BYTES
+        if self._short > _MOST_SHORT:
+            raise HTTPException(413, _TOO_MANY)
         is_small = self._file.tell() < _MOST_KEPT
         self._file.seek(0)
         if is_small:
@@ -100,10 +106,10 @@ class ChatTrimmer:
         self._file.truncate()
 
     def body(self) -> bytes:
-        """The request with only its last message, and the one that `messageId` names."""
+        """The request with only the message that `messageId` names, or else the last."""
         self._file.seek(0)
         at = self._messages_at or 0
-        return b"".join([self._around[:at], self._named(), self._file.read(), self._around[at:]])
+        return b"".join([self._around[:at], self._named() or self._file.read(), self._around[at:]])
 
     def _named(self) -> bytes:
         # The route reports JSON that is invalid.
@@ -111,5 +117,5 @@ class ChatTrimmer:
             if (name := named_message(json.loads(self._around))) is not None:
                 for message in (*reversed(self._answered), *reversed(self._others)):
                     if json.loads(message).get("id") == name:
-                        return message + b","
+                        return message
         return b""
