@@ -34,6 +34,8 @@ def browser(tmp_path_factory):
         {"Origin": OURS},
         {"Origin": FRONT, "Host": "backend:8000"},
         {"Referer": f"{OURS}/help?a=b"},
+        {"Referer": f"{OURS}/", "X-Requested-With": "com.example.app"},
+        {"X-Requested-With": "XMLHttpRequest"},
         JSON,
     ],
 )
@@ -57,6 +59,7 @@ def test_the_applications_own_pages_can_read_and_change(browser, headers):
         {"Referer": f"{OURS}.other.example/"},
         {"Referer": f"{OURS}@other.example/"},
         {"Content-Type": "text/plain; application/json"},
+        {"Referer": f"{SIBLING}/", "X-Requested-With": "com.example.app"},
         {},
     ],
 )

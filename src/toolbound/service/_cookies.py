@@ -45,7 +45,9 @@ class CookieLogin:
         if site := headers.get("sec-fetch-site"):
             return site == "same-origin" or (site == "none" and request.method in ("GET", "HEAD"))
         # Browsers leave it out over plain HTTP. There, a GET has an origin only if a script of another origin made it.
-        if origin is None and ("x-requested-with" in headers or headers.get("content-type") == "application/json"):
+        # Android's WebView adds `X-Requested-With` by itself, with its app's dotted name, so that proves nothing.
+        is_scripted = "." not in headers.get("x-requested-with", ".")
+        if origin is None and (is_scripted or headers.get("content-type") == "application/json"):
             return True
         page = _ORIGIN.fullmatch("/".join((origin or headers.get("referer", "")).split("/")[:3]))
         return page is not None and (page[0] in self._origins or page["host"] == headers.get("host"))
