@@ -118,6 +118,6 @@ class Loop:
 
     async def _let_reader_catch_up(self) -> None:
         events, clock = self._execution.events, self._execution.clock
-        if events and not clock.interruption:
+        if events and not events.is_caught_up and not clock.interruption:
             with suppress(Expired):
                 await clock.within(events.caught_up())

@@ -65,9 +65,13 @@ class EventQueue(Observer):
     def drain(self) -> list[Event]:
         return [self._events.popleft() for _ in range(len(self._events))]
 
+    @property
+    def is_caught_up(self) -> bool:
+        return not self._events and self._idle.is_set()
+
     async def caught_up(self) -> None:
         """Wait until the reader has handled every event, so that a reader who leaves can stop the run's next step."""
-        while self._events or not self._idle.is_set():
+        while not self.is_caught_up:
             self._idle.clear()
             await self._idle.wait()
 
