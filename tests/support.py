@@ -273,6 +273,11 @@ def take_apart(agent, watcher, require_alive):
             database._life[1].leave_to_parent()
             database._life = None
 
+    async def in_a_later_turn(function, *args):
+        return await asyncio.get_running_loop().run_in_executor(None, function, *args)
+
+    database._new_pools = lambda: None
+    database._executor = database._readers = SimpleNamespace(run=in_a_later_turn, close=lambda: None)
     database.transaction, database.run, store._leases._pulse = transaction, on_the_spot, "by hand"
     return SimpleNamespace(
         drop_lock=drop_lock,

@@ -5,9 +5,11 @@ import contextvars
 import inspect
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -77,6 +79,78 @@ class Pool(ThreadPoolExecutor):
 
         threading.Thread(target=work, name="toolbound-worker", daemon=True).start()
         return done
+
+
+class Line:
+    """Runs functions in order of arrival, on at most `most` daemon threads, at half the cost of an executor.
+
+    Every step of a run crosses to one of these. A function whose caller is cancelled before it starts is dropped.
+    """
+
+    def __init__(self, most: int, name: str) -> None:
+        self._most, self._name = most, name
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        # It has an item for each thread that has finished a job, and has not been counted on for another.
+        self._free: list[None] = []
+        self._lock = threading.Lock()
+        self._is_closed = False
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    async def run(self, function: Callable[..., T], *args: Any) -> T:
+        done: asyncio.Future[tuple[T, BaseException | None]] = asyncio.get_running_loop().create_future()
+        with self._lock:
+            if not (is_closed := self._is_closed):
+                if len(self._threads) < self._most:
+                    self._free.pop() if self._free else self._add_thread()
+                self._jobs.put((partial(function, *args), done))
+        if is_closed:
+            return await asyncio.to_thread(function, *args)
+        value, error = await done
+        if error is not None:
+            raise error
+        return value
+
+    def _add_thread(self) -> None:
+        # The thread must not refer to `self`, or a line that is dropped would never end.
+        work = partial(_work_through, self._jobs, self._free, self._most)
+        thread = threading.Thread(target=work, name=self._name, daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def close(self) -> None:
+        """Wait for the work that has been given."""
+        with self._lock:
+            self._is_closed = True
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+
+def _work_through(jobs: SimpleQueue[_Job | None], free: list[None], most: int) -> None:
+    def note_free() -> None:
+        if len(free) < most:
+            free.append(None)
+
+    while job := jobs.get():
+        if not job[1].cancelled():
+            _do(job, note_free)
+        del job
+    # For the next thread.
+    jobs.put(None)
+
+
+def _do(job: _Job, when_free: Callable[[], None]) -> None:
+    function, done = job
+    outcome: tuple[Any, BaseException | None]
+    try:
+        outcome = function(), None
+    except BaseException as error:
+        outcome = None, error
+    when_free()
+    # The loop is closed if the function outlived its run by long enough.
+    with suppress(RuntimeError):
+        done.get_loop().call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
 
 
 class Hung:
@@ -188,14 +262,5 @@ class Threads:
             return True
         if job is None:
             return False
-        function, done = job
-        outcome: tuple[Any, BaseException | None]
-        try:
-            outcome = function(), None
-        except BaseException as error:
-            outcome = None, error
-        self._idle.append(inbox)
-        # The loop is closed if the function outlived its run by long enough.
-        with suppress(RuntimeError):
-            done.get_loop().call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
+        _do(job, lambda: self._idle.append(inbox))
         return True

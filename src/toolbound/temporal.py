@@ -30,6 +30,7 @@ from toolbound._runtime import (
     RunHeld,
     Runner,
     SharedPlaces,
+    Stored,
     Wake,
     Worker,
     Workload,
@@ -95,7 +96,7 @@ class TemporalDispatcher:
     async def places(self) -> SharedPlaces:
         return SharedPlaces.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
 
-    async def wake(self, run_id: str, caller: Identity) -> None:
+    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None:
         """Start or signal the run's workflow.
 
         A failure is only logged, because the sweep finds the run in the journal.

@@ -342,7 +342,7 @@ def test_an_erased_run_does_not_lead_into_the_run_that_took_its_ids(one, journal
 def test_a_run_that_waits_for_a_worker_keeps_its_conversation_busy_for_a_while(one, journal):
     agent = one.agent(journal=journal)
     accepted, _ = asyncio.run(agent._runner.submit("a", {}, has_deps=False))
-    options = {"conversation": accepted.position.conversation, "if_busy": "refuse"}
+    options = {"conversation": accepted.state.position.conversation, "if_busy": "refuse"}
     with pytest.raises(RunConflict, match="is busy"):
         agent.run("b", **options)
     sql(agent, "UPDATE runs SET updated = 0")

@@ -72,15 +72,15 @@ def take_hand_out(execute: Execute, database: Database, run: Summary, call_id: s
 # A run's row
 
 
-def insert_run(execute: Execute, started: Started, conversation: int, at: float, heard: int | None) -> int:
+def insert_run(execute: Execute, started: Started, conversation: int, name: str, at: float, heard: int | None) -> int:
     """Insert the row of a run that has no position in its conversation yet, and return its number."""
-    (name,) = execute("SELECT id FROM conversations WHERE number = ?", [conversation]).fetchone()
+    status = "queued" if started.is_queued else "running"
     whose = *Identity.of(started.caller), started.agent, started.version
     execute(
         "INSERT INTO runs (id, caller, tenant, agent, version, status, created, updated, conversation, heard, "
-        "words, unindexed, caption, position) VALUES (?, ?, ?, ?, ?, 'queued', ?, ?, ?, ?, ?, ?, ?, 0) "
+        "words, unindexed, caption, position) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0) "
         "ON CONFLICT (id) DO NOTHING",
-        [started.run_id, *whose, at, at, conversation, heard, *indexed(started, name)],
+        [started.run_id, *whose, status, at, at, conversation, heard, *indexed(started, name)],
     )
     query = "SELECT number, EXISTS (SELECT 1 FROM entries WHERE run = number AND seq = 0) FROM runs WHERE id = ?"
     number, is_taken = execute(query, [started.run_id]).fetchone()
@@ -90,8 +90,8 @@ def insert_run(execute: Execute, started: Started, conversation: int, at: float,
     return int(number)
 
 
-def start_run(execute: Execute, run: int, started: Started, at: float, heard: int | None) -> None:
-    """Make a run due that has no position yet. The placeholder of a queued run makes way for its real start."""
+def start_queued(execute: Execute, run: int, started: Started, at: float, heard: int | None) -> None:
+    """Make a queued run due. Its placeholder makes way for its real start."""
     execute("DELETE FROM entries WHERE run = ?", [run])
     execute(
         "UPDATE runs SET status = 'running', updated = ?, epoch = 0, heard = ?, agent = ?, version = ? "
@@ -114,7 +114,8 @@ def put_at_end(
 def _turn_to(execute: Execute, conversation: int, run: int | None) -> None:
     """Set aside the runs that this one does not descend from, and take back those that it does."""
     taken_back, fork = [], 0
-    while row := execute("SELECT parent, position, is_aside FROM runs WHERE number = ?", [run]).fetchone():
+    query = "SELECT parent, position, is_aside FROM runs WHERE number = ?"
+    while run is not None and (row := execute(query, [run]).fetchone()):
         if not row[2] or run in taken_back:
             fork = row[1]
             break
@@ -142,6 +143,12 @@ def restate(execute: Execute, run: int, seq: int, body: str) -> None:
 
 def sum_up(execute: Execute, state: State, phase: Phase, worked: float) -> None:
     """Update a run's row and tallies, and clear its owner. A cancel request is kept while the run can still go on."""
+    if phase.name == "running":
+        # It is only being resumed. Its figures stay as they were when it last ended or waited.
+        changes = "status = 'running', reason = NULL, updated = ?, expires = NULL, unsettled = ?, owner = NULL"
+        query = f"UPDATE runs SET {changes}, epoch = epoch + 1 WHERE number = ?"
+        execute(query, [time.time(), len(state.unsettled), state.position.number])
+        return
     expires = state.expires if phase.name in ("waiting", "decided") else None
     tallies = stats.tally(state, worked)
     cost = tallies["run", ""].nanodollars

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from toolbound._core.errors import JournalError
 from toolbound._journal.at_fork import watch_forks
-from toolbound._threads import Pool
+from toolbound._threads import Line
 
 T = TypeVar("T")
 _is_blocking: ContextVar[bool] = ContextVar("toolbound_blocking", default=False)
@@ -62,11 +62,13 @@ def blocking(operation: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("The operation needs an event loop.")
 
 
-async def off_loop(pool: Pool | None, function: Callable[..., T], *args: Any) -> T:
-    """Call a function in a thread of `pool`, or of the loop's default pool. Under `blocking`, call it directly."""
+async def off_loop(line: Line | None, function: Callable[..., T], *args: Any) -> T:
+    """Call a function in a thread of `line`, or of the loop's default pool. Under `blocking`, call it directly."""
     if _is_blocking.get():
         return function(*args)
-    return await asyncio.get_running_loop().run_in_executor(pool, function, *args)
+    return await (
+        line.run(function, *args) if line else asyncio.get_running_loop().run_in_executor(None, function, *args)
+    )
 
 
 class Database(ABC):
@@ -102,8 +104,8 @@ class Database(ABC):
         self._new_pools()
 
     def _new_pools(self) -> None:
-        self._executor = Pool(self.threads, "toolbound-journal")
-        self._readers = Pool(self.reading_threads, "toolbound-journal") if self.reading_threads else self._executor
+        self._executor = Line(self.threads, "toolbound-journal")
+        self._readers = Line(self.reading_threads, "toolbound-journal") if self.reading_threads else self._executor
 
     @abstractmethod
     def transaction(self, *, write: bool, flush: bool = True) -> AbstractContextManager[Execute]:
@@ -182,7 +184,7 @@ class Database(ABC):
         pools = self._executor, self._readers
         self._new_pools()
         for pool in pools:
-            pool.shutdown()
+            pool.close()
         self._disconnect()
 
     def before_fork(self) -> None:

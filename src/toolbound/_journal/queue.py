@@ -96,6 +96,11 @@ def _insert(execute: Execute, conversation: str, ticket: str, owner: str, run: i
     return int(execute(query, [ticket, conversation]).fetchone()[0])
 
 
+def has_runs(execute: Execute, conversation: str) -> bool:
+    query = "SELECT 1 FROM queue WHERE conversation = ? AND run IS NOT NULL LIMIT 1"
+    return bool(execute(query, [conversation]).fetchone())
+
+
 def arrival_of(execute: Execute, run: Summary) -> Arrival | None:
     """The place of a queued run, or None if it is not queued."""
     query = (

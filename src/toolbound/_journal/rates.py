@@ -31,7 +31,7 @@ def seconds_until_room(database: Database, charge: Charge, spend: bool) -> float
         if charge.passes_limit(total):
             return oldest_until - now
         if spend:
-            count(execute, database, [charge], None)
+            _add(execute, database, charge, None, now)
     return 0
 
 
@@ -57,16 +57,18 @@ def used(execute: Execute, database: Database, charges: Collection[Charge]) -> d
 def count(execute: Execute, database: Database, charges: Collection[Charge], run: int | None) -> None:
     now = database.now(execute) if charges else 0
     for charge in charges:
-        if _is_counted(execute, charge, now):
-            continue
-        turn, total = _last(execute, charge)
-        amounts = str(charge.amount), str(EXACT.add(total, charge.amount))
-        execute(
-            "INSERT INTO rates (caller, subject, turn, ticket, until, run, amount, total) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-            [charge.owner, charge.subject, turn + 1, charge.ticket, now + charge.seconds, run, *amounts],
-        )
-        _sweep(execute, database, now, _SWEPT_BY_A_CHARGE)
+        if not _is_counted(execute, charge, now):
+            _add(execute, database, charge, run, now)
+
+
+def _add(execute: Execute, database: Database, charge: Charge, run: int | None, now: float) -> None:
+    turn, total = _last(execute, charge)
+    amounts = str(charge.amount), str(EXACT.add(total, charge.amount))
+    execute(
+        "INSERT INTO rates (caller, subject, turn, ticket, until, run, amount, total) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        [charge.owner, charge.subject, turn + 1, charge.ticket, now + charge.seconds, run, *amounts],
+    )
+    _sweep(execute, database, now, _SWEPT_BY_A_CHARGE)
 
 
 def uncount(execute: Execute, charges: Iterable[Charge]) -> None:

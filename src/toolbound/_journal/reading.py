@@ -28,6 +28,7 @@ T = TypeVar("T")
 _Test = tuple[str, list[Any]]
 # Rows of more characters than this are decoded in a thread, so that they do not hold up the event loop.
 _MOST_DECODED_IN_PLACE = 50_000
+_SMALL, _FEW_SECRETS = 8000, 20
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
     "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
@@ -106,6 +107,12 @@ class Stored(NamedTuple):
     summary: Summary
     state: State
     records: list[Record]
+
+    @property
+    def is_small(self) -> bool:
+        """Whether masking it costs less than a change of thread."""
+        secrets = self.state.position.secrets
+        return sum(each.size for each in self.records) <= _SMALL and len(secrets.known) <= _FEW_SECRETS
 
 
 def can_be_stored(name: object) -> bool:

@@ -20,6 +20,7 @@ from toolbound._core.entries import (
     HandedOut,
     Inside,
     Joined,
+    Replied,
     Settled,
     WriteStarted,
 )
@@ -30,6 +31,7 @@ from toolbound._core.ledger import Ledger, Lookup
 from toolbound._core.phase import Phase
 from toolbound._core.recorder import Writers
 from toolbound._core.state import State
+from toolbound._core.steps import next_step
 from toolbound._journal import append, inbox, marks, queue, rates, redactions
 from toolbound._journal.database import Database, Execute, Stale, Unreachable
 from toolbound._journal.leases import PULSE_SECONDS, Lease, Leases
@@ -42,6 +44,7 @@ OUTAGE_SECONDS = 60.0
 
 @dataclass(frozen=True, slots=True)
 class _Append:
+    seq: int
     commit: Commit
     body: str
     found: str | None
@@ -77,6 +80,10 @@ class JournalRecorder:
         self.interjected: set[str] = set()
         self._charging = asyncio.Lock()
         self._at_rest: Snapshot | None = None
+        # Whether a queued run may be waiting for this one to end.
+        self.has_queue = True
+        # A reply that has been applied, and is stored in the transaction of the ending that follows it.
+        self._answer: _Append | None = None
 
     def on_cancel(self, cancel: Callable[[], object]) -> None:
         self.lease.on_cancel = cancel
@@ -93,6 +100,7 @@ class JournalRecorder:
 
     async def snapshot(self) -> Snapshot:
         """The conversation as it was when the run ended or began to wait."""
+        await self._store_answer()
         return self._at_rest or await self._read(self._snapshot)
 
     def _snapshot(self, execute: Execute) -> Snapshot:
@@ -198,10 +206,28 @@ class JournalRecorder:
         state.check(entry)
         body = encode(Record(entry, worked), settings_for(entry, state))
         found = await decoding(len(body), lambda: redactions.found_in(state, entry))
-        step = _Append(commit_of(state, entry), body, found, worked, candidate, unless_joined)
-        stored = await self._through_outage(lambda: self._append(step, False), lambda: self._append(step, True))
-        if stored:
+        step = _Append(len(state.entries), commit_of(state, entry), body, found, worked, candidate, unless_joined)
+        if isinstance(entry, Replied) and entry.stop_reason == "end_turn" and self._can_wait(step):
+            state.apply(entry)
+            self._answer = step
+            if not isinstance(next_step(state), Ended):
+                await self._store_answer()
+            return True
+        if stored := await self._store(step):
             state.apply(_without_whole(entry) if step.commit.cut else entry)
+        return stored
+
+    def _can_wait(self, step: _Append) -> bool:
+        """Whether nothing but this run needs to know of the step. If the process dies first, we ask again."""
+        return not (step.commit.is_shared or step.found or self._answer or self.has_unread or self._may_be_behind)
+
+    async def _store_answer(self) -> None:
+        if step := self._answer:
+            self._answer = None
+            await self._store(step)
+
+    async def _store(self, step: _Append) -> bool:
+        stored = await self._through_outage(lambda: self._append(step, False), lambda: self._append(step, True))
         if self.lease.cancelled and self.lease.on_cancel:
             self.lease.on_cancel()
         return stored
@@ -209,7 +235,10 @@ class JournalRecorder:
     def _append(self, step: _Append, is_retry: bool) -> bool:
         # On a retry the entry may already be stored: a connection can break after the commit but before its
         # confirmation.
+        if is_retry and self._answer and self._is_there(self._answer):
+            self._answer = None
         stored = (is_retry and self._is_there(step)) or self._commit(step)
+        self._answer = None
         self.has_unread |= step.commit.late is not None
         if stored and isinstance(step.commit.entry, Ended):
             self.leases.drop(self.lease)
@@ -220,7 +249,7 @@ class JournalRecorder:
             # Taking the lock waits for our earlier commit, if that is still in progress.
             execute(f"SELECT 1 FROM runs WHERE number = ?{self.database.lock_row}", [self.lease.run])
             query = "SELECT body FROM entries WHERE run = ? AND seq = ?"
-            row = execute(query, [self.lease.run, len(self.state.entries)]).fetchone()
+            row = execute(query, [self.lease.run, step.seq]).fetchone()
         return bool(row and row[0] == step.body)
 
     def _commit(self, step: _Append) -> bool:
@@ -228,21 +257,24 @@ class JournalRecorder:
         run, entry = state.opened(commit.entry)
         number = state.position.number
         with self.database.transaction(write=True, flush=not commit.can_be_got_again) as execute:
-            if commit.is_shared or step.found or step.unless_joined:
+            if commit.is_shared or step.found or step.unless_joined or isinstance(commit.entry, Ended):
                 self.database.lock_conversation(execute, conversation)
             self._check_lease(execute)
             # A query of its own, since PostgreSQL would answer a subquery as of before the wait for the run's lock.
-            if self._may_be_behind and entry_rows(execute, number, len(state.entries)):
+            if self._may_be_behind and entry_rows(execute, number, step.seq):
                 raise Stale
+            if answer := self._answer:
+                append.store(execute, conversation, number, answer.seq, answer.body, answer.commit, self.leases)
             if not self._may_take(execute, run, entry, step):
                 return False
-            if not append.store(execute, conversation, number, len(state.entries), step.body, commit, self.leases):
+            if not append.store(execute, conversation, number, step.seq, step.body, commit, self.leases):
                 return False
             redactions.add(execute, conversation, step.found)
             if isinstance(commit.entry, Ended):
                 append.sum_up(execute, state, Phase(commit.entry.status, commit.entry.reason), step.worked)
                 # Read it here, since the next run of the conversation may start as soon as we commit.
                 self._at_rest = self._snapshot(execute)
+                self.has_queue = queue.has_runs(execute, state.position.conversation)
             elif isinstance(entry, Settled) or (isinstance(entry, CallFinished) and entry.outcome == "unknown"):
                 append.count_unsettled(
                     execute, number, len(state.unsettled) + (-1 if isinstance(entry, Settled) else 1)

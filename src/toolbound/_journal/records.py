@@ -57,11 +57,12 @@ _COVERED_ALL_REPEATS = ("earlier_unknown", "repeated_write")
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """`worked` is the run's working time so far, and `at` the time of day, both in seconds."""
+    """`worked` is the run's working time so far, and `at` the time of day, in seconds. `size` is that of its row."""
 
     entry: Entry
     worked: float
     at: float = field(default_factory=time.time)
+    size: int = field(default=0, compare=False)
 
 
 @cache
@@ -144,7 +145,7 @@ def decode(run_id: str, rows: list[tuple[int, str]], settings: object, first: in
                 data["repeats"] = None if data.get("doubt") in _COVERED_ALL_REPEATS else ()
             entry = builder(_KINDS[data["kind"]])(data)
             entry = Inside(data["inside"], entry) if "inside" in data else entry
-            records.append(Record(entry, float(data["worked"]), float(data["at"])))
+            records.append(Record(entry, float(data["worked"]), float(data["at"]), len(body)))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise JournalError(f"The journal is corrupt at entry {expected} of run {run_id}.") from None
     return records

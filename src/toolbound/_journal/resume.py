@@ -57,7 +57,9 @@ class Resumption:
             except RunHeld:
                 await resumer.wait_behind(1)
 
-    async def resume(self, run_id: str, resumer: Resumer, lease: Lease) -> JournalRecorder:
+    async def resume(self, run_id: str, resumer: Resumer, lease: Lease, known: Stored | None = None) -> JournalRecorder:
+        """If the run has changed since `known` was read, storing finds that out, and it is read again."""
+
         def entries(run: Stored, state: State) -> list[Entry]:
             # If a free run still names an owner, that owner died without releasing it.
             return [replace(entry, crashed=run.summary.owner is not None)] if (entry := resumer.resuming(state)) else []
@@ -68,7 +70,8 @@ class Resumption:
                 self._leases.take(execute, lease, commits.run.summary.number)
 
         while True:
-            run = await read_free(self._reader, self._leases, run_id)
+            run = known if known and not known.summary.owner else await read_free(self._reader, self._leases, run_id)
+            known = None
             # A queued run has no history to resume from, even if a failure has stopped it in the queue.
             if run.state.started.is_queued and run.state.phase.can_go_on:
                 raise RunConflict(f"Run {run_id} is queued in its conversation. The service starts it in its turn.")

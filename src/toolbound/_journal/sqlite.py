@@ -44,6 +44,7 @@ class Sqlite(Database):
 
     def __init__(self, path: str, *, create: bool, read_only: bool = False) -> None:
         self._path = Path(path).expanduser().resolve()
+        self._log_path = Path(f"{self._path}-wal")
         self._create = create and not read_only
         self.is_read_only = read_only
         self._flushing = True
@@ -57,25 +58,46 @@ class Sqlite(Database):
 
     @contextmanager
     def transaction(self, *, write: bool, flush: bool = True) -> Iterator[Execute]:
-        with self._explaining(), ExitStack() as stack:
+        # Every step of a run comes here, so this does without further context managers.
+        try:
             if write:
                 self._require_writable()
-                # Each attempt takes the connection anew, so that reads can use it in between.
-                connection = self._patiently(lambda: stack.enter_context(self._writing(flush)))
-            else:
-                connection = stack.enter_context(self._connected())
-                stack.enter_context(connection).execute("BEGIN")
-            yield connection.execute
+            # Each attempt takes the connection anew, so that reads can use it in between.
+            connection = self._patiently(lambda: self._begin(True, flush)) if write else self._begin(False, flush)
+            try:
+                with connection:
+                    yield connection.execute
+                if write:
+                    self._require_log()
+            finally:
+                self._let_go(write)
+        except (sqlite3.Error, OSError) as error:
+            raise self._explain(error) from error
 
-    @contextmanager
-    def _writing(self, flush: bool) -> Iterator[sqlite3.Connection]:
-        with self._connected() as connection:
+    def _begin(self, write: bool, flush: bool) -> sqlite3.Connection:
+        """Take the connection until `_let_go`, and begin a transaction."""
+        self.lock.acquire()
+        try:
+            connection = self._connection = self._connection or self._connect()
+            self._require_log()
+            if not write:
+                connection.execute("BEGIN")
+                return connection
             if flush != self._flushing:
                 connection.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
                 self._flushing = flush
-            with self._begin_writing(connection):
-                yield connection
-            self._require_log()
+            self._begin_writing(connection)
+        except BaseException:
+            self.lock.release()
+            raise
+        return connection
+
+    def _let_go(self, write: bool) -> None:
+        try:
+            if write:
+                self._wal_lock.end_writing()
+        finally:
+            self.lock.release()
 
     @contextmanager
     def _connected(self) -> Iterator[sqlite3.Connection]:
@@ -91,13 +113,21 @@ class Sqlite(Database):
         except (sqlite3.Error, OSError) as error:
             raise self._explain(error) from error
 
-    def _begin_writing(self, connection: sqlite3.Connection) -> ExitStack:
-        """Begin a write transaction. It ends when the returned stack is closed."""
-        with ExitStack() as stack:
-            stack.enter_context(self._wal_lock.writing())
+    def _begin_writing(self, connection: sqlite3.Connection) -> None:
+        self._wal_lock.begin_writing()
+        try:
             connection.execute("BEGIN IMMEDIATE")
-            stack.enter_context(connection)
-            return stack.pop_all()
+        except BaseException:
+            self._wal_lock.end_writing()
+            raise
+
+    def _writing(self, connection: sqlite3.Connection) -> ExitStack:
+        """Begin a write transaction on a connection that is ours already. It ends when the stack is closed."""
+        self._begin_writing(connection)
+        stack = ExitStack()
+        stack.callback(self._wal_lock.end_writing)
+        stack.enter_context(connection)
+        return stack
 
     def _require_log(self) -> None:
         """Raise if the write-ahead log was deleted.
@@ -105,7 +135,7 @@ class Sqlite(Database):
         SQLite would keep committing to it, and the commits would be lost.
         """
         with suppress(FileNotFoundError):
-            if not self._log or os.path.samestat(self._log, os.stat(f"{self._path}-wal")):  # noqa: PTH116 (faster)
+            if not self._log or os.path.samestat(self._log, self._log_path.stat()):
                 return
         raise JournalError(
             f"{self._path}-wal was deleted while this process was using it. That can follow when a process reads or "
@@ -183,7 +213,7 @@ class Sqlite(Database):
             return sqlite3.connect(self._path, timeout=timeout, isolation_level=None, check_same_thread=False)
         # Any reader makes the log and its index if they are missing, and only "rw" removes them again. But "rw" would
         # also move a log that a dead process has left into the file.
-        mode = "rw" if self._can_write() and not Path(f"{self._path}-wal").exists() else "ro"
+        mode = "rw" if self._can_write() and not self._log_path.exists() else "ro"
         uri = f"{self._path.as_uri()}?mode={mode}"
         connection = sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
         connection.execute("PRAGMA query_only = ON")
@@ -204,7 +234,7 @@ class Sqlite(Database):
             # Reading is what opens the log.
             connection.execute("PRAGMA user_version").fetchall()
             self._wal_lock.hold(self._path)
-            self._log = Path(f"{self._path}-wal").stat()
+            self._log = self._log_path.stat()
         return found
 
     def _format(self, connection: sqlite3.Connection) -> int:
@@ -225,7 +255,7 @@ class Sqlite(Database):
         return int(version)
 
     def _upgrade(self, connection: sqlite3.Connection) -> None:
-        with ExitStack() as upkeep, self._patiently(lambda: self._begin_writing(connection)):
+        with ExitStack() as upkeep, self._patiently(lambda: self._writing(connection)):
             # Another process may have done it while we waited.
             if (found := self._format(connection)) == FORMAT:
                 return
@@ -284,12 +314,12 @@ class Sqlite(Database):
             return self._empty_log(connection)
 
     def _rewrite(self, connection: sqlite3.Connection) -> None:
-        with self._begin_writing(connection), self._announce_upkeep():
+        with self._writing(connection), self._announce_upkeep():
             connection.commit()
             connection.execute("VACUUM")
 
     def _empty_log(self, connection: sqlite3.Connection) -> bool:
-        with self._begin_writing(connection), self._announce_upkeep():
+        with self._writing(connection), self._announce_upkeep():
             connection.commit()
             # A truncating checkpoint blocks writers while it waits for readers. So first check that no reader is
             # behind.

@@ -10,8 +10,8 @@ import sqlite3
 import struct
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -123,16 +123,14 @@ class WalLock:
             if isinstance(error, BlockingIOError):
                 raise
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Hold the write lock for the block. Raises `BlockingIOError` if another connection has it."""
+    def begin_writing(self) -> None:
+        """Take the write lock. Raises `BlockingIOError` if another connection has it."""
         for descriptor in self._descriptors[:1]:
             _lock(descriptor, _WRITE, _WRITING)
-        try:
-            yield
-        finally:
-            for descriptor in self._descriptors[:1]:
-                _lock(descriptor, _UNLOCK, _WRITING)
+
+    def end_writing(self) -> None:
+        for descriptor in self._descriptors[:1]:
+            _lock(descriptor, _UNLOCK, _WRITING)
 
     def release(self) -> None:
         """Release the locks.

@@ -19,7 +19,7 @@ from toolbound._journal.append import Commits
 from toolbound._journal.database import Database, Execute, Stale, off_loop
 from toolbound._journal.leases import Arrival, Lease, Leases, RunHeld
 from toolbound._journal.queue import WaitBehind
-from toolbound._journal.reading import RunReader, Stored, Summary, decoding, end_of, whole_conversation
+from toolbound._journal.reading import RunReader, Stored, Summary, decoding, end_of, numbered, whole_conversation
 from toolbound._journal.records import Record, encode, left_out
 from toolbound._tools.sensitive import Secrets
 
@@ -123,10 +123,10 @@ class Creator:
                 return await self._leases.acquire(self._insert, creation, lease)
         return None
 
-    async def submit(self, new: Submission) -> tuple[State | str, bool]:
+    async def submit(self, new: Submission) -> tuple[Stored | str, bool]:
         """Store a run for any worker: at the end of its conversation, or queued if the conversation is busy.
 
-        Returns the run's state or the id of the run that handles the request, and whether the request is new.
+        Returns the run, or the id of the run that handles the request, and whether the request is new.
         """
         arrival = await self._database.read(queue.arrive, new.queues_in, new.identity) if new.queues_in else None
         while True:
@@ -145,7 +145,12 @@ class Creator:
                     joins = await self._may_join(new, is_served=True)
                     return await self._database.write(self._enqueue, new, arrival, started, body, joins), True
                 creation = await self._prepare(new, arrival, None)
-                return (await self._database.write(self._insert, creation, None)).state, True
+                return await self._database.write(self._insert_for_worker, creation), True
+
+    def _insert_for_worker(self, execute: Execute, creation: _Creation) -> Stored:
+        state = self._insert(execute, creation, None).state
+        (summary,) = numbered(execute, [state.position.number])
+        return Stored(summary, state, [replace(creation.record, size=len(creation.body))])
 
     async def _submitted_before(self, new: Submission) -> str | None:
         def find(execute: Execute) -> str | None:
@@ -170,7 +175,7 @@ class Creator:
         if not queue.count_ahead(execute, self._leases, name, arrival) or inbox.find(execute, name, started.run_id):
             raise Stale
         queue.require_room(execute, conversation, new.identity)
-        number = append.insert_run(execute, started, conversation, time.time(), arrival.heard)
+        number = append.insert_run(execute, started, conversation, name, time.time(), arrival.heard)
         append.store(execute, conversation, number, 0, body, Commit(started), self._leases)
         arrival = arrival._replace(number=queue.add_run(execute, name, number))
         if not (new.joins_with and joins):
@@ -321,11 +326,14 @@ class Creator:
             raise Stale
         self._make_way(execute, creation)
         parent_number, parent = append.parent_from(creation.end)
-        number = queued.number if queued else append.insert_run(execute, started, conversation, at, None)
         # This request, or a repeat of it, may also have posted its prompt to the inbox. Mark that as read too.
         own = inbox.find(execute, creation.conversation, creation.posted_as) if creation.posted_as else None
         prompt = [own.number] if own and own.request == started.request else []
-        append.start_run(execute, number, started, at, _heard(execute, creation, prompt, parent_number))
+        heard = _heard(execute, creation, prompt, parent_number)
+        if queued:
+            append.start_queued(execute, number := queued.number, started, at, heard)
+        else:
+            number = append.insert_run(execute, started, conversation, creation.conversation, at, heard)
         same = left_out(started, parent.started if parent else None)
         append.put_at_end(execute, conversation, number, parent_number, started.footing, same)
         redactions.add(execute, conversation, creation.found)

@@ -299,13 +299,13 @@ class Store:
                 assert new.named_id
                 yield await self._resumption.resume(new.named_id, resumer, lease)
 
-    async def submit(self, new: Submission) -> tuple[State, bool]:
-        """Store a run for any worker. Returns its state, and whether the request is new.
+    async def submit(self, new: Submission) -> tuple[Stored, bool]:
+        """Store a run for any worker. Returns it, and whether the request is new.
 
-        For a joined message, the state is that of the run that will read it.
+        For a joined message, that is the run that will read it.
         """
         run, is_new = await self._creator.submit(new)
-        return await self.get(run) if isinstance(run, str) else run, is_new
+        return await self.read(run) if isinstance(run, str) else run, is_new
 
     async def start_queued(self, new: Submission, queued: Stored) -> bool:
         """Start a queued run at the end of its conversation, if its turn has come."""
@@ -316,10 +316,12 @@ class Store:
         return [run.id for run in await self.database.read(queue.whose_turn, self._leases, conversation)]
 
     @asynccontextmanager
-    async def resume(self, run_id: str, resumer: Resumer) -> AsyncIterator[JournalRecorder]:
-        """Hold a stored run for the block."""
+    async def resume(
+        self, run_id: str, resumer: Resumer, known: Stored | None = None
+    ) -> AsyncIterator[JournalRecorder]:
+        """Hold a stored run for the block. `known` is the run as just read, which spares reading it again."""
         async with self._leases.lend() as lease:
-            yield await self._resumption.resume(run_id, resumer, lease)
+            yield await self._resumption.resume(run_id, resumer, lease, known)
 
     # Changing a run without its lease
 

@@ -21,10 +21,12 @@ class Job:
     Attributes:
         state: The run's state. It is set when the run begins.
         was_running: Whether it then had anything to do.
+        has_queue: Whether a queued run may be waiting for it to end.
     """
 
     state: State
     was_running = False
+    has_queue = True
 
     def __init__(self, work: Callable[["Job"], Coroutine[Any, Any, Run]]) -> None:
         self.clock = Clock()

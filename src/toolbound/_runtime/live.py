@@ -29,15 +29,20 @@ class LiveState:
         pieces: The text of the reply of `round`. It is a new list whenever the text starts again.
         activity: The latest starts and reports of calls: a rising number, the call's id, and a report's text.
         steps: It rises whenever the journal may have more.
-        changed: It is set at the next change, and then replaced.
     """
 
     def __init__(self) -> None:
         self.round, self.steps = 0, 0
         self.pieces: list[str] = []
         self.activity: deque[tuple[int, str, str | None]] = deque(maxlen=_MOST_ACTIVITY)
-        self.changed = asyncio.Event()
+        self._changed: asyncio.Event | None = None
         self._length = 0
+
+    @property
+    def changed(self) -> asyncio.Event:
+        """It is set at the next change."""
+        self._changed = self._changed or asyncio.Event()
+        return self._changed
 
     def updates_for(self, event: Event) -> list[Update]:
         match event:
@@ -77,8 +82,9 @@ class LiveState:
                 self.apply(["call", call_id, text])
             case ["step"]:
                 self.steps += 1
-        changed, self.changed = self.changed, asyncio.Event()
-        changed.set()
+        if self._changed:
+            self._changed.set()
+            self._changed = None
 
 
 _TICK_SECONDS = 0.1
@@ -126,7 +132,7 @@ class LiveHub:
     def _using(self, run: int, users: Counter[int]) -> Iterator[LiveState]:
         users[run] += 1
         self._locate(run)
-        live = self._lives.setdefault(run, LiveState())
+        live = self._lives[run] = self._lives.get(run) or LiveState()
         if not self._exchange or self._exchange.done():
             self._exchange = asyncio.create_task(self._keep_in_step(), name="toolbound news")
         try:

@@ -92,8 +92,8 @@ class Runner:
         unstored = {"system": system} if callable(system) else {}
         return self._job(hold, deps, events, partial(self._agent_for, new.params, unstored))
 
-    async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[State, bool]:
-        """Store a run for any worker. Returns its state, and whether the request is new."""
+    async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[Stored, bool]:
+        """Store a run for any worker. Returns it, and whether the request is new."""
         return await self.store.submit(self._request(prompt, options, has_deps=has_deps))
 
     def _request(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> RunRequest:
@@ -128,6 +128,7 @@ class Runner:
         *,
         only_due: bool = False,
         has_made_deps: bool = False,
+        known: Stored | None = None,
     ) -> Job:
         """Resume a stored run. With `only_due`, a run that has stopped is left alone.
 
@@ -136,7 +137,7 @@ class Runner:
         store, lacks_deps = self.store, deps is None and not has_made_deps
 
         def hold(job: Job) -> Holding:
-            return store.resume(run_id, self._resumer(job, caller, lacks_deps=lacks_deps, only_due=only_due))
+            return store.resume(run_id, self._resumer(job, caller, lacks_deps=lacks_deps, only_due=only_due), known)
 
         return self._job(hold, deps, events, partial(self._agent_for, {}, {}))
 
@@ -204,9 +205,11 @@ class Runner:
                         execution = replace(execution, run_tool=stand_in, observers=Observers(self.quirks))
                     with closing(execution.late_writes):
                         outputs = await drive(execution)
-                memory = (
-                    recorder.memory if isinstance(recorder, MemoryRecorder) else MemoryStore(await recorder.snapshot())
-                )
+                if isinstance(recorder, MemoryRecorder):
+                    memory = recorder.memory
+                else:
+                    memory = MemoryStore(await recorder.snapshot())
+                    job.has_queue = recorder.has_queue
             run = Run(state, self.settings.output, outputs, memory, None if stand_in else self.settings.journal)
             finished = None if state.ended.status == "running" else Finished(run)
         finally:

@@ -1,6 +1,7 @@
 """What `agent.stream` returns, and the queue that carries a run's events to it."""
 
 import asyncio
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -74,6 +75,45 @@ class EventQueue(Observer):
         while not self.is_caught_up:
             self._idle.clear()
             await self._idle.wait()
+
+
+class EventRelay(EventQueue):
+    """Hands each event to a function on the event loop at once, so that no task has to be woken to read it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._thread = threading.get_ident()
+        self._hear: Callable[[Event], None] | None = None
+        self._last: Event | None = None
+
+    @property
+    def is_caught_up(self) -> bool:
+        return True
+
+    def put(self, event: Event) -> None:
+        if self._closed:
+            return
+        self._events.append(event)
+        if threading.get_ident() == self._thread:
+            self._hand_over()
+        else:
+            self._loop.call_soon_threadsafe(self._hand_over)
+
+    def _hand_over(self) -> None:
+        while self._hear and self._events:
+            self._last = self._events.popleft()
+            self._hear(self._last)
+
+    async def pass_on(self, hear: Callable[[Event], None]) -> Event | None:
+        """Give `hear` the events so far and all that follow, and return the last."""
+        self._hear = hear
+        try:
+            self._hand_over()
+            await self._arrived.wait()
+            self._hand_over()
+        finally:
+            self._hear = None
+        return self._last
 
 
 _GATHER_SECONDS = 0.002

@@ -14,6 +14,7 @@ from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Identity
 from toolbound._journal.leases import RunHeld
+from toolbound._journal.reading import Stored
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
@@ -21,7 +22,7 @@ from toolbound._runtime.lookups import Lookups
 from toolbound._runtime.places import SharedPlaces, Workload, group_of
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
-from toolbound._runtime.streams import EventQueue
+from toolbound._runtime.streams import EventRelay
 
 SWEEP_SECONDS = 3.0
 _DEPS_SECONDS = 30
@@ -51,15 +52,15 @@ class Worker:
         self._on_rest = on_rest
         self._reporting: set[asyncio.Task[Run]] = set()
 
-    async def advance(self, run_id: str, wake: Wake) -> float | None:
+    async def advance(self, run_id: str, wake: Wake, known: Stored | None = None) -> float | None:
         """Work on a run until it ends or waits. Cancelling this leaves the run for another worker to resume.
 
         If the run waits with a call that will expire, returns the seconds until then. `wake` is called for
-        the next queued run in the conversation.
+        the next queued run in the conversation. `known` is the run, if this process has just stored it.
         """
         expires = None
         try:
-            expires = await self._advance(run_id, wake)
+            expires = await self._advance(run_id, wake, known)
         except (JournalError, RunHeld, RunNotFound):
             raise
         except Exception as error:
@@ -95,9 +96,9 @@ class Worker:
             await asyncio.wait_for(self.runner.threads.call(self._deps, caller), _DEPS_SECONDS) if self._deps else None
         )
 
-    async def _advance(self, run_id: str, wake: Wake) -> float | None:
+    async def _advance(self, run_id: str, wake: Wake, known: Stored | None) -> float | None:
         # Reading the run expires its overdue calls. A timer often finds that there is nothing left to do.
-        stored = await self.runner.store.read(run_id)
+        stored = known or await self.runner.store.read(run_id)
         state, is_queued = stored.state, stored.summary.phase.name == "queued"
         if not is_queued and not state.phase.is_due and (_expiry(state) or math.inf) > time.time():
             return _expiry(state)
@@ -105,8 +106,10 @@ class Worker:
             raise NotOurs(f"Run {run_id} belongs to another agent.")
         if is_queued and not await self.runner.start_queued(stored):
             return None
-        deps, events = await self._deps_for(state), EventQueue()
-        job = self.runner.start_resuming(run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps)
+        deps, events = await self._deps_for(state), EventRelay()
+        job = self.runner.start_resuming(
+            run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps, known=None if is_queued else stored
+        )
         try:
             await asyncio.shield(job.begun())
             if job.was_running:
@@ -114,17 +117,15 @@ class Worker:
         except asyncio.CancelledError:
             await job.stop(suspend=True)
             raise
-        for queued in await self.runner.store.next_in(state.position.conversation):
+        for queued in await self.runner.store.next_in(state.position.conversation) if job.has_queue else ():
             await wake(queued, stored.summary.identity)
         return _expiry(job.state)
 
-    async def _follow(self, job: Job, events: EventQueue) -> None:
-        number, event, before = job.state.position.number, None, job.state.cost
+    async def _follow(self, job: Job, events: EventRelay) -> None:
+        number, before = job.state.position.number, job.state.cost
         with self.hub.holding(number, job.state.replies.rounds + 1) as live:
-            while arrived := await events.take():
-                for event in arrived:
-                    self.hub.publish(number, live.updates_for(event))
-            run = event.run if isinstance(event, Finished) else await asyncio.shield(job.task)
+            last = await events.pass_on(lambda event: self.hub.publish(number, live.updates_for(event)))
+            run = last.run if isinstance(last, Finished) else await asyncio.shield(job.task)
             # The job now only waits for `on_event`, which must not hold up a decision or an expiry.
             self._reporting.add(job.task)
             job.task.add_done_callback(self._reporting.discard)
@@ -188,13 +189,15 @@ class LocalDispatcher:
     def __init__(self, worker: Worker, most: int) -> None:
         self._worker = worker
         self._workload = Workload(most, self._work)
+        self._known: dict[str, Stored] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     async def places(self) -> SharedPlaces:
         return self._workload.places
 
-    async def wake(self, run_id: str, caller: Identity) -> None:
-        self._workload.start(run_id, caller)
+    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None:
+        if self._workload.start(run_id, caller) and known:
+            self._known[run_id] = known
 
     async def keep_sweeping(self) -> None:
         async def begin_round() -> Wake:
@@ -206,7 +209,7 @@ class LocalDispatcher:
         if timer := self._timers.pop(run_id, None):
             timer.cancel()
         try:
-            seconds = await self._worker.advance(run_id, self.wake)
+            seconds = await self._worker.advance(run_id, self.wake, self._known.pop(run_id, None))
         except (RunHeld, RunNotFound):
             return
         except Exception as error:

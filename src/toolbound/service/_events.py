@@ -26,6 +26,8 @@ MOST_STREAMS, MOST_STREAMS_EACH = 2048, 1000
 _KEEP_ALIVE_SECONDS = 25
 # Changes come in bursts, such as a reply, its call's start and its result. A short wait lets us read them all at once.
 _GATHER_SECONDS = 0.02
+# Reports of progress up to this length are masked without a change of thread.
+_FEW_CHARACTERS = 2000
 
 
 class Event(NamedTuple):
@@ -141,7 +143,9 @@ class EventStream:
         if is_new:
             _drop_files(stored)
         self._stored, self._masker = stored, Masker() if is_new else self._masker
-        return await self._runs.reading.throttle.compute(lambda: list(self._news(activity)))
+        news = self._news(activity)
+        is_small = stored.is_small and sum(len(text or "") for _, _, text in activity) <= _FEW_CHARACTERS
+        return list(news) if is_small else await self._runs.reading.throttle.compute(lambda: list(news))
 
     def _news(self, activity: list[tuple[int, str, str | None]]) -> Iterator[Event]:
         assert self._masker

@@ -38,9 +38,13 @@ class Reading:
             raise RunNotFound
         return stored
 
-    async def view(self, state: State, access: Access, *, must_stop: bool = False) -> Json:
+    async def view(self, state: State, access: Access, *, must_stop: bool = False, is_small: bool = False) -> Json:
         """The caller's view of a run that has just been started or changed."""
-        return await self.throttle.compute_for(access, lambda: View(state, access).run(must_stop=must_stop))
+
+        def show() -> Json:
+            return View(state, access).run(must_stop=must_stop)
+
+        return show() if is_small else await self.throttle.compute_for(access, show)
 
     async def run(self, run_id: str, access: Access) -> Json:
         def show(run: Stored) -> Json:
@@ -72,7 +76,7 @@ class Reading:
     async def _show(self, run_id: str, access: Access, show: Callable[[Stored], T]) -> T:
         async with self.throttle.of(access):
             stored = await self.read(await self.find(run_id, access))
-            return await self.throttle.compute(lambda: show(stored))
+            return show(stored) if stored.is_small else await self.throttle.compute(lambda: show(stored))
 
     # Conversations
 

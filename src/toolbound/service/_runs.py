@@ -28,6 +28,7 @@ from toolbound._runtime import (
     RunOptions,
     Selection,
     SharedPlaces,
+    Stored,
     Summary,
     Worker,
     as_input,
@@ -46,7 +47,7 @@ _BLOCKS = TypeAdapter(Blocks)
 
 class Dispatcher(Protocol):
     async def places(self) -> SharedPlaces: ...
-    async def wake(self, run_id: str, caller: Identity) -> None: ...
+    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None: ...
     async def keep_sweeping(self) -> None: ...
     async def drain(self, seconds: float) -> None: ...
 
@@ -75,26 +76,29 @@ class Runs:
             with suppress(RunNotFound):
                 earlier = await self.reading.find(run_id, access, own=True)
         # Shield this, so that a client that hangs up cannot leave a run stored but never woken.
-        state, is_new = await asyncio.shield(self._submit(new, options, None if earlier else access))
-        return await self.reading.view(state, access, must_stop=bool(earlier and earlier.must_stop)), is_new
+        run, is_new = await asyncio.shield(self._submit(new, options, None if earlier else access))
+        must_stop = bool(earlier and earlier.must_stop)
+        return await self.reading.view(run.state, access, must_stop=must_stop, is_small=run.is_small), is_new
 
-    async def _submit(self, new: NewRun, options: RunOptions, charged: Access | None) -> tuple[State, bool]:
+    async def _submit(self, new: NewRun, options: RunOptions, charged: Access | None) -> tuple[Stored, bool]:
         async with self._admitted(charged, charged.identity) if charged else nullcontext():
             options["deps"] = await self.worker.deps_to_screen(options["caller"])
             try:
-                state, is_new = await self.worker.runner.submit(new.content, options, has_deps=self.worker.has_deps)
+                run, is_new = await self.worker.runner.submit(new.content, options, has_deps=self.worker.has_deps)
             except QueueFull as full:
                 raise self._refusal("queue", str(full), 0) from None
             if is_new:
                 self.metrics.started.inc()
-                await self._wake_after_submitting(state, options)
-        return state, is_new
+                await self._wake_after_submitting(run, options)
+        return run, is_new
 
-    async def _wake_after_submitting(self, state: State, options: RunOptions) -> None:
+    async def _wake_after_submitting(self, run: Stored, options: RunOptions) -> None:
         """Wake the run if it is due. A queued run is woken only in its turn, or it would take a place just to wait."""
-        caller = Identity.of(state.started.caller)
+        state, caller = run.state, run.summary.identity
         if state.phase.is_due:
-            await self.dispatcher.wake(state.id, caller)
+            # The worker changes its run, and the response is still to be made from ours.
+            known = run._replace(state=State(state.started, state.position)) if len(run.records) == 1 else None
+            await self.dispatcher.wake(state.id, caller, known)
         if "conversation" in options:
             await self._wake_next_in(state.position.conversation, caller)
 
