@@ -8,6 +8,7 @@ from toolbound.testing import FakeClaude, call
 SAYINGS = {
     "help": ("I can track, cancel or refund an order. Try “Where is order 7?”", "我可以查物流、取消订单或退款。"),
     "not done": ("That has not been done. Is there anything else?", "这项没有办理。还有什么可以帮您？"),
+    "unknown": ("I cannot tell yet whether that went through.", "暂时还不能确定这项是否办成。"),
     "track_order": (
         "Order {order} has reached Wuhan, and should arrive tomorrow.",
         "订单 {order} 已到武汉，预计明天送达。",
@@ -34,7 +35,7 @@ def reply(request):
         return call_for(said.lower()) or SAYINGS["help"][is_chinese]
     result = next(block for block in reversed(blocks) if "tool_use_id" in block)
     if result.get("is_error"):
-        return SAYINGS["not done"][is_chinese]
+        return SAYINGS["unknown" if "Outcome unknown" in str(result["content"]) else "not done"][is_chinese]
     asked = (block for message in request["messages"] for block in blocks_of(message))
     made = next(block for block in asked if block.get("id") == result["tool_use_id"])
     return SAYINGS[made["name"]][is_chinese].format(result=result["content"], **made["input"])

@@ -61,8 +61,10 @@ class Site(ExitStack):
 
         @tool(approval=True, timeout=600)
         async def cancel_order(ctx: Context, order: int) -> dict:
-            """Cancel an order, as slowly as a test likes."""
+            """Cancel an order, as slowly as a test likes. For order 0 the bank never says how it went."""
             await asyncio.to_thread(self.bank_is_open.wait)
+            if order == 0:
+                raise TimeoutError
             return {"cancelled": order}
 
         example["make_app"].__globals__["cancel_order"] = cancel_order
@@ -506,6 +508,13 @@ def test_a_write_of_unknown_outcome_is_not_called_failed_and_is_updated_when_set
         f"/v1/runs/{run['id']}/settlements", json={"call_id": run["pending"][0]["id"], "happened": True}
     )
     expect(turn.locator(".stage")).to_have_text("Done")
+
+
+def test_the_scripted_model_does_not_deny_a_write_of_unknown_outcome(ann):
+    turn = ann.say("Cancel order 0", "Shall we go ahead?")
+    ann.button("Confirm").click()
+    ann.rests_with(turn, "I cannot tell yet")
+    expect(ann.calls).to_contain_text("We are not sure that this went through.")
 
 
 def test_a_call_that_only_an_operator_may_approve_says_whom_it_waits_for(visit):
