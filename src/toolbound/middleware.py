@@ -32,6 +32,14 @@ class RepairHistory(anthropic.Middleware):
     Write `Anthropic(middleware=[RepairHistory()])`, or the same with `AsyncAnthropic`. If there is nothing to repair,
     or the repaired request is rejected too, you get the original error. Your data is never modified. One instance can
     serve many clients, threads and conversations.
+
+    Only `messages` change, unless the API rejects a leading system message or cache markers. If an error does not say
+    which image or PDF it means, notes replace the damaged images, or else those since the last reply, or else all. The
+    API reports one fault at a time, so with two that only it can detect, one request fails and the next repairs both.
+
+    It remembers about 64 MB of repairs. Without that memory, as after a restart, a request still succeeds, but loses
+    the thinking that followed the repair. It leaves alone token counting, batches, thread continuations, and requests
+    with `compaction` or a resumption token.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What docs/guides/from-frameworks.md says of its code."""
+"""What docs/guides/migrating.md says of its code."""
 
 import base64
 import io
@@ -9,6 +9,8 @@ import pydantic_ai as ai
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage, ToolMessage
 from PIL import Image
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
 from support import ROOT
 
 from toolbound import Agent
@@ -20,7 +22,7 @@ PNG = _file.getvalue()
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    text, names = (ROOT / "docs/guides/from-frameworks.md").read_text("utf-8"), {"__name__": __name__}
+    text, names = (ROOT / "docs/guides/migrating.md").read_text("utf-8"), {"__name__": __name__}
     with FakeClaude(call("lookup_stock", sku="DEMO-001"), then="7.") as fake, pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path_factory.mktemp("page"))
         patch.setenv("ANTHROPIC_BASE_URL", fake.url)
@@ -72,9 +74,21 @@ def test_a_history_keeps_its_image_its_failure_and_its_doubt(page, convert, jour
     assert [waiting.reason for waiting in run.pending] == ["earlier_unknown"]
 
 
-def test_the_conversation_goes_on_from_what_pydantic_ai_stored(page):
-    assert [message["role"] for message in page.history] == ["user", "assistant"] * 2
-    assert (page.run.messages[:4], len(page.run.messages)) == (page.history, 8)
+def test_the_conversation_goes_on_from_what_pydantic_ai_stored(page, journal):
+    def lookup_stock(sku: str) -> int:
+        """Read the stock level of one SKU."""
+        return 7
+
+    with FakeClaude(call("lookup_stock", sku="DEMO-001"), then="7.") as fake:
+        model = AnthropicModel("claude-opus-5-5", provider=AnthropicProvider(anthropic_client=fake.async_client()))
+        stored = ai.Agent(model, tools=[lookup_stock]).run_sync("How many DEMO-001 are left?").all_messages_json()
+        history = page.from_pydantic_ai(stored)
+        with Agent("claude-opus-5-5", [lookup_stock], client=fake.client(), journal=journal) as agent:
+            agent.run("And DEMO-002?", conversation="chat-42", history=history)
+            run = agent.run("Thanks.", conversation="chat-42")
+    assert fake.rejections == []
+    assert [message["role"] for message in history] == ["user", "assistant"] * 2
+    assert (run.messages[:4], len(run.messages)) == (history, 8)
 
 
 def test_a_langchain_tool_runs(page):

@@ -38,6 +38,13 @@ class MCPServer:
 
     Enter it with `with` or `async with`, or call `open`. Its `tools` then work in any agent, thread or event loop.
 
+    Each caller, tenant and set of headers has its own session, so a header that changes on every call costs a handshake
+    each time. A process keeps up to 100 sessions, and closes one after five idle minutes. Past 50 questions that hold a
+    call open, the caller with the most loses their oldest. One event of a streamed answer may have 128 MiB.
+
+    A `pattern` that cannot be compiled, an invalid keyword and a `$ref` to outside the schema are left to the server to
+    enforce. A server that leaves a call unanswered has three seconds to show that it is alive, or is replaced.
+
     Args:
         command: The program to start, for a stdio server. Give either `command` or `url`.
         args: The program's arguments.
@@ -47,7 +54,8 @@ class MCPServer:
         headers: The HTTP headers to send to `url`, or a function of `(ctx)`, sync or async, that returns those of a
             call's caller. Each caller then has a session of their own. To list the tools, the function gets a `Context`
             whose `caller` is `None`.
-        auth: An `httpx2.Auth` that signs in for all callers alike, such as one from `mcp.client.oauth`.
+        auth: An `httpx2.Auth` that signs in for all callers alike, such as one from `mcp.client.oauth`. Unlike
+            `headers`, it can renew a token that the server has just refused.
         allow: The tools to take, by the server's names for them. `None` takes all that are meant for a model.
         options: Options of `tool`, keyed by the server's name for the tool. Those under `"*"` apply to every tool, as
             in `{"*": {"untrusted": True}}`.
@@ -132,7 +140,10 @@ class MCPServer:
         return self._open(self._begin())
 
     def close(self) -> None:
-        """End the sessions and the server's processes. This also happens when the interpreter exits."""
+        """End the sessions and the server's processes. This also happens when the interpreter exits.
+
+        If a signal kills your process instead, the server only sees its input close.
+        """
         with self._lock:
             self._is_open = False
             link = self._by_process.get(os.getpid())

@@ -28,6 +28,14 @@ class OpenAPI:
 
     There is nothing to open or close. Its `tools` work in any agent, thread, event loop or process.
 
+    A tool's arguments are the path and query parameters and the body's fields, without `readOnly` ones. A body with no
+    named fields is `body`. If a name occurs twice, the later is `query_NAME` or `body_NAME`, for guards and caps too.
+    Operations that share an id get their method added.
+
+    A path argument is refused if it is `.` or `..`, if it spells another path of the document, or if it has a slash and
+    its parameter lacks `x-multi-segment: true`. File uploads, `label` and `matrix` parameters, and a `$ref` to another
+    file are not supported. A response may have 20 MB after decompression.
+
     Args:
         spec: The document: a dict, such as FastAPI's `app.openapi()`, or the path of a JSON or YAML file.
         base_url: What goes before each path. No request goes anywhere else, whatever the document's `servers` say.

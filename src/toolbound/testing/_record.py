@@ -22,7 +22,9 @@ _SHORTEST_KEY = 8
 def record(path: str | PathLike[str], *, client: Any = None) -> FakeClaude:
     """Make a `FakeClaude` that passes requests to the real API, and saves them with their replies when it closes.
 
-    If a request was rejected or never answered, the file is left unchanged.
+    If a request was rejected or never answered, the file is left unchanged. Failures that were retried are not saved,
+    and of the headers only the betas are. An exchange that `continues` another holds only what its request adds or
+    changes. A streamed reply arrives only when it is complete. Bedrock and Vertex cannot be recorded.
 
     Args:
         path: The file to write, for `replay` to read.

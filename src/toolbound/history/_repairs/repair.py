@@ -37,6 +37,9 @@ _MAX_ROUNDS = 60
 def repair(x: T, *, model: str | None = None) -> Repair[T]:
     """Make a history valid with as little change as possible, and return a `Repair`. No tool output is lost.
 
+    A second repair changes nothing more. What has no place where it stands, such as a second result or a late system
+    message, becomes labelled text. A document is sent as what its data really is, and citations follow their sources.
+
     Args:
         x: A request body or a list of messages. It is not modified.
         model: As for `check`. If no model is known, thinking that follows an edit is dropped, because the newer models

@@ -47,6 +47,8 @@ TOO_DEEP = Fault("not_json", ("messages",), "The data is nested too deeply to be
 def check(x: Any, *, model: str | None = None) -> list[Finding]:
     """Find what the API would reject in a history. It returns a list of `Finding` in data order, and never raises.
 
+    Tool references are checked only in a body that lists all its tools, so not beside a toolset or an MCP server.
+
     Args:
         x: A request body or a list of messages, as dicts or SDK objects. A list is read as a stored transcript, so it
             may end with the assistant. A body is read as about to be sent.
