@@ -2,9 +2,11 @@
 
 import ast
 import re
+from typing import Annotated
 from urllib.parse import quote
 
 import pytest
+from pydantic import AfterValidator
 from serving import CALLERS, Api, in_thread
 from starlette.applications import Starlette
 from support import MODEL, ROOT, make_client, use
@@ -61,8 +63,7 @@ def test_the_released_timeline_is_still_served(url):
 
 
 def test_each_text_has_its_chinese_and_each_translation_is_used():
-    translations = SCRIPTS["chinese.js"] + SCRIPTS["chinese-lists.js"]
-    pairs = re.findall(rf"^  ({TEXT}|\w+):\s+({TEXT}),$", translations, re.MULTILINE)
+    pairs = re.findall(rf"^  ({TEXT}|\w+):\s+({TEXT}),$", SCRIPTS["chinese.js"], re.MULTILINE)
     chinese = {ast.literal_eval(key) if key[0] == '"' else key: text for key, text in pairs}
     used = {ast.literal_eval(text) for text in re.findall(rf"\bt\(\s*({TEXT})", "".join(SCRIPTS.values()))}
     assert (len(used) > 150, len(chinese)) == (True, len(pairs))
@@ -82,6 +83,41 @@ def test_each_code_has_its_words():
     }.items():
         body = re.search(rf"const {table} = {{(.*?)^}};", SCRIPTS["words.js"], re.DOTALL | re.MULTILINE)[1]
         assert set(re.findall(r"^  (\w+):", body, re.MULTILINE)) == codes
+
+
+def test_each_refusal_that_is_known_by_its_words_is_one_that_the_service_gives(journal):
+    def checked(amount):
+        return 100 // amount
+
+    @tool(approval=True, sensitive=["card"])
+    def refund(amount: Annotated[int, AfterValidator(checked)], card: str) -> str:
+        """Refund."""
+        return "refunded"
+
+    tools = [refund, tool(lambda: "done", name="gone", description="Gone.", approval=True)]
+    asked = use("r", "refund", amount=5, card="4111222233334444")
+    with FakeClaude(then="Done.") as fake:
+        for run_id, call, options in [
+            ("gone", use("r", "gone"), {}),
+            ("refund", asked, {}),
+            ("screened", asked, {"name": "another", "screen": lambda ctx, text: text}),
+        ]:
+            fake.add(call)
+            with Agent(MODEL, tools, client=make_client(fake.url, False), journal=journal, **options) as library:
+                library.run("Go.", run_id=run_id)
+        agent = AsyncAgent(MODEL, [refund], client=fake.async_client(), journal=journal)
+        with in_thread(create_app(agent, authenticate=CALLERS.get)) as url, Api(url, "ops") as api:
+            refusals = {
+                "Its tool is gone": api.decide("gone", "r"),
+                "The tool could not check": api.decide("refund", "r", input={"amount": 0, "card": "***"}),
+                "A field that you changed": api.decide("refund", "r", input={"amount": 5, "card": "***4"}),
+                "This run belongs to another agent": api.decide("screened", "r", False, reason="No."),
+            }
+    known = re.findall(r'\[\s*/(.+)/,\s+t\("(.+)"\)', SCRIPTS["refusals.js"])
+    assert len(known) == len(refusals)
+    for start, response in refusals.items():
+        said = [text[: len(start)] for words, text in known if re.search(words, response.json()["detail"])]
+        assert (response.status_code, said) == (422, [start])
 
 
 @pytest.mark.parametrize("prefix", ["", "/ops"])

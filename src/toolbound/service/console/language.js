@@ -1,8 +1,6 @@
 // English or Chinese, whichever comes first among the browser's languages. A text is looked up by its English.
-import lists from "./chinese-lists.js";
-import common from "./chinese.js";
+import chinese from "./chinese.js";
 
-const chinese = { ...common, ...lists };
 export const locale = navigator.languages.find((tag) => /^(en|zh)\b/i.test(tag)) ?? "en";
 export const isChinese = /^zh/i.test(locale);
 
