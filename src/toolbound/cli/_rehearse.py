@@ -83,6 +83,9 @@ def rehearse(
 ) -> None:
     """Play stored runs to a changed agent, and compare its writes. No write runs, and the journal is only read.
 
+    By default it takes the runs with the agent's name, or if there are none, those without a name.
+    After a rename, give --agent OLD.
+
     Exits with 0 if all is the same, 1 if a case changed or a call would be stranded, 2 on misuse,
     and 4 if it could not tell.
     """

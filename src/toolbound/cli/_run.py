@@ -91,6 +91,7 @@ def run(
     """Ask a question, and run the tool calls that the model makes.
 
     The key comes from ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN.
+    At a terminal, answer `e` to edit a call that waits, or `r` to approve it like `runs approve --remember`.
     Exits with 0 if answered, 1 if stopped, 2 on misuse and 3 if waiting.
     """
     if if_busy and conversation is None:

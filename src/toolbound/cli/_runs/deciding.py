@@ -70,6 +70,7 @@ def approve(
     """Approve a waiting call. It runs when the run is resumed.
 
     Given the tools or the agent, a call that could not run is refused at once, and goes on waiting.
+    In --input, a masked field that you leave as it is shown keeps its real value.
     """
     api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
     # Read this before loading the user's code, which could read standard input too.
@@ -147,7 +148,10 @@ def respond(
     by: ByOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give a call of an external tool its result, or answer a tool's question. Then resume the run."""
+    """Give a call of an external tool its result, or answer a tool's question. Then resume the run.
+
+    Put `--` before a RESULT that starts with a dash.
+    """
     said = None if result is None else given_text("RESULT", result)
     with _screening(agent, journal) as (store, decisions):
         question = require_external(blocking(store.get(run_id)), call_id).question

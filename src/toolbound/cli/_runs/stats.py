@@ -29,7 +29,16 @@ def stats(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Add up the runs: endings, tokens, cost, calls, failures and times."""
+    """Add up the runs: endings, tokens, cost, calls, failures and times.
+
+    A run counts once for each model that replied in it, and for each tool that it called.
+    A sub-agent counts in its parent's run. A run at work counts as of its last wait or resumption.
+
+    A call has failed if it is invalid, failed or unknown, or its tool raised PermissionDenied.
+    A denial by the guard is no failure.
+
+    P50 and P95 are by nearest rank, of the working time of a run, a model's reply or a tool's call.
+    """
     began = None if since is None else time.time() - seconds_in("--since", since)
     scope = Scope(tenant=... if tenant is None and caller is None else tenant, caller=caller, since=began)
     grouping: Any = by.value

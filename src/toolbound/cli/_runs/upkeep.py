@@ -72,7 +72,10 @@ def backup(
     journal: JournalOption = DEFAULT_JOURNAL,
     as_json: JsonOption = False,
 ) -> None:
-    """Copy a journal that may be in use. In the copy, every write of an unfinished run needs approval."""
+    """Copy a journal that may be in use. In the copy, every write of an unfinished run needs approval.
+
+    It takes a SQLite journal, and never overwrites FILE. If it is killed, delete the `.toolbound-*` folder beside FILE.
+    """
     count = blocking(existing_journal(journal).back_up(file))
     if as_json:
         print_json({"file": str(file), "unfinished": count})
