@@ -197,7 +197,12 @@ class Call:
         outcome: `"ok"`; `"failed"` if the tool ran and failed; `"unknown"` if a write may or may not have happened;
             `"invalid"` if the tool's name or input was wrong; `"denied"` if the call was not allowed; `"not_run"` if it
             was skipped; or `"pending"` if it has no outcome yet.
-        reason: A stable code that says why the outcome is not `"ok"`, or why the call waits.
+        reason: A stable code that says why the outcome is not `"ok"`, or why the call waits. A call that ran has
+            `tool_error`, `permission_denied`, `quota_exceeded`, `transient`, `timeout`, `deadline`, `interrupted`,
+            `exception` or `settled`. An invalid one has `unknown_tool`, `invalid_input`, `invalid_json` or
+            `duplicate_id`. One that was not run has `truncated`, `unfinished`, `too_many_calls`, `earlier_failed`,
+            `earlier_denied`, `earlier_unknown`, `superseded`, `hung`, `tool_required`, `tool_choice_none`, or the
+            reason why the run stopped. The guide to the guard lists the reasons to deny a call or make it wait.
         result: The content that the model was given.
         attempts: How many times the function was started.
         seconds: How long the call took.
@@ -240,7 +245,9 @@ class Failure:
     """The details of the error that stopped a run. It is a value in `run.error`, not an exception.
 
     Attributes:
-        type: The API's `error.type`, or one of toolbound's codes, such as `"connection_error"`.
+        type: The API's `error.type`, or one of toolbound's codes, such as `"connection_error"`. `setup_error` means
+            that the caller's prompt, context or forced tool was missing, `check_error` that a function in `check`
+            failed, and `worker_error` that no process could continue the run.
         message: What went wrong.
         status: The HTTP status, if there was a response.
         request_id: The API's id for the request, if it sent one.

@@ -85,55 +85,72 @@ class BaseAgent(Generic[OutputT]):
                 the dicts that define server tools.
             client: An `anthropic` client: a sync one for `Agent`, an async one for `AsyncAgent`. Its `max_retries` sets
                 how often a request is retried. Without a client, the agent reads the key and base URL from the
-                environment, and sends requests without the SDK where it can.
+                environment, and sends requests without the SDK where it can. A stream is retried after 300 seconds
+                without an event, or after the client's read timeout if you set one. `x-should-retry` is obeyed.
             system: The system prompt, as text or blocks. It can also be a sync or async function `(ctx)` that returns
-                the prompt for a caller. The function is called once for each run.
+                the prompt for a caller. The function is called once for each run. If it raises, the run stops as
+                `api_error` with the type `setup_error`.
             max_tokens: The most tokens in one reply. Above 21,333 the reply is streamed, even for `run`.
-            tool_choice: `"auto"`, `"any"`, `"none"`, a tool's name, or the API's `tool_choice` object.
+            tool_choice: `"auto"`, `"any"`, `"none"`, a tool's name, or the API's `tool_choice` object. That object can
+                set `disable_parallel_tool_use`. Forcing a tool that the caller cannot see is a `setup_error`.
             thinking: The API's `thinking` object.
-            output: The type of the answer, such as a pydantic model. The parsed answer is in `run.output`.
+            output: The type of the answer, such as a pydantic model. The parsed answer is in `run.output`. Recursive
+                types, tuples and dicts with free keys are not supported.
             cache: Whether to mark each request for prompt caching.
             compaction: How to shorten a history that nears the model's context window. `"summarize"` replaces the older
                 turns with a summary, and `"trim"` drops them. With `None`, a request that is too long stops its run as
                 `api_error`.
             params: Any other field of the request, and `betas`.
             limits: The `Limits` of each run.
-            prices: Your own prices in place of the list prices, in US dollars for a million tokens:
-                `{"model": {"input": 3, "output": 15}}`. `input` and `output` are required, and may be 0. `cache_read`
-                and `cache_write` default to the share of `input` that they have in the model's list prices, or else to
-                0.1 and 1.25. `cache_write` is for 5 minutes, and an hour costs 1.6 times as much.
+            prices: Your own prices in place of the list prices, in US dollars for a million tokens: `{"model":
+                {"input": 3, "output": 15}}`. `input` and `output` are required, and may be 0. `cache_read` and
+                `cache_write` default to the share of `input` that they have in the model's list prices, or else to 0.1
+                and 1.25. `cache_write` is for 5 minutes, and an hour costs 1.6 times as much. The key is the model's
+                name in the request or the reply. A Claude name without a date also covers the dated ones.
             read_only: Whether to refuse every tool that is not declared as a read.
             on_tool_error: What to do when a tool runs and fails. `"report"` tells the model, and `"stop"` ends the run.
                 A call that was refused is reported to the model in both cases.
             approver: A sync or async function `(ctx, call)` that decides on each call that needs approval. It returns
                 `True` to run the call, `"remember"` to do so as `approve` does with `remember`, or a dict to run the
                 call with that input. Any other value denies the call. Without an approver, the run waits if there is a
-                journal, and otherwise the call is denied.
+                journal, and otherwise the call is denied. If its edit is refused, it is asked again, until it repeats
+                an edit or has made five.
             on_event: A sync or async function `(ctx, event)` that receives the events of every run, except text and
-                thinking. It cannot change the run. If it raises, the exception is logged.
+                thinking. It cannot change the run. If it raises, the exception is logged. A run does not wait for it
+                between steps, but waits for the last events, up to its deadline, before it returns. A decision gives no
+                event until the run is resumed.
             journal: The path of a SQLite file, or a PostgreSQL URL. Every run is recorded there, so it can wait for
                 approval and survive a crash. Without a journal, nothing is kept after a run returns.
             fallback: The models to try, in order, when a request still fails after its retries with a 429, a 5xx or an
-                overload.
+                overload. A thinking mode, `effort` or `speed` that such a model lacks is left out, and `max_tokens` is
+                lowered to its maximum. One that cannot produce `output` raises `DefinitionError`.
             thread_cleanup: Called after each sync tool, and each other sync function of yours, in the thread that ran
                 it. Use it to close per-thread database connections, as with Django's `connections.close_all`.
             name: Tells this agent from others that share its journal. It is stored with each run, and a service or a
                 worker takes up only its own agent's runs. Without a name, those are the runs with which it shares a
-                tool.
+                tool. A run that none takes up stops as `api_error` once it has held up its conversation for 30 seconds.
             version: The release of your agent, such as a commit. It is stored with each run, for lists and statistics.
-            check: What an answer must pass: names of the checks of `Run.verify`, and sync or async functions
-                `(ctx, run)` that return `None` or an objection, with the draft in `run.last_text`. An answer that fails
-                goes back to the model once, and a second stops the run as `unverified`. `()` checks nothing.
+            check: What an answer must pass: names of the checks of `Run.verify`, and sync or async functions `(ctx,
+                run)` that return `None` or an objection, with the draft in `run.last_text`. An answer that fails goes
+                back to the model once, and a second stops the run as `unverified`. `()` checks nothing. A function that
+                raises, or takes over 30 seconds, stops the run with the error type `check_error`. With a function, a
+                stream shows no thinking, and no text beside a call.
             screen: A sync or async function `(ctx, text)` that returns the text to use. It gets each prompt and result
-                before that is stored or sent. `PermissionDenied` refuses a prompt, and withholds a result.
+                before that is stored or sent. `PermissionDenied` refuses a prompt, and withholds a result. If it fails
+                or takes over 30 seconds, a result is withheld too, and a prompt raises `DefinitionError`. Data comes as
+                its JSON. It also gets the text that you give to `respond`, `settle` and `deny`, with `ctx.deps` as
+                `None`.
             context: A sync or async function `(ctx)` that returns text for the model, such as today's date. It goes
-                with each prompt, and keeps the prompt cache.
+                with each prompt, and keeps the prompt cache. It is stored with the run. If it fails, the run stops with
+                a `setup_error`, and can be resumed.
             search: Whether the model gets `search_tools` and only the tools with `defer_loading=False`, and loads the
                 others as it needs them. By default it does if the definitions have more than about 20,000 tokens,
                 unless you give it a search tool of your own.
             notify: A sync or async function `(notice)` that is told when a call starts to wait, a write stays unknown,
                 or the API stops a run. It gets a masked dict at least once, and has 30 seconds. If it raises, it is
-                tried again after 1 second, and then at doubling pauses of up to 5 minutes. It needs a journal.
+                tried again after 1 second, and then at doubling pauses of up to 5 minutes. It needs a journal. A
+                process that ends gives its last notices 5 seconds, and leaves the rest to the next. What already waited
+                when you added `notify` gets no notice.
             console_url: Where people reach the console, for a notice's `link`. Without it, that is only a path.
         """
         if client is not None and (
@@ -180,6 +197,10 @@ class BaseAgent(Generic[OutputT]):
 
         This agent then works inside the parent's run. It uses the parent's caller, `deps`, journal, approver and
         `notify`, and stays within the parent's limits.
+
+        It uses the parent's client and prices unless it has its own, and is read-only if either agent is. Its rounds
+        are counted separately. Rates and caps are shared by tool name. Agents nest five deep, and a deeper call is
+        denied as `too_deep`.
 
         Args:
             name: The tool's name, as the parent's model sees it.
@@ -334,7 +355,8 @@ class Agent(BaseAgent[OutputT]):
                 and with the same system prompt if the agent has none. If the earlier run is not the last of its
                 conversation, the new run starts a branch. A `Run` object works without a journal.
             history: Earlier messages that you keep yourself, as dicts or SDK objects. If they are invalid, a copy is
-                repaired and a warning is logged. A fault that cannot be repaired raises `InvalidHistory`.
+                repaired and a warning is logged. A fault that cannot be repaired raises `InvalidHistory`. It can start
+                a `conversation`, but not continue one.
             caller: The `Caller` for whom the run acts. By default there is none.
             deps: Anything that your tools need, such as a database pool. They find it in `ctx.deps`. It is not stored.
             run_id: The run's id, random by default. Idempotency keys derive from it, so use one id for each request.
@@ -342,8 +364,10 @@ class Agent(BaseAgent[OutputT]):
             untrusted: Whether the prompt holds text by outsiders, such as an email. It then counts as untrusted
                 content, and as no source for `trust`. Such a prompt never joins a working run, and queues instead.
             model: Replaces the agent's `model` for this run.
-            params: Replaces the agent's `params` for this run.
-            system: Replaces the agent's `system` for this run.
+            params: Replaces the agent's `params` for this run. They are stored with it, except for credentials, which a
+                resumed run takes from its agent's `params`.
+            system: Replaces the agent's `system` for this run. A function is not stored: if the run stops before it has
+                returned, call `run` again with the same `run_id`.
             tool_choice: Replaces the agent's `tool_choice` for this run.
             limits: Replaces the agent's `limits` for this run.
         """
@@ -409,6 +433,11 @@ class Agent(BaseAgent[OutputT]):
         """Continue a stored run that was waiting, lost its process, or stopped as `api_error`.
 
         Any other run is returned unchanged. If a live process is working on the run, this raises `RunConflict`.
+
+        It also raises that if the tool of an approved call is gone: restore the tool, or deny the call.
+
+        A call that has killed its process three times, or more if its tool has more `retries`, fails as `interrupted`.
+        If the process keeps dying outside a call, the run stops with the error type `worker_error`.
 
         Args:
             run_id: The run's id.

@@ -55,7 +55,10 @@ class Run(Generic[OutputT]):
         rounds: The number of replies from the model.
         usage: The `Usage` of all rounds, summaries and sub-agents, with cache reads and cache writes. The tokens of an
             advisor model are left out.
-        cost: The cost in US dollars as a `Decimal`, or `None` if a price is not known.
+        cost: The cost in US dollars as a `Decimal`, or `None` if a price is not known. It counts cache reads and
+            writes, long-prompt tiers, server-side compaction, advisors and fallbacks, refusals that the API bills, web
+            searches ($0.01 each), fast mode (twice your own prices), `inference_geo="us"` and regional Bedrock or
+            Vertex endpoints (1.1 times), and the batch tier (half).
         calls: Each `Call` that the model asked for. The calls of sub-agents are in `children`.
     """
 
@@ -163,7 +166,18 @@ class Run(Generic[OutputT]):
         return vars(self) | {"_state": self._whole, "_store": None, "_journal": None}
 
     def verify(self) -> Report:
-        """Check the run's calls and writes, look for a source for each figure in the answer, and return a `Report`."""
+        """Check the run's calls and writes, look for a source for each figure in the answer, and return a `Report`.
+
+        `claims` and `freshness` are the checks that every answer must pass by default. `writes` fails if a write's
+        outcome is unknown, or one started in read-only mode. `calls` fails if a call ran without a declared tool or
+        valid input, and `pairing` if one does not match up with its result. `grounding` never fails, and notes an
+        answer that came without a call, or after one that never succeeded.
+
+        `figures` looks in successful results, user messages, the system prompt and the context. It compares values, so
+        "8:30 PM" is `20:30:00`. A bare `1,200` is exact, and `about 1,200` is not. An identifier must match in full, or
+        by its end after "ending in" or "尾号". A sum, a difference or a multiple up to nine passes if its parts stand
+        near it, and so does the total of one field over a list.
+        """
         with self._memory.lock:
             number, has_begun = self._state.position.number, not self._state.started.is_queued
             unknown = self._memory.ledger.unknown_before(number) if has_begun else []

@@ -38,6 +38,11 @@ class Tool(Generic[P, R]):
     ) -> "Tool[P, R]":
         """Make a tool from a hand-written definition, or from one that Anthropic defines, such as `bash_20250124`.
 
+        `multipleOf` is exact in decimals. A `$ref` must point inside the schema, since nothing is fetched. Patterns are
+        ECMA-262: the digit and word classes are ASCII, and `$` is the very end. A call is refused if its patterns take
+        over a quarter of a second. Anthropic's own tools have no published schema: to validate their input, add an
+        `input_schema`, which is not sent.
+
         Args:
             definition: The tool in the API's form, usually with `name`, `description` and `input_schema`.
             handler: The function to run. It receives the validated input as one dict, and a `Context` if it has a
@@ -83,7 +88,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
     reject raises `DefinitionError`.
 
     Args:
-        function: The function, or a tool that was made with the SDK's `@beta_tool`.
+        function: The function, or a tool that was made with the SDK's `@beta_tool`. Methods and `functools.partial`
+            work too, and the model does not see bound arguments. A docstring's `Args:` or `参数：` section describes
+            the parameters.
         name: The name that the model sees. By default, the function's name.
         description: What the model is told about the tool. By default, the function's docstring.
         effect: What the tool does to the outside world. A `"read"` changes nothing, so reads run in parallel and are
@@ -100,7 +107,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         authorize: A sync or async function `(ctx, args)` that returns whether this call may run. `args` is the
             validated input, with defaults filled in. If it raises `PermissionDenied`, the model gets the message. By
             default every call may run.
-        rate: How often one caller may call the tool, such as `"10/minute"`. By default there is no limit.
+        rate: How often one caller may call the tool, such as `"10/minute"`. By default there is no limit. A call counts
+            when it starts, which is after any approval. Tools with the same name and rate share a count.
         approval: When a call needs approval. `None`, the default, asks only for a write that is in doubt. `True` always
             asks. A sync or async function `(ctx, args)` asks when it returns true, and also when a write is in doubt.
             `False` never asks, except past a cap and in a run that was restored from a backup.
@@ -111,23 +119,29 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[ToolOp
         caps: A list of `Cap`. A write that would pass one needs approval. By default, none.
         reconcile: A sync or async function `(ctx, args)` that looks a write up at its destination when its outcome is
             unknown. It returns the result if the write was made, and raises `ToolError` if it surely was not. A false
-            result such as `None` or `[]`, and any other exception, such as `TransientError`, leave it unknown.
+            result such as `None` or `[]`, and any other exception, such as `TransientError`, leave it unknown. It is
+            asked before the model is told, but never while the tool's thread is still at work. It is asked again when
+            that thread ends, the run is resumed, the next run starts, or the write would make a call wait. The service
+            and the workers keep asking, with backoff.
         untrusted: Whether the results may contain text by an attacker, as a web page may. Once the model has read such
             a result, writes need approval. The default is `False`.
         sensitive: The names of fields to mask in logs and other displays, besides the usual ones such as `password`. By
-            default, none.
+            default, none. They match at any depth, in any case, and with or without `_`.
         external: If true, the function never runs, and the call waits until `agent.respond` gives its result. It needs
             a journal. Over HTTP only an operator may give the result, and with `"caller"` the run's owner may too. The
-            default is `False`.
+            default is `False`. Neighbouring reads are handed out together, and a write alone and at most once.
         polling: If true, getting the same result many times does not count towards `Limits.repeats`. The default is
             `False`.
         max_result_chars: Of a longer result the model gets a sample, and can query the rest with `read_result`. The
-            default is 50,000.
+            default is 50,000. Up to 20 million characters are kept. An iterator is read for at most 250,000 items, and
+            for 3 seconds or a tenth of `timeout`. Past these the model is told that the result is incomplete.
         strict: Whether to use the API's strict mode. Schema rules that this mode lacks move into the description, and
             toolbound still enforces them. The default is `False`.
         defer_loading: With the agent's `search`, `False` keeps the tool in every request. Otherwise it is sent to the
             API unchanged, and `True` needs a search tool.
-        allowed_callers: Sent to the API unchanged, if given.
+        allowed_callers: Sent to the API unchanged, if given. The model's code gets each result whole, up to 8 million
+            characters, and results that it awaits together must fit one request. Once it has ended, results that total
+            over 250,000 characters are shortened in later requests.
         cache_control: Sent to the API unchanged, if given.
         eager_input_streaming: Sent to the API unchanged, if given.
         input_examples: Sent to the API unchanged, if given. Each must fit the schema.
