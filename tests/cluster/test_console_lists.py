@@ -9,6 +9,7 @@ import pytest
 from browsing import EVIL
 from pictures import image, png
 from playwright.sync_api import expect
+from serving import until
 from support import sql, text, use
 
 from toolbound import Agent, Caller
@@ -147,6 +148,12 @@ def test_a_run_that_is_still_at_work_has_not_cost_nothing(shop, visit):
         expect(console.page.locator(".total")).to_have_text(["1", "0", "Not known"])
         console.go("/runs")
         expect(console.page.locator(".row .cost")).to_have_text([""])
+        until(lambda: shop.fake.requests)
+        spend(shop, "Priced.")
+        console.go("/overview")
+        console.page.reload()
+        expect(console.page.locator(".total")).to_have_text(["2", "0", "At least $1.50"])
+        expect(console.page.locator(".charts")).not_to_contain_text("a run")
     finally:
         may_answer.set()
 

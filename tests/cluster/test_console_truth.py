@@ -1,6 +1,7 @@
 """A card says what the service says has happened, and shows what an approver must know before deciding."""
 
 import re
+import threading
 import time
 
 import pytest
@@ -217,6 +218,21 @@ def test_a_card_shows_a_correction_that_joined_its_run(shop, visit):
     expect(visit().cards.locator("blockquote, .lines .user p")).to_have_text(["Refund 500.", "wait, 300"])
 
 
+def test_a_card_shows_a_withdrawal_that_comes_while_another_call_runs(shop, visit):
+    shop.refunds("Refund both.", 5, 9000, conversation="c")
+    console = visit()
+    shop.bank_is_open.clear()
+    console.button("Approve").first.click()
+    expect_verdict(console.cards.first, "Approved by you · Running", "busy")
+    with shop.api("ann") as ann:
+        ann.start("do not refund", conversation="c", if_busy="join")
+    expect(console.cards.last.locator(".since .user p")).to_have_text(["do not refund"])
+    shop.bank_is_open.set()
+    expect_verdict(console.cards.last, "Not run", "wary")
+    expect(console.cards.last.locator(".afterword")).to_contain_text("The user wrote again first")
+    assert shop.made == [(7, 5)]
+
+
 def test_a_card_shows_all_that_is_said_while_it_waits(shop, visit, tmp_path):
     shop.run("My kettle leaks.", "I am sorry. Shall I refund 500?", conversation="c")
     shop.refunds("Refund 500.", 500, conversation="c")
@@ -407,6 +423,24 @@ def test_a_refusal_is_in_an_operators_words(shop, visit, locale, edit, approve, 
         expect(console.cards.get_by_role("alert").locator(".note > p")).to_have_text(words)
         expect(console.cards.locator("details p")).to_be_hidden()
     assert shop.made == []
+
+
+def test_a_settlement_that_comes_too_early_is_told_to_wait(shop, visit):
+    may_answer, shop.is_bank_down = threading.Event(), True
+    shop.fake.add(use("p", "pay", amount=5), lambda request: may_answer.wait() and "I am not sure.")
+    try:
+        with shop.api("ann") as ann:
+            run_id = ann.start("Pay.")
+        console = visit()
+        console.button("It took effect").click()
+        expect(console.cards.get_by_role("alert").locator(".note > p")).to_contain_text("The run is still at work.")
+    finally:
+        may_answer.set()
+    shop.once(run_id, "answered")
+    expect(console.cards).to_contain_text("I am not sure.")
+    console.button("It took effect").click()
+    expect_verdict(console.cards, "Settled by you: it took effect", "good")
+    expect(console.cards).not_to_contain_text("Your decision was not taken.")
 
 
 # On a phone

@@ -2,16 +2,17 @@
 
 import ast
 import re
+import threading
 from typing import Annotated
 from urllib.parse import quote
 
 import pytest
 from pydantic import AfterValidator
-from serving import CALLERS, Api, in_thread
+from serving import CALLERS, Api, in_thread, until
 from starlette.applications import Starlette
 from support import MODEL, ROOT, make_client, use
 
-from toolbound import Agent, AsyncAgent, tool
+from toolbound import Agent, AsyncAgent, TransientError, tool
 from toolbound._core.gate import DOUBTS
 from toolbound._core.values import Outcome, Reason, Status
 from toolbound.service import create_app
@@ -94,6 +95,12 @@ def test_each_refusal_that_is_known_by_its_words_is_one_that_the_service_gives(j
         """Refund."""
         return "refunded"
 
+    @tool
+    def pay() -> str:
+        """Pay."""
+        raise TransientError("The bank hung up.")
+
+    may_answer = threading.Event()
     tools = [refund, tool(lambda: "done", name="gone", description="Gone.", approval=True)]
     asked = use("r", "refund", amount=5, card="4111222233334444")
     with FakeClaude(then="Done.") as fake:
@@ -105,9 +112,17 @@ def test_each_refusal_that_is_known_by_its_words_is_one_that_the_service_gives(j
             fake.add(call)
             with Agent(MODEL, tools, client=make_client(fake.url, False), journal=journal, **options) as library:
                 library.run("Go.", run_id=run_id)
-        agent = AsyncAgent(MODEL, [refund], client=fake.async_client(), journal=journal)
+        agent = AsyncAgent(MODEL, [refund, pay], client=fake.async_client(), journal=journal)
         with in_thread(create_app(agent, authenticate=CALLERS.get)) as url, Api(url, "ops") as api:
+            fake.add(use("p", "pay"), lambda request: may_answer.wait() and "Unsure.")
+            path = f"/v1/runs/{Api(url, 'ann').start()}"
+            try:
+                until(lambda: api.get(path).json()["unsettled"])
+                too_early = api.post(f"{path}/settlements", json={"call_id": "p", "happened": True})
+            finally:
+                may_answer.set()
             refusals = {
+                "The run is still at work": too_early,
                 "Its tool is gone": api.decide("gone", "r"),
                 "The tool could not check": api.decide("refund", "r", input={"amount": 0, "card": "***"}),
                 "A field that you changed": api.decide("refund", "r", input={"amount": 5, "card": "***4"}),
@@ -117,7 +132,7 @@ def test_each_refusal_that_is_known_by_its_words_is_one_that_the_service_gives(j
     assert len(known) == len(refusals)
     for start, response in refusals.items():
         said = [text[: len(start)] for words, text in known if re.search(words, response.json()["detail"])]
-        assert (response.status_code, said) == (422, [start])
+        assert said == [start]
 
 
 @pytest.mark.parametrize("prefix", ["", "/ops"])

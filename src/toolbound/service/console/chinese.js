@@ -141,6 +141,7 @@ export default {
   "Your token does not allow this.": "你的令牌无权执行此操作。",
   "It has been erased, or your token does not reach it.": "它已被删除，或者你的令牌无权查看。",
   "This has changed since you saw it. Look at it again before you decide.": "情况已有变化，请重新查看后再做决定。",
+  "The run is still at work. Try again when it has ended or waits.": "任务仍在运行，请等它结束或进入等待后再试。",
   "That is too long to send. Shorten it.": "内容太长，无法提交，请缩短后重试。",
   "The service is too busy for this now. Try again in a moment.": "服务正忙，请稍后重试。",
   "The service cannot use its records just now.": "暂时无法访问运行记录。",
@@ -357,6 +358,7 @@ export default {
   "The user got no answer. The timeline shows what was sent back, and why.":
     "用户没有收到回答。退回的内容和原因见时间线。",
   "Summary put off": "摘要已推迟",
+  "The user wrote again first, so the model decides anew.": "用户在执行前发来了新消息，模型将重新决定。",
   "An earlier write in the same reply was not approved.": "同一条回复中，之前的写操作未获批准。",
   "An earlier write in the same reply did not succeed.": "同一条回复中，之前的写操作没有成功。",
   "An earlier write in the same reply has an unknown outcome.": "同一条回复中，之前的写操作结果未知。",

@@ -22,15 +22,16 @@ const failedRuns = ({ endings }) =>
 const answered = ({ endings }) => endings.answered ?? 0;
 const costOf = (row) => Number(row.known_cost);
 
+// What a run has spent is counted only when it ends or waits.
+const isPartial = (rows) => rows.some((row) => row.unpriced_runs || row.endings.running);
+const hasNoCost = (rows) => !sum(rows, costOf) && isPartial(rows);
+
 /** A sum that leaves out runs of unknown cost is only a lower bound. */
 function costIn(...rows) {
   if (hasNoCost(rows)) return t("Not known");
   const cost = money(sum(rows, costOf));
-  return rows.some((row) => row.unpriced_runs) ? t("At least {cost}", { cost }) : cost;
+  return isPartial(rows) ? t("At least {cost}", { cost }) : cost;
 }
-
-// What a run has spent is counted only when it ends or waits.
-const hasNoCost = (rows) => !sum(rows, costOf) && rows.some((row) => row.unpriced_runs || row.endings.running);
 
 export class Overview {
   poller = new Poller((signal) => this.#load(signal), 30);
@@ -195,7 +196,7 @@ function charts(days) {
   const failures = { runs: count(sum(days, failedRuns)), calls: count(sum(days, failedCalls)) };
   const costNote = unpriced
     ? t("Runs whose price is not known: {unpriced}", { unpriced: count(unpriced) })
-    : !hasNoCost(days) && t("{cost} a run", { cost: money(cost / runs) });
+    : !isPartial(days) && t("{cost} a run", { cost: money(cost / runs) });
   return [
     chart(t("Runs"), count(runs), t("{share} answered", { share: percent(sum(days, answered) / runs) }), count, [
       [t("Answered"), "busy", answered],

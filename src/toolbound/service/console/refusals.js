@@ -11,8 +11,9 @@ const BY_STATUS = {
   503: t("The service cannot use its records just now."),
 };
 
-// The refusals with status 422 that no other input would mend, or that name no field.
+// The refusals for which the status alone would give the wrong advice. A test holds these to the service's words.
 const BY_WORDS = [
+  [/The run is at work/, t("The run is still at work. Try again when it has ended or waits.")],
   [/There is no tool/, t("Its tool is gone. Deny the call, or have a developer restore the tool.")],
   [/a validator of its tool failed/, t("The tool could not check this input. Try again, or tell a developer.")],
   [/still has a masked part/, t("A field that you changed still has a masked part. Type all of its value.")],
@@ -20,10 +21,10 @@ const BY_WORDS = [
 ];
 
 export function refusal(status, detail) {
-  if (BY_STATUS[status]) return BY_STATUS[status];
-  if (status >= 500) return t("The service has failed. Its log says why.");
   const known = BY_WORDS.find(([words]) => words.test(detail));
   if (known) return known[1];
+  if (BY_STATUS[status]) return BY_STATUS[status];
+  if (status >= 500) return t("The service has failed. Its log says why.");
   const fields = [...new Set(detail.split("\n").map(fieldIn).filter(Boolean))].join(", ");
   return fields
     ? t("This was not accepted. Check these fields: {fields}", { fields })

@@ -44,6 +44,7 @@ export const settledBy = (step) =>
 
 /** Why a write was skipped. */
 export const SKIPS = {
+  superseded: t("The user wrote again first, so the model decides anew."),
   earlier_denied: t("An earlier write in the same reply was not approved."),
   earlier_failed: t("An earlier write in the same reply did not succeed."),
   earlier_unknown: t("An earlier write in the same reply has an unknown outcome."),
