@@ -141,6 +141,7 @@ export default {
   "Your token does not allow this.": "你的令牌无权执行此操作。",
   "It has been erased, or your token does not reach it.": "它已被删除，或者你的令牌无权查看。",
   "This has changed since you saw it. Look at it again before you decide.": "情况已有变化，请重新查看后再做决定。",
+  "The run is still at work. Try again when it has ended or waits.": "任务仍在运行，请等它结束或进入等待后再试。",
   "That is too long to send. Shorten it.": "内容太长，无法提交，请缩短后重试。",
   "The service is too busy for this now. Try again in a moment.": "服务正忙，请稍后重试。",
   "The service cannot use its records just now.": "暂时无法访问运行记录。",
@@ -296,6 +297,13 @@ export default {
   Newer: "上一页",
   Older: "下一页",
   "Page {n}": "第 {n} 页",
+  "Between dates…": "指定日期…",
+  "First day": "开始日期",
+  "Last day": "结束日期",
+  "Outcome of a call": "调用结果",
+  "Any calls": "不限调用结果",
+  "A call: {label}": "调用：{label}",
+  "Cost not known": "费用未知",
 
   // A run
   Run: "任务",
@@ -350,6 +358,7 @@ export default {
   "The user got no answer. The timeline shows what was sent back, and why.":
     "用户没有收到回答。退回的内容和原因见时间线。",
   "Summary put off": "摘要已推迟",
+  "The user wrote again first, so the model decides anew.": "用户在执行前发来了新消息，模型将重新决定。",
   "An earlier write in the same reply was not approved.": "同一条回复中，之前的写操作未获批准。",
   "An earlier write in the same reply did not succeed.": "同一条回复中，之前的写操作没有成功。",
   "An earlier write in the same reply has an unknown outcome.": "同一条回复中，之前的写操作结果未知。",
@@ -373,6 +382,14 @@ export default {
   "Costliest callers": "费用最高的调用方",
   "No caller": "无调用方",
   Day: "日期",
+  "One day": "查看某一天",
+  "By day": "每日明细",
+  "No tenant": "无租户",
+  "Costliest tenants": "费用最高的租户",
+  "At least {cost}": "至少 {cost}",
+  "Oldest undelivered notice: ": "最早一条未送达的通知：",
+  "People may not have heard of what needs them. The service's log says why.":
+    "相关人员可能还不知道有事项待处理。原因见服务日志。",
 
   // The service's own words
   "The headers for a call could not be made, so it was not sent. The log says why.":
