@@ -22,13 +22,13 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory, Wo
 from temporalio.worker import Worker as TemporalWorker
 
 from toolbound import RunNotFound
-from toolbound._core.values import Identity
+from toolbound._core.values import Content, Identity
 from toolbound._runtime import (
     BaseAgent,
     DepsFactory,
     NotOurs,
     RunHeld,
-    Runner,
+    RunOptions,
     SharedPlaces,
     Stored,
     Wake,
@@ -83,8 +83,9 @@ class _RunWorkflow:
 class TemporalDispatcher:
     """`temporal` is an address, or a client that the application has connected in its own way."""
 
-    def __init__(self, runner: Runner, temporal: str | Client, queue: str, most: int) -> None:
-        self._runner, self._temporal, self._queue = runner, temporal, queue
+    def __init__(self, worker: Worker, temporal: str | Client, queue: str, most: int) -> None:
+        self._runner, self._temporal, self._queue = worker.runner, temporal, queue
+        self._has_deps = worker.has_deps
         self._most = most
         self._swept: dict[str, tuple[float, float]] = {}
 
@@ -96,7 +97,13 @@ class TemporalDispatcher:
     async def places(self) -> SharedPlaces:
         return SharedPlaces.dealt(self._most, await self._runner.store.count_due(self._runner.settings.name))
 
-    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None:
+    async def submit(self, prompt: Content, options: RunOptions) -> tuple[Stored, bool]:
+        run, is_new = await self._runner.submit(prompt, options, has_deps=self._has_deps)
+        if is_new and run.state.phase.is_due:
+            await self.wake(run.summary.id, run.summary.identity)
+        return run, is_new
+
+    async def wake(self, run_id: str, caller: Identity) -> None:
         """Start or signal the run's workflow.
 
         A failure is only logged, because the sweep finds the run in the journal.
@@ -179,7 +186,7 @@ async def work(
     runner = runner_of(agent)
     await runner.ready()
     worker = Worker(runner, deps)
-    dispatcher = TemporalDispatcher(runner, temporal, queue, max_runs)
+    dispatcher = TemporalDispatcher(worker, temporal, queue, max_runs)
     activities = _Activities(worker, dispatcher, max_runs)
     polling = TemporalWorker(
         await dispatcher.client(),

@@ -15,7 +15,7 @@ from support import MODEL, make_client, sql, store_of
 
 from toolbound import Agent, AsyncAgent, Caller, Context, Limits, tool
 from toolbound._core.values import Identity
-from toolbound._runtime import SharedPlaces, Store, Workload, blocking, runner_of
+from toolbound._runtime import SharedPlaces, Store, Worker, Workload, blocking, runner_of
 from toolbound._runtime.workers import _in_turns
 from toolbound.service import _events, create_app
 from toolbound.temporal import TemporalDispatcher
@@ -193,7 +193,9 @@ def test_a_backlog_is_kept_out_of_temporal(journal, monkeypatch):
         offered.append(run_id)
 
     async def main():
-        sweeping = asyncio.create_task(TemporalDispatcher(runner_of(desk.library), "", "", 10).keep_sweeping())
+        sweeping = asyncio.create_task(
+            TemporalDispatcher(Worker(runner_of(desk.library), None), "", "", 10).keep_sweeping()
+        )
         await asyncio.to_thread(until, lambda: len(searches) > 2)
         sweeping.cancel()
 

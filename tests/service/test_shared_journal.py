@@ -1,5 +1,6 @@
 """Two agents on one journal: in two services and, with --cluster, in Temporal workers."""
 
+import asyncio
 import threading
 import time
 import uuid
@@ -55,7 +56,9 @@ def wait_for_sweeps(monkeypatch):
 
 def submit(agent, **options):
     """A run that is stored as running, with no process at work on it, as after a crash. Or a queued one."""
-    return blocking(runner_of(agent).submit("Go.", {"caller": CALLERS["ann"], **options}, has_deps=False))[0].state.id
+    return asyncio.run(runner_of(agent).submit("Go.", {"caller": CALLERS["ann"], **options}, has_deps=False))[
+        0
+    ].state.id
 
 
 @pytest.mark.parametrize("named", [True, False], ids=["named", "unnamed"])

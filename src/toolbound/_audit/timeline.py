@@ -137,7 +137,7 @@ def _steps(state: State, records: Sequence[Record], masker: Masker, since: int) 
             edits[entry.call_id].append(entry.edit)
         elif isinstance(entry, Held) and entry.voids_edit:
             edits[entry.call_id].pop()
-        # A run submitted for a worker always has `Resumed` as its second entry, so that one is not worth showing.
+        # A run that was submitted for a worker has `Resumed` as its second entry, which is not worth showing.
         is_news = seq > since and (seq > 1 or not isinstance(entry, Resumed))
         if is_news and (step := _step(run, entry, masker, edits)):
             step |= {"model": entry.model or models[run.call_id]} if isinstance(entry, Replied) else {}

@@ -87,14 +87,17 @@ class Leases:
             self._pulse: threading.Thread | None = None
 
     @asynccontextmanager
-    async def lend(self) -> AsyncIterator[Lease]:
-        """Yield an empty lease, and release whatever it holds when the block ends."""
-        lease = Lease()
+    async def lend(self, lease: Lease | None = None) -> AsyncIterator[Lease]:
+        """Yield this lease or an empty one, and release whatever it holds when the block ends."""
+        lease = lease or Lease()
         try:
             yield lease
         finally:
-            if lease in self._held:
-                await self._uninterrupted(self.release, lease)
+            await self.give_back(lease)
+
+    async def give_back(self, lease: Lease) -> None:
+        if lease in self._held:
+            await self._uninterrupted(self.release, lease)
 
     async def acquire(self, function: Callable[..., T], *args: Any, flush: bool = True) -> T:
         """Call `function(execute, *args)` in a write transaction that gives a lease a run or a place in a queue."""

@@ -112,7 +112,7 @@ class Stored(NamedTuple):
     def is_small(self) -> bool:
         """Whether masking it costs less than a change of thread."""
         secrets = self.state.position.secrets
-        return sum(each.size for each in self.records) <= _SMALL and len(secrets.known) <= _FEW_SECRETS
+        return sum(each.size for each in self.records) <= _SMALL and secrets.count <= _FEW_SECRETS
 
 
 def can_be_stored(name: object) -> bool:

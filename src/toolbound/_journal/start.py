@@ -123,10 +123,11 @@ class Creator:
                 return await self._leases.acquire(self._insert, creation, lease)
         return None
 
-    async def submit(self, new: Submission) -> tuple[Stored | str, bool]:
+    async def submit(self, new: Submission, lease: Lease | None) -> tuple[Stored | str, bool]:
         """Store a run for any worker: at the end of its conversation, or queued if the conversation is busy.
 
-        Returns the run, or the id of the run that handles the request, and whether the request is new.
+        Returns the run, or the id of the run that handles the request, and whether the request is new. `lease` gets the
+        run if that can start at once.
         """
         arrival = await self._database.read(queue.arrive, new.queues_in, new.identity) if new.queues_in else None
         while True:
@@ -145,10 +146,10 @@ class Creator:
                     joins = await self._may_join(new, is_served=True)
                     return await self._database.write(self._enqueue, new, arrival, started, body, joins), True
                 creation = await self._prepare(new, arrival, None)
-                return await self._database.write(self._insert_for_worker, creation), True
+                return await self._leases.acquire(self._insert_for_worker, creation, lease), True
 
-    def _insert_for_worker(self, execute: Execute, creation: _Creation) -> Stored:
-        state = self._insert(execute, creation, None).state
+    def _insert_for_worker(self, execute: Execute, creation: _Creation, lease: Lease | None) -> Stored:
+        state = self._insert(execute, creation, lease).state
         (summary,) = numbered(execute, [state.position.number])
         return Stored(summary, state, [replace(creation.record, size=len(creation.body))])
 

@@ -29,7 +29,7 @@ from toolbound._journal.append import Commits, read_free
 from toolbound._journal.broadcast import Broadcast
 from toolbound._journal.database import Database, Execute, Stale, blocking, off_loop
 from toolbound._journal.interjections import interject
-from toolbound._journal.leases import Leases, RunHeld
+from toolbound._journal.leases import Lease, Leases, RunHeld
 from toolbound._journal.reading import RunReader, Selection, Stored, Summary, can_be_stored
 from toolbound._journal.recorder import JournalRecorder
 from toolbound._journal.records import decode, prompt_in
@@ -299,13 +299,24 @@ class Store:
                 assert new.named_id
                 yield await self._resumption.resume(new.named_id, resumer, lease)
 
-    async def submit(self, new: Submission) -> tuple[Stored, bool]:
+    async def submit(self, new: Submission, lease: Lease | None = None) -> tuple[Stored, bool]:
         """Store a run for any worker. Returns it, and whether the request is new.
 
-        For a joined message, that is the run that will read it.
+        For a joined message, that is the run that will read it. With a `lease`, a run that can start at once is stored
+        as ours, which spares resuming it. The caller must then `hold` the run, or `give_back` the lease.
         """
-        run, is_new = await self._creator.submit(new)
+        run, is_new = await self._creator.submit(new, lease)
         return await self.read(run) if isinstance(run, str) else run, is_new
+
+    @asynccontextmanager
+    async def hold(self, run: Stored, lease: Lease) -> AsyncIterator[JournalRecorder]:
+        """Work on a run that was submitted with this lease."""
+        async with self._leases.lend(lease):
+            conversation = run.summary.conversation_number
+            yield JournalRecorder(self.database, self._leases, self._reader, lease, conversation, run.state, 0.0)
+
+    async def give_back(self, lease: Lease) -> None:
+        await self._leases.give_back(lease)
 
     async def start_queued(self, new: Submission, queued: Stored) -> bool:
         """Start a queued run at the end of its conversation, if its turn has come."""

@@ -90,11 +90,14 @@ class Workload:
         # context in which it was woken, or it would get the context variables of the run whose place it takes.
         self._waiting: dict[Identity, dict[str, Context]] = {}
 
+    def can_start(self, run_id: str, caller: Identity) -> bool:
+        return self.is_open and run_id not in self._tasks and self.places.has_room(caller)
+
     def start(self, run_id: str, caller: Identity) -> "asyncio.Task[float | None] | None":
         """The task that works on the run. None if its caller has no room, in which case it starts in its turn."""
         if run_id in self._tasks:
             self._woken_again.add(run_id)
-        elif self.is_open and self.places.has_room(caller):
+        elif self.can_start(run_id, caller):
             self._begin(run_id, caller)
         elif self.is_open:
             self._waiting.setdefault(caller, {})[run_id] = copy_context()

@@ -14,6 +14,7 @@ from toolbound._core.errors import DefinitionError, RunConflict
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Json
 from toolbound._journal.database import blocking
+from toolbound._journal.leases import Lease
 from toolbound._journal.reading import Stored
 from toolbound._journal.recorder import JournalRecorder
 from toolbound._journal.resume import Resumer
@@ -92,9 +93,15 @@ class Runner:
         unstored = {"system": system} if callable(system) else {}
         return self._job(hold, deps, events, partial(self._agent_for, new.params, unstored))
 
-    async def submit(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> tuple[Stored, bool]:
+    async def submit(
+        self, prompt: Prompt, options: RunOptions, *, has_deps: bool, lease: Lease | None = None
+    ) -> tuple[Stored, bool]:
         """Store a run for any worker. Returns it, and whether the request is new."""
-        return await self.store.submit(self._request(prompt, options, has_deps=has_deps))
+        return await self.store.submit(self._request(prompt, options, has_deps=has_deps), lease)
+
+    def start_submitted(self, run: Stored, lease: Lease, deps: object, events: EventQueue) -> Job:
+        """Start a run that `submit` has stored under this lease."""
+        return self._job(lambda _: self.store.hold(run, lease), deps, events, partial(self._agent_for, {}, {}))
 
     def _request(self, prompt: Prompt, options: RunOptions, *, has_deps: bool) -> RunRequest:
         new = RunRequest(self.settings, prompt, options, self.quirks, has_deps=has_deps)

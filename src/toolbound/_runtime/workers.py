@@ -5,15 +5,15 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from decimal import Decimal
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Identity
-from toolbound._journal.leases import RunHeld
+from toolbound._journal.leases import Lease, RunHeld
 from toolbound._journal.reading import Stored
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
@@ -22,6 +22,7 @@ from toolbound._runtime.lookups import Lookups
 from toolbound._runtime.places import SharedPlaces, Workload, group_of
 from toolbound._runtime.run import Finished, Run
 from toolbound._runtime.runner import Runner
+from toolbound._runtime.start import Prompt, RunOptions
 from toolbound._runtime.streams import EventRelay
 
 SWEEP_SECONDS = 3.0
@@ -34,6 +35,13 @@ _MOST_FAILURES = 4
 DepsFactory = Callable[[Caller | None], Any]
 Wake = Callable[[str, Identity], Awaitable[None]]
 OnRest = Callable[[Run, Decimal | None], None]
+
+
+class Taken(NamedTuple):
+    """A run that was stored under our lease."""
+
+    run: Stored
+    lease: Lease
 
 
 class NotOurs(RunHeld):
@@ -52,15 +60,15 @@ class Worker:
         self._on_rest = on_rest
         self._reporting: set[asyncio.Task[Run]] = set()
 
-    async def advance(self, run_id: str, wake: Wake, known: Stored | None = None) -> float | None:
+    async def advance(self, run_id: str, wake: Wake, taken: Taken | None = None) -> float | None:
         """Work on a run until it ends or waits. Cancelling this leaves the run for another worker to resume.
 
         If the run waits with a call that will expire, returns the seconds until then. `wake` is called for
-        the next queued run in the conversation. `known` is the run, if this process has just stored it.
+        the next queued run in the conversation. `taken` is given if this process has just stored the run.
         """
         expires = None
         try:
-            expires = await self._advance(run_id, wake, known)
+            expires = await self._advance(run_id, wake, taken)
         except (JournalError, RunHeld, RunNotFound):
             raise
         except Exception as error:
@@ -70,6 +78,9 @@ class Worker:
             # Stop the run. Otherwise it would be retried for ever, and take a slot from healthy runs.
             log.log_dispatch("a run could not be advanced, and is stopped", run_id, error)
             await self.runner.store.set_aside(run_id)
+        finally:
+            if taken:
+                await self.runner.store.give_back(taken.lease)
         self._failures.pop(run_id, None)
         return expires and max(expires - time.time(), _SOONEST_WAKE_SECONDS)
 
@@ -96,9 +107,9 @@ class Worker:
             await asyncio.wait_for(self.runner.threads.call(self._deps, caller), _DEPS_SECONDS) if self._deps else None
         )
 
-    async def _advance(self, run_id: str, wake: Wake, known: Stored | None) -> float | None:
+    async def _advance(self, run_id: str, wake: Wake, taken: Taken | None) -> float | None:
         # Reading the run expires its overdue calls. A timer often finds that there is nothing left to do.
-        stored = known or await self.runner.store.read(run_id)
+        stored = taken.run if taken else await self.runner.store.read(run_id)
         state, is_queued = stored.state, stored.summary.phase.name == "queued"
         if not is_queued and not state.phase.is_due and (_expiry(state) or math.inf) > time.time():
             return _expiry(state)
@@ -107,9 +118,13 @@ class Worker:
         if is_queued and not await self.runner.start_queued(stored):
             return None
         deps, events = await self._deps_for(state), EventRelay()
-        job = self.runner.start_resuming(
-            run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps, known=None if is_queued else stored
-        )
+        if taken:
+            job = self.runner.start_submitted(*taken, deps, events)
+        else:
+            known = None if is_queued else stored
+            job = self.runner.start_resuming(
+                run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps, known=known
+            )
         try:
             await asyncio.shield(job.begun())
             if job.was_running:
@@ -189,15 +204,31 @@ class LocalDispatcher:
     def __init__(self, worker: Worker, most: int) -> None:
         self._worker = worker
         self._workload = Workload(most, self._work)
-        self._known: dict[str, Stored] = {}
+        self._taken: dict[str, Taken] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
 
     async def places(self) -> SharedPlaces:
         return self._workload.places
 
-    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None:
-        if self._workload.start(run_id, caller) and known:
-            self._known[run_id] = known
+    async def wake(self, run_id: str, caller: Identity) -> None:
+        self._workload.start(run_id, caller)
+
+    async def submit(self, prompt: Prompt, options: RunOptions) -> tuple[Stored, bool]:
+        """Store a run, and start it if it is due. Returns it, and whether the request is new."""
+        runner, lease = self._worker.runner, Lease()
+        async with AsyncExitStack() as unless_started:
+            unless_started.push_async_callback(runner.store.give_back, lease)
+            run, is_new = await runner.submit(prompt, options, has_deps=self._worker.has_deps, lease=lease)
+            summary, state, _ = run
+            if lease.run == summary.number and self._workload.can_start(summary.id, summary.identity):
+                unless_started.pop_all()
+                # The worker changes its run, and the response is still to be made from this one.
+                self._taken[summary.id] = Taken(run._replace(state=State(state.started, state.position)), lease)
+                self._workload.start(summary.id, summary.identity)
+                return run, is_new
+        if is_new and state.phase.is_due:
+            await self.wake(summary.id, summary.identity)
+        return run, is_new
 
     async def keep_sweeping(self) -> None:
         async def begin_round() -> Wake:
@@ -209,7 +240,7 @@ class LocalDispatcher:
         if timer := self._timers.pop(run_id, None):
             timer.cancel()
         try:
-            seconds = await self._worker.advance(run_id, self.wake, self._known.pop(run_id, None))
+            seconds = await self._worker.advance(run_id, self.wake, self._taken.pop(run_id, None))
         except (RunHeld, RunNotFound):
             return
         except Exception as error:

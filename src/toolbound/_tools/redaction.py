@@ -43,11 +43,19 @@ def mask(value: Any, sensitive: Collection[str], known: Known = (), *, keep_keys
         # Both in one pass. A label may cover only the first word of a known value, which would then not be found.
         return sorted([*fields.labelled(text), *secrets.spans(text)])
 
-    @cache
-    def scrubbed(text: str) -> str:
-        return _without(text, sensitive_spans, *CREDENTIALS)
+    # The rows of a result repeat their keys. Setting up `functools.cache` would cost more than masking a short text.
+    texts: dict[str, str] = {}
+    hidden: dict[object, bool] = {}
 
-    hides = cache(fields.hides)
+    def scrubbed(text: str) -> str:
+        if text not in texts:
+            texts[text] = text and _without(text, sensitive_spans, *CREDENTIALS)
+        return texts[text]
+
+    def hides(key: object) -> bool:
+        if key not in hidden:
+            hidden[key] = fields.hides(key)
+        return hidden[key]
 
     def walk(value: Any, depth: int, keep_keys: bool) -> Any:
         if isinstance(value, dict | list) and depth <= 0:

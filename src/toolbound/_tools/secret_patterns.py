@@ -13,10 +13,13 @@ Span = tuple[int, int]
 
 # `re` holds the GIL until it returns, so each call tries at most this many start positions.
 _STRIDE = 4096
+_IGNORES_CASE = int(re.IGNORECASE)
 _SECRET_WORDS = (
     r"pass(?:word|wd|phrase)|pwd|secret|(?:api|app|access|secret|private|account|signing)[_ -]?key|credentials?"
     r"|密码|密钥|秘钥|口令|令牌"
 )
+# Each of those words has one of these in it.
+_SECRET_CUES = "pass|pwd|secret|key|credential|密|秘|令"
 _SECRET_NAME = re.compile(rf"(?:{_SECRET_WORDS}|token|authorization|cookie)$", re.IGNORECASE)
 _IS = r"""\\?["']?[ \t]{0,8}[=:：][ \t]{0,8}(?![ \t]*+\*\*\*)"""
 _VALUE = r"""(?:"[^"\n]{0,500}+"|'[^'\n]{0,500}+'|[^\s,;&，；。]+)"""
@@ -27,10 +30,13 @@ def is_secret_name(name: str) -> bool:
 
 
 class _Shape:
-    """A pattern for a `secret` after a `label`. Only the secret is masked. Text without the `cue` is skipped."""
+    """A pattern for a `secret` after a `label`. Only the secret is masked. Text without a `cue` is skipped.
+
+    `cue` has alternatives, with `|` between them. Looking for those is many times faster than the pattern.
+    """
 
     def __init__(self, label: str, secret: str, flags: int = re.ASCII, cue: str = "") -> None:
-        self._source, self._flags, self._cue = f"(?:{label})({secret})", flags, cue
+        self._source, self._flags, self._cues = f"(?:{label})({secret})", int(flags), cue.split("|")
 
     @cached_property
     def _anywhere(self) -> re.Pattern[str]:
@@ -51,7 +57,8 @@ class _Shape:
 
     def __call__(self, text: str) -> list[Span]:
         spans: list[Span] = []
-        while (spans or self._cue in text) and (span := self.first(text, spans[-1][1] if spans else 0)):
+        has_cue = any(map((text.lower() if self._flags & _IGNORES_CASE else text).__contains__, self._cues))
+        while has_cue and (span := self.first(text, spans[-1][1] if spans else 0)):
             spans.append(span)
         return spans
 
@@ -65,6 +72,7 @@ _prefixed_keys = _Shape(
     r"[sr]k[-_](?:(?:ant|proj|live|test|prod|secret)[-_][\w-]{4,}|[\w-]{0,30}[A-Za-z0-9]{12}[\w-]*)"
     r"|gh[pousr]_\w{20,}|github_pat_\w{20,}|glpat-[\w-]{20,}|xox[a-z]-[\w-]{10,}"
     r"|(?:AKIA|ASIA|LTAI|AKID)[A-Za-z0-9]{12,}|AIza[\w-]{30,}",
+    cue="k-|k_|gh|github_pat_|glpat-|xox|AKI|ASIA|LTAI|AIza",
 )
 # Of a word such as "eyJ-eyJ-eyJ", only the first "eyJ" is tried. If that starts no token, neither does a later one.
 _web_tokens = _Shape(
@@ -83,14 +91,16 @@ CREDENTIALS = (
     _private_keys,
     _Shape(r"://[^\s:/@]{0,200}+:", r"(?!\d{1,5}/)\S{1,200}(?=@)", cue="://"),
     _Shape(r"\b[\w.-]{1,64}+:", r"\S{1,200}(?=@tcp\()", cue="@tcp("),
-    _Shape(rf"(?:authorization|cookie){_IS}", r""""[^"\n]*+"|'[^'\n]*+'|[^\n]+""", _ANY_CASE),
+    _Shape(
+        rf"(?:authorization|cookie){_IS}", r""""[^"\n]*+"|'[^'\n]*+'|[^\n]+""", _ANY_CASE, cue="authorization|cookie"
+    ),
     _Shape(r"\bBearer ", r"(?![a-z]++\b)[\w.~+/=-]{6,}", cue="Bearer "),
     _Shape(r"\bBasic ", r"(?=[a-z]{0,60}[A-Z0-9])[A-Za-z0-9+/]{12,}=*", cue="Basic "),
-    _Shape(rf"(?:{_SECRET_WORDS}){_IS}", _VALUE, _ANY_CASE),
+    _Shape(rf"(?:{_SECRET_WORDS}){_IS}", _VALUE, _ANY_CASE, cue=_SECRET_CUES),
     # "Unexpected token: }" and "page_token: must be base64" hold no secret.
-    _Shape(rf"token{_IS}", rf"""(?:(?<==)|(?=["']|\S{{0,60}}\d|\S{{16}})){_VALUE}""", _ANY_CASE),
+    _Shape(rf"token{_IS}", rf"""(?:(?<==)|(?=["']|\S{{0,60}}\d|\S{{16}})){_VALUE}""", _ANY_CASE, cue="token"),
     _Shape(r"[?&](?:key|sig|sign|signature)=", r"[^\s&]{8,}", _ANY_CASE, cue="="),
-    _Shape(r"(?:密码|密钥|秘钥|口令)[是为] ?", r"[!-~]{4,}"),
+    _Shape(r"(?:密码|密钥|秘钥|口令)[是为] ?", r"[!-~]{4,}", cue="密|秘|口令"),
     # pydantic cuts the middle out of a long value that it quotes, and what is left cannot be known as sensitive.
     _Shape(r"input_value=", r"[^\n]{1,30}\.\.\.[^\n]{1,30}?(?=, input_type=)", cue="input_value="),
     _issued_keys,

@@ -93,10 +93,16 @@ class Secrets:
         if not self._matcher:
             # If two threads come here at once, both go on with the first.
             self._matcher.append(SharedSecrets())
-        with (matcher := self._matcher[0]).lock:
-            matcher.add(news := self._values[self._matched :])
-            self._matched += len(news)
+        matcher = self._matcher[0]
+        if self._matched < len(self._values):
+            with matcher.lock:
+                matcher.add(news := self._values[self._matched :])
+                self._matched += len(news)
         return matcher
+
+    @property
+    def count(self) -> int:
+        return len(self._values)
 
     def add(self, found: Revealed) -> None:
         self._values.extend(found.values)

@@ -1,6 +1,7 @@
 """`toolbound serve` and `toolbound worker`."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -155,6 +156,8 @@ def run_server(
 
     async def main() -> None:
         await runner_of(agent).ready(needs_client=needs_client)
+        # What has been loaded lives as long as the process, so no collection need look through it again.
+        gc.freeze()
         announce(_address(host, listener))
         # Streams are cut soon, since their clients can resume them. The runs are drained after that.
         config = uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=2)

@@ -89,7 +89,7 @@ def create_app(
     if temporal is not None:
         from toolbound.temporal import TemporalDispatcher
 
-        dispatcher = TemporalDispatcher(runner, temporal, queue, max_runs)
+        dispatcher = TemporalDispatcher(worker, temporal, queue, max_runs)
     runs = Runs(worker, dispatcher, metrics, parse_rate(rate))
     sweeping: list[asyncio.Task[None]] = []
 
@@ -124,8 +124,8 @@ def create_app(
     app.add_exception_handler(RequestValidationError, _explain)
     streams = Streams(runs)
     for router in (
-        listing_routes(runs),
         run_routes(runs, streams),
+        listing_routes(runs),
         conversation_routes(runs),
         following_routes(runs, streams),
         chat_routes(runs, streams),

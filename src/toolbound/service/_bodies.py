@@ -61,6 +61,9 @@ class Bodies:
 
     async def read(self, request: Request, caller: Identity, turn: AsyncExitStack, *, is_chat: bool) -> bytes:
         """The body, or of a chat's only what is read. Close `turn` when the body is no longer needed."""
+        # No route reads the body of a GET.
+        if request.method == "GET":
+            return b""
         chunks, start = self._chunks(request, is_chat), bytearray()
         async for chunk in chunks:
             start += chunk

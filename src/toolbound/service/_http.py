@@ -1,7 +1,8 @@
 """What the routers have in common."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 from urllib.parse import unquote
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -9,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from fastapi.routing import APIRoute
 from fastapi.security import HTTPBearer
 from starlette.routing import Match
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from toolbound._core.text import printable_json
 from toolbound._core.values import Json
@@ -21,12 +22,15 @@ KEEP_ALIVE = ": still here\n\n"
 _SLASH = "\ud800"
 
 
-async def _access(request: Request) -> Access:
-    access: Access = request.scope["toolbound.access"]
-    return access
+class _Bearer(HTTPBearer):
+    """Puts the scheme into the OpenAPI document, and gives what `AuthMiddleware` has made of the token."""
+
+    async def __call__(self, request: Request) -> Access:  # type: ignore[override]
+        access: Access = request.scope["toolbound.access"]
+        return access
 
 
-Who = Annotated[Access, Depends(_access)]
+Who = Annotated[Access, Depends(_Bearer(scheme_name="HTTPBearer"))]
 
 
 class _Route(APIRoute):
@@ -57,17 +61,29 @@ def new_router(prefix: str) -> APIRouter:
     problems: dict[int | str, dict[str, Any]] = {
         status: {"model": Problem} for status in (400, 401, 403, 404, 409, 413, 422, 429, 503)
     }
-    # The dependency only puts the scheme into the OpenAPI document. `AuthMiddleware` has checked the token already.
-    return APIRouter(
-        prefix=prefix, dependencies=[Depends(HTTPBearer(auto_error=False))], responses=problems, route_class=_Route
-    )
+    return APIRouter(prefix=prefix, responses=problems, route_class=_Route)
 
 
 def as_json(view: Json, status: int = 200) -> Response:
     """A JSON response, built without pydantic, which cannot serialize a very deeply nested tool input."""
-    return Response(printable_json(view), status, {"Cache-Control": "no-store"}, "application/json")
+    return Response(printable_json(view), status, media_type="application/json")
 
 
 def as_stream(chunks: AsyncIterator[str], headers: dict[str, str] | None = None) -> StreamingResponse:
-    headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"} | (headers or {})
-    return StreamingResponse(chunks, media_type="text/event-stream", headers=headers)
+    return _Stream(chunks, media_type="text/event-stream", headers={"X-Accel-Buffering": "no"} | (headers or {}))
+
+
+class _Stream(StreamingResponse):
+    """Ends when its client hangs up, as Starlette's does, without the cost of a task group."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        sending = asyncio.create_task(self.stream_response(send))
+        listening = asyncio.create_task(self.listen_for_disconnect(receive))
+        listening.add_done_callback(lambda _: sending.cancel())
+        try:
+            await sending
+        except asyncio.CancelledError:
+            if cast("asyncio.Task[None]", asyncio.current_task()).cancelling():
+                raise
+        finally:
+            listening.cancel()

@@ -19,7 +19,7 @@ from toolbound._core.decisions import require_external
 from toolbound._core.state import State
 from toolbound._core.steps import WORKER_ERROR
 from toolbound._core.text import digest, printable, random_id
-from toolbound._core.values import Call, Identity, Json, within_tenant
+from toolbound._core.values import Call, Content, Identity, Json, within_tenant
 from toolbound._runtime import (
     Decisions,
     OpenWrite,
@@ -47,7 +47,8 @@ _BLOCKS = TypeAdapter(Blocks)
 
 class Dispatcher(Protocol):
     async def places(self) -> SharedPlaces: ...
-    async def wake(self, run_id: str, caller: Identity, known: Stored | None = None) -> None: ...
+    async def submit(self, prompt: Content, options: RunOptions) -> tuple[Stored, bool]: ...
+    async def wake(self, run_id: str, caller: Identity) -> None: ...
     async def keep_sweeping(self) -> None: ...
     async def drain(self, seconds: float) -> None: ...
 
@@ -84,23 +85,15 @@ class Runs:
         async with self._admitted(charged, charged.identity) if charged else nullcontext():
             options["deps"] = await self.worker.deps_to_screen(options["caller"])
             try:
-                run, is_new = await self.worker.runner.submit(new.content, options, has_deps=self.worker.has_deps)
+                run, is_new = await self.dispatcher.submit(new.content, options)
             except QueueFull as full:
                 raise self._refusal("queue", str(full), 0) from None
             if is_new:
                 self.metrics.started.inc()
-                await self._wake_after_submitting(run, options)
+                # A queued run is woken only in its turn, or it would take a place just to wait.
+                if "conversation" in options:
+                    await self._wake_next_in(run.summary.conversation, run.summary.identity)
         return run, is_new
-
-    async def _wake_after_submitting(self, run: Stored, options: RunOptions) -> None:
-        """Wake the run if it is due. A queued run is woken only in its turn, or it would take a place just to wait."""
-        state, caller = run.state, run.summary.identity
-        if state.phase.is_due:
-            # The worker changes its run, and the response is still to be made from ours.
-            known = run._replace(state=State(state.started, state.position)) if len(run.records) == 1 else None
-            await self.dispatcher.wake(state.id, caller, known)
-        if "conversation" in options:
-            await self._wake_next_in(state.position.conversation, caller)
 
     async def _wake_next_in(self, conversation: str, caller: Identity) -> None:
         # The change is stored, so the request has succeeded. The sweep finds the run too.
