@@ -1,6 +1,14 @@
+import gc
 import os
+import signal
+import socket
+import socketserver
+import sys
 import tempfile
+from contextlib import suppress
+from functools import cache
 
+import httpcore2
 import pytest
 from hypothesis import HealthCheck, settings
 from manual_clock import ManualClock
@@ -16,6 +24,35 @@ for name in ("TOOLBOUND_JOURNAL", "TOOLBOUND_WEBHOOK", "TOOLBOUND_WEBHOOK_SECRET
 os.environ["TOOLBOUND_LEASE_SECONDS"] = "4"
 _home = tempfile.TemporaryDirectory()
 os.environ["HOME"] = os.environ["XDG_CONFIG_HOME"] = _home.name
+
+# A shell starts a background job with SIGINT ignored. Children would inherit that, and sit out the tests' Ctrl-C.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Many images set this, and each process that a test starts would then compile the whole package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+# No test needs the system's certificates, which are slow to load for each client.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ["SSL_CERT_DIR"] = _home.name
+
+
+def _ssl_context(*, _trust_env=True, real=httpcore2.default_ssl_context, once=cache(httpcore2.default_ssl_context)):  # noqa: B008
+    return real() if _trust_env else once(_trust_env=False)
+
+
+def _shut_down_at_once(server):
+    """Wakes the server's thread, which would otherwise sleep out its poll interval at the end of each test."""
+    server._BaseServer__shutdown_request = True
+    with suppress(OSError):
+        server.socket.shutdown(socket.SHUT_RDWR)
+    server._BaseServer__is_shut_down.wait()
+
+
+httpcore2.default_ssl_context = _ssl_context
+socketserver.TCPServer.shutdown = _shut_down_at_once
+gc.set_threshold(20_000)
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -59,6 +96,11 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("cluster"):
         items[:] = [item for item in items if "journal" in item.fixturenames or item.path.parent.name == "cluster"]
+
+
+def pytest_collection_finish():
+    """Spares each later collection of garbage a walk through all the modules and tests."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

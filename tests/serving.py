@@ -1,5 +1,6 @@
 """Helpers for tests of the service: servers in a thread or a process, and a client for them."""
 
+import asyncio
 import json
 import os
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -47,10 +49,10 @@ def payer(request):
 
 
 def until(condition, seconds=90):
-    give_up = time.monotonic() + seconds
+    give_up, pause = time.monotonic() + seconds, 0.002
     while not (value := condition()):
         assert time.monotonic() < give_up, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause := min(pause * 1.5, 0.02))
     return value
 
 
@@ -84,17 +86,41 @@ class Api(httpx2.Client):
         return self.post(f"/v1/runs/{run_id}/approvals", json={"call_id": call_id, "approve": approve, **more})
 
 
+class _Server(uvicorn.Server):
+    """Stops at once. Uvicorn's own looks for the wish ten times a second, and then pauses for as long."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.stopping = Future()
+
+    async def main_loop(self):
+        await self.on_tick(0)
+        await asyncio.wrap_future(self.stopping)
+
+    async def shutdown(self, sockets=None):
+        for server in self.servers:
+            server.close()
+        state, give_up = self.server_state, time.monotonic() + 1
+        for connection in list(state.connections):
+            connection.shutdown()
+        while (state.connections or state.tasks) and time.monotonic() < give_up:
+            await asyncio.sleep(0.002)
+        for task in state.tasks:
+            task.cancel()
+        await self.lifespan.shutdown()
+
+
 @contextmanager
 def in_thread(app):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
+        server = _Server(uvicorn.Config(app, log_config=None))
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:
             yield f"http://127.0.0.1:{listener.getsockname()[1]}"
         finally:
-            server.should_exit = True
+            server.stopping.set_result(None)
             thread.join()
 
 

@@ -5,12 +5,12 @@ import json
 import os
 import ssl
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from warm import warm_python
 
 from toolbound import Agent, AsyncAgent, history, tool
 from toolbound._journal.records import Record, encode
@@ -31,6 +31,11 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 needs_recordings = pytest.mark.skipif(not RECORDINGS.is_dir(), reason="the recordings are not part of the project")
+
+
+def sized(quick, full):
+    """The size of a test that is marked `sweep`. Only `scripts/test` and plain `pytest` take the quick one."""
+    return full if os.environ.get("FULL_SWEEPS") else quick
 
 
 def exchanges():
@@ -90,8 +95,8 @@ def make_client(url, asynchronous, **options):
     return kind(base_url=url, api_key="dummy-key", http_client=http(verify=_NO_CERTIFICATES), **options)
 
 
-def cli(*args, input=None, env=None, cwd=None):
-    command = [sys.executable, "-m", "toolbound", *map(str, args)]
+def cli(*args, input=None, env=None, cwd=None, python=None):
+    command = [python or warm_python(), "-m", "toolbound", *map(str, args)]
     stdin = {"stdin": subprocess.DEVNULL} if input is None else {"input": input}
     encoding = None if isinstance(input, bytes) else "utf-8"
     return subprocess.run(

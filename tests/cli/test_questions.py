@@ -14,6 +14,7 @@ import asking
 import pytest
 from deploying import Site
 from support import MODEL, ROOT, cli, use
+from warm import warm_python
 
 from toolbound.testing import FakeClaude, call
 
@@ -41,7 +42,7 @@ def export(ctx: Context, card: str, times: int = 1, until: str = ".") -> str:
     return "exported"
 '''
 CARD = "6222020200112233"
-RUN = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py"]
+RUN = ["-m", "toolbound", "run", "--tools", "tools.py"]
 CTRL_D = "\x04"
 
 
@@ -102,7 +103,7 @@ def terminal(env):
     def run(*args):
         screen, device = pty.openpty()
         streams = {"stdin": device, "stderr": device, "stdout": subprocess.PIPE, "encoding": "utf-8"}
-        with subprocess.Popen([*RUN, *args], env=os.environ | env, **streams) as process:
+        with subprocess.Popen([warm_python(), *RUN, *args], env=os.environ | env, **streams) as process:
             os.close(device)
             try:
                 yield Terminal(process, screen)
@@ -153,14 +154,14 @@ def test_ctrl_c_at_the_question_cancels_only_a_run_that_cannot_wait(terminal, fa
 
 def test_without_a_journal_a_piped_chat_gives_results_and_approvals_and_keeps_its_history(env, fake):
     fake.add(call("ask_user", question="Which?"), echo, call("refund", amount=1), echo)
-    done = cli(*RUN[3:], input="One.\nA-17\nTwo.\ny\n", env=env)
+    done = cli(*RUN[2:], input="One.\nA-17\nTwo.\ny\n", env=env)
     assert (done.returncode, done.stdout, len(fake.requests[-1]["messages"])) == (0, "A-17\nrefunded\n", 7)
 
 
 @pytest.mark.parametrize("redirection", ["</dev/null", "<&-"])
 def test_with_no_input_and_no_journal_nothing_waits(env, fake, redirection):
     fake.add(call("ask_user", question="Which?"), call("refund", amount=1), "Nobody is there.")
-    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", *RUN, "--json", "Go."]
+    command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, *RUN, "--json", "Go."]
     done = subprocess.run(command, env=os.environ | env, capture_output=True, check=True)
     calls = [(one["outcome"], one["reason"]) for one in json.loads(done.stdout)["calls"]]
     assert calls == [("failed", "tool_error"), ("denied", "not_approved")]
@@ -197,7 +198,7 @@ def test_an_answer_after_max_wait_does_not_count(terminal, fake, asked, cue):
 
 def test_progress_in_a_pipe_is_escaped_masked_and_bounded(env, fake):
     fake.add(call("export", card=CARD, times=5000), "Done.")
-    done = cli(*RUN[3:], "Go.", env=env)
+    done = cli(*RUN[2:], "Go.", env=env)
     reports = [line for line in done.stderr.splitlines() if line.startswith("… export: ")]
     assert reports[0].startswith("… export: [bold]0\\x1b[2J *** xxx")
     assert (done.stdout, 10 <= len(reports) < 100, max(map(len, reports)) < 220) == ("Done.\n", True, True)
@@ -214,7 +215,7 @@ def test_a_terminal_shows_the_latest_progress(terminal, fake, tmp_path):
 
 
 def test_an_mcp_servers_progress_is_shown(env, fake, tmp_path):
-    server = {"command": sys.executable, "args": [str(ROOT / "tests" / "mcp_servers" / "official.py")]}
+    server = {"command": warm_python(), "args": [str(ROOT / "tests" / "mcp_servers" / "official.py")]}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"official": server}}))
     fake.add(call("export", name="订单"), "Done.")
     assert "… export: 正在导出 订单\n" in cli("run", "--mcp", "mcp.json", "Go.", env=env).stderr

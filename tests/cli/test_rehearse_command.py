@@ -5,7 +5,6 @@ import os
 import pty
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -15,6 +14,7 @@ import pytest
 from samples import restore
 from support import MODEL, cli, sql
 from upgrading import raw
+from warm import warm_python
 
 from toolbound import Caller, Limits, TransientError, tool
 from toolbound.testing import HttpError, call
@@ -90,7 +90,7 @@ def stage(one, journal, tmp_path):
             return cli("rehearse", target, *args, env=self.env if env is None else env, cwd=tmp_path)
 
         def start(self, *args, **streams):
-            command = [sys.executable, "-m", "toolbound", "rehearse", "app:agent", *args]
+            command = [warm_python(), "-m", "toolbound", "rehearse", "app:agent", *args]
             streams |= {"stdout": subprocess.PIPE, "encoding": "utf-8"}
             return subprocess.Popen(command, env=os.environ | self.env, cwd=tmp_path, **streams)
 

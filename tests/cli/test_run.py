@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from support import MODEL, ROOT, cli
+from warm import warm_python
 
 from toolbound.testing import FakeClaude, HttpError, Reply, call
 
@@ -146,7 +147,7 @@ def test_misuse_gets_one_line_and_exits_2(run, tmp_path, args, source, changes, 
 )
 def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
     fake.add(reply, Reply("Late.", delay=600))
-    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]
+    command = [warm_python(), "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | {"encoding": "utf-8"}
     with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
         next(line for line in process.stderr if cue in line)
@@ -178,7 +179,7 @@ _questions.{moment} = awaited if inspect.iscoroutinefunction(original) else inte
 """
     (tmp_path / "tools.py").write_text(TOOLS + interrupting, "utf-8")
     fake.add(call("order", qty=1))
-    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--json", "Go."]
+    command = [warm_python(), "-m", "toolbound", "run", "--tools", "tools.py", "--json", "Go."]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | {"encoding": "utf-8"}
     # Standard input stays open, so a lost Ctrl-C would leave the question waiting.
     with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
@@ -226,11 +227,12 @@ def test_a_question_in_another_encoding_is_refused(run):
     assert (done.returncode, b"not UTF-8" in done.stderr) == (2, True)
 
 
-def test_a_tools_file_may_have_the_name_of_a_library(run, fake, tmp_path):
+def test_a_tools_file_may_have_the_name_of_a_library(run, fake, env, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "anthropic.py").write_text(TOOLS, "utf-8")
     fake.add("Fine.")
-    assert run("--tools", "lib/anthropic.py", "Go.").stdout == "Fine.\n"
+    done = cli("run", "--tools", "lib/anthropic.py", "Go.", env=env, cwd=tmp_path, python=sys.executable)
+    assert done.stdout == "Fine.\n"
 
 
 def test_mcp_tools_stand_beside_the_files(run, fake, tmp_path):
