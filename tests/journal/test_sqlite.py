@@ -159,7 +159,8 @@ def test_a_writes_start_and_result_and_the_ending_are_flushed_to_the_disk(one, f
     for statement in statements:
         mode = statement.split()[-1] if "synchronous" in statement else mode
         flushed += re.findall(r'"kind":"(\w+)"', statement) * (mode == "FULL")
-    assert flushed == ["started", "write_started", "call_finished", "ended"]
+    # The answer is stored in the transaction of the ending.
+    assert flushed == ["started", "write_started", "call_finished", "replied", "ended"]
 
 
 def test_a_sqlite_that_is_too_old_is_named(one, file, monkeypatch):
