@@ -2,16 +2,17 @@
 
 import os
 import subprocess
-import sys
 from contextlib import contextmanager
 from pathlib import Path
+
+from warm import warm_python
 
 
 @contextmanager
 def demo(**env):
     """The process, and the link that it printed."""
     own = {name: value for name, value in os.environ.items() if not name.startswith("ANTHROPIC_")}
-    command = [sys.executable, "-m", "toolbound", "demo", "--serve"]
+    command = [warm_python(), "-m", "toolbound", "demo", "--serve"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=own | env, encoding="utf-8", **pipes) as process:
         try:

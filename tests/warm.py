@@ -30,7 +30,7 @@ IMPORTED = [
     "uvicorn",
 ]
 # These would come too late for a process that has started, so a program that sets one gets a new interpreter.
-_READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_")
+_READ_AT_START = ("PYTHON", "LC_ALL", "LANG", "LD_")
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
 _ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM)
@@ -154,7 +154,7 @@ def _settle_in(streams, args, environment, folder):
     for number, name in enumerate(["stdin", "stdout", "stderr"]):
         old, by_line = getattr(sys, name), number == 2 or os.isatty(number)
         options = {"encoding": old.encoding, "errors": old.errors, "newline": "\n", "closefd": False}
-        new = open(number, old.mode, 1 if by_line else -1, **options)  # noqa: SIM115
+        new = os.fdopen(number, old.mode, 1 if by_line else -1, **options)
         setattr(sys, name, new)
         setattr(sys, f"__{name}__", new)
 

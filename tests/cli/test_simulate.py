@@ -3,19 +3,19 @@
 import json
 import signal
 import subprocess
-import sys
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import pytest
 from support import MODEL, assistant, cli, use, user
+from warm import warm_python
 
 from toolbound.testing import call, record
 
 
 @contextmanager
 def simulating(path):
-    command = [sys.executable, "-m", "toolbound", "simulate", str(path)]
+    command = [warm_python(), "-m", "toolbound", "simulate", str(path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, encoding="utf-8") as process:
         try:
             yield process, process.stdout.readline().strip()

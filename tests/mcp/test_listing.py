@@ -1,11 +1,11 @@
 """Which tools a server gives, in what order, and how they follow its changes."""
 
 import json
-import sys
 from contextlib import nullcontext
 
 import pytest
 from mcp_servers import SERVERS, eventually, http_server, use_sessions
+from warm import warm_python
 
 from toolbound import Caller
 from toolbound.mcp import MCPServer
@@ -23,11 +23,11 @@ def names(server):
 
 def raw(*tools, mode=""):
     listed = [{"name": name, "inputSchema": {"type": "object"}} for name in tools]
-    return MCPServer(sys.executable, [SERVERS / "raw.py", mode], env={"TOOLS": json.dumps(listed)})
+    return MCPServer(warm_python(), [SERVERS / "raw.py", mode], env={"TOOLS": json.dumps(listed)})
 
 
 def asking(**options):
-    return MCPServer(sys.executable, [SERVERS / "asking.py"], **options)
+    return MCPServer(warm_python(), [SERVERS / "asking.py"], **options)
 
 
 def test_a_tool_for_an_apps_button_is_left_out_unless_it_is_named():

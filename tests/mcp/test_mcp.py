@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from mcp_servers import SERVERS, http_server
 from support import IMAGE, PNG, ROOT, outcomes, text
+from warm import warm_python
 
 import toolbound.mcp
 from toolbound import Cap, DefinitionError, ToolProgress
@@ -103,7 +104,7 @@ def exporter(request):
     """A server on each transport: stdio, and HTTP without sessions and with them."""
     tools = {"allow": "export", "options": {"export": {"effect": "read"}}}
     if request.param == "stdio":
-        with MCPServer(sys.executable, [SERVERS / "official.py"], **tools) as server:
+        with MCPServer(warm_python(), [SERVERS / "official.py"], **tools) as server:
             yield server
     else:
         with (

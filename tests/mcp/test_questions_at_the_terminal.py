@@ -1,10 +1,10 @@
 """`toolbound run --mcp` puts a server's question to its user, also without a journal."""
 
 import json
-import sys
 
 import pytest
 from support import MODEL, ROOT, cli
+from warm import warm_python
 
 from toolbound.testing import FakeClaude, call
 
@@ -13,7 +13,7 @@ from toolbound.testing import FakeClaude, call
     ("typed", "result"), [("y\nspam\n\n", "deleted a: spam, 7"), ("", None)], ids=["answered", "nobody is there"]
 )
 def test_a_question_is_asked_without_a_journal(tmp_path, typed, result):
-    server = {"command": sys.executable, "args": [str(ROOT / "tests/mcp_servers/asking.py")]}
+    server = {"command": warm_python(), "args": [str(ROOT / "tests/mcp_servers/asking.py")]}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"shop": server}}))
     with FakeClaude(call("delete", name="a"), "Well.") as fake:
         env = {"ANTHROPIC_API_KEY": "dummy-key", "ANTHROPIC_MODEL": MODEL, "ANTHROPIC_BASE_URL": fake.url}

@@ -1,6 +1,5 @@
 """A server that asks a question: by turning the call back, or over a session while the call is open."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import pytest
 from mcp_servers import SERVERS, eventually, http_server, use_sessions
 from support import Harness, outcomes
+from warm import warm_python
 
 from toolbound import Caller, DefinitionError
 from toolbound.mcp import MCPServer
@@ -27,7 +27,7 @@ def connect(request, tmp_path, monkeypatch):
         if "http" in request.param:
             where = {"url": f"http://127.0.0.1:{stack.enter_context(http_server(script='asking.py'))}/mcp"}
         else:
-            where = {"command": sys.executable, "args": [SERVERS / "asking.py"]}
+            where = {"command": warm_python(), "args": [SERVERS / "asking.py"]}
         yield lambda **options: stack.enter_context(MCPServer(**where, **options))
 
 

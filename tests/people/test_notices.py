@@ -3,13 +3,13 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import threading
 from collections import Counter
 
 import pytest
 from serving import until
 from support import make_client, sql, store_of
+from warm import warm_python
 
 from toolbound import AsyncAgent, Caller, DefinitionError, Limits, tool
 from toolbound._journal.database import blocking
@@ -271,7 +271,7 @@ main()
 def script(one, journal, how):
     one.fake.add(call("refund", amount=1))
     env = os.environ | {"ANTHROPIC_BASE_URL": one.fake.url, "ANTHROPIC_API_KEY": "dummy-key"}
-    return subprocess.run([sys.executable, "-c", SCRIPT, journal, how], env=env, capture_output=True, text=True)
+    return subprocess.run([warm_python(), "-c", SCRIPT, journal, how], env=env, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("how", ["sync", "async"])

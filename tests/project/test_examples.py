@@ -5,12 +5,12 @@ import os
 import re
 import sqlite3
 import subprocess
-import sys
 from contextlib import closing
 
 import httpx2
 import pytest
 from support import ROOT
+from warm import warm_python
 
 from toolbound.testing import FakeClaude, Reply, call
 
@@ -25,7 +25,7 @@ def fake(monkeypatch):
 
 
 def command(name, *args):
-    return [sys.executable, str(ROOT / "examples" / name), *args]
+    return [warm_python(), str(ROOT / "examples" / name), *args]
 
 
 def example(folder, *args):
