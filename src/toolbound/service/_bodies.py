@@ -13,6 +13,7 @@ from fastapi import HTTPException, Request
 
 from toolbound._core.values import Identity
 from toolbound._runtime import SharedPlaces, log_dispatch
+from toolbound._threads import Threads
 from toolbound.service._chat_history import SEND_LESS, ChatTrimmer
 
 MOST_BYTES, MOST_TEXT_BYTES, MOST_CHAT_BYTES = 32 * 2**20, 2**20, 512 * 2**20
@@ -58,6 +59,7 @@ class Bodies:
         self._most, self._most_text = most or MOST_BYTES, most or MOST_TEXT_BYTES
         self._most_chat = most or MOST_CHAT_BYTES
         self._arriving, self._in_memory = _Turns(*ARRIVING), _Turns(*IN_MEMORY)
+        self._threads = Threads()
 
     async def read(self, request: Request, caller: Identity, turn: AsyncExitStack, *, is_chat: bool) -> bytes:
         """The body, or of a chat's only what is read. Close `turn` when the body is no longer needed."""
@@ -80,7 +82,8 @@ class Bodies:
                         await asyncio.sleep(0)
                     await turn.enter_async_context(self._in_memory.take(caller))
                     file.seek(0)
-                    return self._checked(trimmer.body() if trimmer else file.read())
+                    body = await self._threads.run(lambda: trimmer.body(self._most_text)) if trimmer else file.read()
+                    return self._checked(body)
         except OSError as error:
             log_dispatch("a large request could not be kept in a temporary file", None, error)
             raise HTTPException(503, "There is no room for a large request. The service's log says why.") from None

@@ -25,6 +25,8 @@ _OVERHEAD = 50
 _MOST_MARKS = 5_000_000
 # No real message is this short. A body of little but commas would hold up the event loop for seconds at a time.
 _SHORT_BYTES, _MOST_SHORT = 32, 1000
+# The depth of a message's parts: in the body, its messages, a message, and its list. Small parts are not noted.
+_PART_DEPTH, _SMALL_PART = 5, 256
 SEND_LESS = (
     " Only one message of a chat is read: leave out the others with the transport's `prepareSendMessagesRequest`."
 )
@@ -42,6 +44,9 @@ class ChatTrimmer:
         self._depth = self._marks = self._short = self._kept = 0
         self._answered: deque[bytes] = deque()
         self._others: deque[bytes] = deque()
+        # Where the parts of the message in `file` are.
+        self._parts: list[slice] = []
+        self._part_at = 0
 
     def write(self, data: bytes) -> None:
         start, at = 0, int(self._is_escaped)
@@ -57,6 +62,8 @@ class ChatTrimmer:
             self._marks += 1
             self._is_in_string = mark == b'"'
             self._depth += (mark in b"[{") - (mark in b"]}")
+            if self._is_in_messages and mark in b"{}":
+                self._note_brace(mark, at - start)
             if mark == b",":
                 self._keep(data[start : at - 1])
                 self._set_aside()
@@ -83,6 +90,15 @@ class ChatTrimmer:
         self._is_in_string, self._is_escaped = end != b'"', end == b"\\"
         return found.end() + 1
 
+    def _note_brace(self, mark: bytes, unwritten: int) -> None:
+        if mark == b"{" and self._depth == _PART_DEPTH:
+            self._part_at = self._file.tell() + unwritten - 1
+        elif mark == b"}" and self._depth == _PART_DEPTH - 1:
+            end = self._file.tell() + unwritten
+            if self._part_at + _SMALL_PART < end <= self._most:
+                self._parts.append(slice(self._part_at, end))
+            self._part_at = end
+
     def _keep(self, data: bytes) -> None:
         if not self._is_in_messages:
             self._around += data
@@ -104,12 +120,34 @@ class ChatTrimmer:
             self._kept -= len((self._others or self._answered).popleft()) + _OVERHEAD
         self._file.seek(0)
         self._file.truncate()
+        self._parts.clear()
 
-    def body(self) -> bytes:
-        """The request with only the message that `messageId` names, or else the last."""
-        self._file.seek(0)
+    def body(self, room: int = _MOST_KEPT) -> bytes:
+        """The request with only the message that `messageId` names, or else the last, in `room` bytes if it can be."""
         at = self._messages_at or 0
-        return b"".join([self._around[:at], self._named() or self._file.read(), self._around[at:]])
+        message = self._named() or self._last(room - len(self._around))
+        return b"".join([self._around[:at], message, self._around[at:]])
+
+    def _last(self, room: int) -> bytes:
+        """To answer a call, the client sends the whole reply back. We have its tools' outputs, and stream them again.
+
+        The largest go first, since a person's answer to a tool's question looks like an output too.
+        """
+        self._file.seek(0)
+        message = self._file.read()
+        excess, lighter = len(message) - room, {}
+        for span in sorted(self._parts, key=lambda span: span.start - span.stop):
+            if excess <= 0 or len(message) > self._most:
+                break
+            if len(part := message[span]) <= room and (light := _without_output(part)):
+                lighter[span.start] = span.stop, light
+                excess -= len(part) - len(light)
+        pieces: list[bytes] = []
+        done = 0
+        for start, (stop, light) in sorted(lighter.items()):
+            pieces += message[done:start], light
+            done = stop
+        return b"".join([*pieces, message[done:]])
 
     def _named(self) -> bytes:
         # The route reports JSON that is invalid.
@@ -119,3 +157,12 @@ class ChatTrimmer:
                     if json.loads(message).get("id") == name:
                         return message
         return b""
+
+
+def _without_output(part: bytes) -> bytes | None:
+    """A call that the server ran, as it stood before its output came. None for any other part."""
+    with suppress(ValueError, RecursionError):
+        match json.loads(part) if b'"output-available"' in part else None:
+            case {"providerExecuted": True, "state": "output-available", "output": _, **rest}:
+                return json.dumps(rest | {"providerExecuted": True, "state": "input-available"}).encode()
+    return None
