@@ -160,6 +160,10 @@ class Database(ABC):
     def on_pulse(self) -> None:  # noqa: B027 (optional)
         """Called at regular intervals while this process holds leases."""
 
+    def count_deleted(self, execute: Execute) -> int:
+        """A number that rises whenever a deleted run gives `erase_traces` more to do."""
+        return 0
+
     def erase_traces(self, *, thorough: bool) -> None:  # noqa: B027 (optional)
         """Overwrite the data that deleted rows leave on disk. With `thorough`, raise `JournalError` if any is left."""
 

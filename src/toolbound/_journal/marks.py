@@ -128,6 +128,17 @@ def writers(execute: Execute, conversation: int, is_held: IsHeld, run: int, most
     return wanted, sum(count for number, count in counts.items() if number not in wanted), ledger.standing_doubts()
 
 
+def cut_off(execute: Execute, is_held: IsHeld) -> tuple[int, ...]:
+    """For each write that has started and whose process has died, the number of its run."""
+    query = (
+        "SELECT DISTINCT r.number, r.owner, m.call_id FROM runs r "
+        "JOIN marks m ON m.conversation = r.conversation AND m.kind = 'writing' AND m.run = r.number "
+        "WHERE r.status = 'running' AND NOT EXISTS (SELECT 1 FROM marks o "
+        "WHERE o.conversation = m.conversation AND o.kind = 'out' AND o.run = m.run AND o.call_id = m.call_id)"
+    )
+    return tuple(run for run, owner, _ in execute(query, []).fetchall() if not is_held(execute, run, owner))
+
+
 def _rows(
     execute: Execute, conversation: int, kinds: Collection[Kind], test: str = "TRUE", values: Sequence[object] = ()
 ) -> list[Row]:

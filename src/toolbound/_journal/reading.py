@@ -147,6 +147,7 @@ class Selection:
         outcome: An outcome that one of its calls had by then. With `tool`, a call of that tool.
         words: From `searching.words_in`. This leaves out only runs that cannot have them all in their prompt, their id,
             and their conversation's and caller's ids. `caller_words` does the same for the caller's id alone.
+        cut_off: The numbers of more runs that count as `unsettled`.
         only_last: Of each conversation, only the newest run.
         before: With `after`, a range of numbers. `since` and `until` are a range of the times at which runs began.
     """
@@ -156,6 +157,7 @@ class Selection:
     tenant: str | None = None
     conversation: str | None = None
     unsettled: bool = False
+    cut_off: tuple[int, ...] = ()
     before: int | None = None
     after: int | None = None
     any_tenant: bool = False
@@ -192,9 +194,10 @@ def latest(execute: Execute, limit: int, selection: Selection, skip: int = 0) ->
     values = [value for _, values in given for value in values]
     if not all(isinstance(value, int | float) or can_be_stored(value) for value in values):
         return []
+    cut_off = f" OR r.number IN ({', '.join(map(str, selection.cut_off))})" if selection.cut_off else ""
     flags = {
         "r.tenant IS NULL": selection.caller is not None and selection.tenant is None and not selection.any_tenant,
-        "r.unsettled > 0": selection.unsettled,
+        f"(r.unsettled > 0{cut_off})": selection.unsettled,
         _IS_LAST: selection.only_last,
     }
     found: list[Summary] = []

@@ -253,6 +253,10 @@ class Sqlite(Database):
 
     # The file as a whole
 
+    def count_deleted(self, execute: Execute) -> int:
+        query = "SELECT coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'runs'), 0) - count(*) FROM runs"
+        return int(execute(query, []).fetchone()[0])
+
     def erase_traces(self, *, thorough: bool) -> None:
         try:
             with self._explaining():

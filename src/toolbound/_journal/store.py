@@ -132,6 +132,12 @@ class Store:
         """Newest first."""
         return await self.database.read(reading.latest, limit, selection, skip)
 
+    async def with_cut_off(self, selection: Selection) -> Selection:
+        """Let `unsettled` also find the writes whose process died. Nobody has recorded those as unknown yet."""
+        if not selection.unsettled:
+            return selection
+        return replace(selection, cut_off=await self.database.read(marks.cut_off, self._leases.is_held))
+
     async def beside(self, conversation: str, edge: int | None, most: int) -> tuple[list[Summary], list[Summary]]:
         """A conversation's last runs below a number, and its first from that number on. Both are oldest first."""
         onward = "r.conversation = (SELECT number FROM conversations WHERE id = ?) AND r.number >= ? ORDER BY 1 LIMIT ?"
@@ -446,6 +452,19 @@ class Store:
             return await off_loop(None, upkeep.delete_conversation, self.database, conversation)
         finally:
             self._forget_readings()
+
+    async def delete_caller(self, caller: Identity, *, force: bool) -> int:
+        """The first half of `forget`. The second is `erase_traces`."""
+        try:
+            return await off_loop(None, upkeep.delete_caller, self.database, caller, force)
+        finally:
+            self._forget_readings()
+
+    async def erase_traces(self) -> None:
+        await off_loop(None, partial(self.database.erase_traces, thorough=True))
+
+    async def count_deleted(self) -> int:
+        return await self.database.read(self.database.count_deleted)
 
     async def back_up(self, path: Path) -> int:
         """Write a copy in which no unfinished run can make a write without approval, and count those runs."""

@@ -62,10 +62,15 @@ def delete_conversation(database: Database, conversation: str) -> int:
 
 
 def forget_caller(database: Database, caller: Identity, force: bool) -> int:
+    deleted = delete_caller(database, caller, force)
+    database.erase_traces(thorough=True)
+    return deleted
+
+
+def delete_caller(database: Database, caller: Identity, force: bool) -> int:
     test = "c.caller = ? AND c.tenant IS NULL" if caller.tenant is None else "c.caller = ? AND c.tenant = ?"
     deleted = _erase(database, test, [caller.id] if caller.tenant is None else caller, force=force)
     rates.forget(database, caller)
-    database.erase_traces(thorough=True)
     return deleted
 
 

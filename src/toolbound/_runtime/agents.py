@@ -408,7 +408,7 @@ class Agent(BaseAgent[OutputT]):
             caller: Only this caller's runs. For a caller without a tenant, the id is enough.
             status: Only runs with this status, such as `"waiting"`.
             conversation: Only the runs of this conversation.
-            unsettled: Only runs that have a write whose outcome is `unknown`.
+            unsettled: Only runs that have a write whose outcome is `unknown`, or whose process died while making it.
         """
         runs = self._stored.runs(self._stored.selection(caller, status, conversation, unsettled))
         return iter(lambda: blocking(_next_run(runs)), None)

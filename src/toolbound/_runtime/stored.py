@@ -85,7 +85,7 @@ class StoredRuns:
         )
 
     async def runs(self, selection: Selection) -> AsyncIterator[Run]:
-        async for page in self._runner.store.pages(selection):
+        async for page in self._runner.store.pages(await self._runner.store.with_cut_off(selection)):
             for run in await self._runs([each.state for each in page]):
                 yield run
 

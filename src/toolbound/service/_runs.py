@@ -34,6 +34,7 @@ from toolbound._runtime import (
 )
 from toolbound._tools.results import are_blocks
 from toolbound.service._access import APPROVE, Access, Action
+from toolbound.service._erasing import Eraser
 from toolbound.service._metrics import Metrics
 from toolbound.service._models import Blocks, Decision, NewRun, Result, Settlement
 from toolbound.service._names import id_of
@@ -57,6 +58,7 @@ class Runs:
     def __init__(self, worker: Worker, dispatcher: Dispatcher, metrics: Metrics, rate: RateLimitItem) -> None:
         self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
         self.store = worker.runner.store
+        self._eraser = Eraser(self.store)
         self.reading = Reading(self.store, worker.runner.settings)
         self._slots, self._rate = RunSlots(dispatcher.places), rate
 
@@ -196,7 +198,7 @@ class Runs:
 
     async def erase(self, whom: Identity, access: Access, *, force: bool) -> int:
         access.require_erasing(whom)
-        return await self.store.forget(caller=whom, force=force)
+        return await self._eraser.erase(whom, force=force)
 
     async def _allowed(self, run_id: str, action: Action, access: Access) -> Summary:
         run = await self.reading.find(run_id, access)

@@ -51,7 +51,9 @@ async def _listing(store: Store, limit: int, selection: Selection) -> list[Json]
     # A call expires when its run is read, and that can change which runs are selected.
     for overdue in await store.due(before=0):
         await _held(store, overdue)
-    runs = await store.summaries(limit, selection)
+    selection = await store.with_cut_off(selection)
+    found = await store.summaries(limit, selection)
+    runs = [run._replace(unsettled=run.unsettled + selection.cut_off.count(run.number)) for run in found]
     return [_listed(run, await _held(store, run.id) if run.status in ("waiting", "decided") else []) for run in runs]
 
 
