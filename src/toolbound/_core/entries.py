@@ -129,7 +129,7 @@ class Policy:
     """The agent's settings that the core needs for its decisions.
 
     `inner_writes` are its sub-agents' write tools. `has_screen` means that no result may be stored unscreened.
-    `notifies` means that the agent has a `notify`.
+    `notifies` means that the agent has a `notify`. `host` is the one that `--base-url` named, with its port.
     """
 
     model: str
@@ -139,6 +139,7 @@ class Policy:
     inner_writes: tuple[str, ...] = ()
     has_screen: bool = False
     notifies: bool = False
+    host: str | None = None
 
     @property
     def writes(self) -> set[str]:

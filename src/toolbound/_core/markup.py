@@ -7,6 +7,8 @@ time is linear.
 import re
 from collections.abc import Collection
 
+from toolbound._core.text import parse_container
+
 # DeepSeek's "|" delimiters may be single or double, narrow or full-width, and may have spaces.
 _VENDOR = r"(?:[|\uff5c ]{0,6}DSML[|\uff5c ]{0,6}|\w{1,20}:)"
 _WRAPPER = r"(?:function_calls?|tool_calls?|tool_use|calls)"
@@ -63,6 +65,26 @@ def writes_call_as_text(text: str, tools: Collection[str]) -> bool:
             if _is_meant(text, found.start(), closing.end() if closing else None, names):
                 return True
             at = closing.end() if closing else at
+    return False
+
+
+def is_json_call(text: str, tools: Collection[str]) -> bool:
+    """Whether `text` is nothing but calls of these tools, as bare JSON."""
+    parsed = parse_container(text.strip()) if '"name"' in text else None
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    return bool(calls) and all(_is_call(call, tools) for call in calls)
+
+
+def _is_call(value: object, tools: Collection[str]) -> bool:
+    if not isinstance(value, dict):
+        return False
+    match [(key, item) for key, item in sorted(value.items()) if key not in ("id", "type")]:
+        case [("function", inner)] if isinstance(inner, dict) and "function" not in inner:
+            return _is_call(inner, tools)
+        case [("arguments" | "input", given), ("name", str(name))] | [("name", str(name)), ("parameters", given)]:
+            given = parse_container(given) if isinstance(given, str) else given
+            # With a schema as its parameters, it is the tool's definition.
+            return name in tools and isinstance(given, dict) and "properties" not in given
     return False
 
 

@@ -32,6 +32,7 @@ class ModelRequest:
 
     Attributes:
         needs_stream: It is streamed whatever the way to the endpoint is like.
+        has_format: It asks for an answer in JSON.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class ModelRequest:
         self.model: str = fixed["model"]
         self.needs_stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
         self.stream = self.needs_stream
+        self.has_format = "output_format" in fixed or "format" in (fixed.get("output_config") or {})
         self._given = dict(fixed)
         self._container = self._given.pop("container", None)
         if state.settings.system:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from toolbound._clock import Clock, Expired
 from toolbound._core.blocks import blocks_in, is_thinking, is_unsigned
 from toolbound._core.entries import Adjusted, Adjustment, Interruption, Replied
-from toolbound._core.markup import writes_call_as_text
+from toolbound._core.markup import is_json_call, writes_call_as_text
 from toolbound._core.state import State
 from toolbound._core.text import text_of, whole_characters
 from toolbound._core.values import COUNTS, Failure, Json, is_count, read_usage
@@ -45,7 +45,7 @@ class Model:
                 return expired.interruption
             outcome = self._read(response, attempts, began) if isinstance(response, Response) else response
             if isinstance(outcome, Replied):
-                return outcome
+                return outcome if request.has_format else self._noting_json_call(outcome)
             if adjusted := self._adjustment(outcome, request):
                 return adjusted
             delay = outcome.delay(attempts)
@@ -56,6 +56,12 @@ class Model:
             await clock.sleep(delay)
             if interruption := clock.interruption:
                 return interruption
+
+    def _noting_json_call(self, reply: Replied) -> Replied:
+        is_call = is_json_call(text_of(reply.content), self._state.settings.policy.tools)
+        if is_call and all(block["type"] != "tool_use" for block in reply.content):
+            return replace(reply, call_as_text=True)
+        return reply
 
     def _adjustment(self, problem: RequestFailure, request: ModelRequest) -> Adjusted | None:
         """An adjustment that avoids this rejection, if any. Each removes its own cause, so none can repeat."""

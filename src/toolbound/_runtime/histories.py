@@ -104,8 +104,7 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
     loaded = end.loaded.adding(has_cut=any_is_cut(items))
     if is_elsewhere:
         history = with_late_results(end, items)
-        is_compacted = end.was_compacted or end.ancestry(from_checkpoint=True)[0].inherited.base
-        base = _checkpoint_after(end, history) if is_compacted else None
+        base = Checkpoint(summarised_secrets(end, history)) if _is_compacted(end) else None
         return Inheritance(history, [], Inherited(size=size, base=base, changed_tools=changed, loaded=loaded))
     read, history = as_messages(items, ends_turn=True), continuable_history(end)
     is_waiting = end.is_overtaken and end.ended.is_resumable
@@ -125,9 +124,15 @@ def inherit_from(end: State, items: list[InboxItem], policy: Policy, *, is_elsew
     return Inheritance(history + read, stored, inherited)
 
 
-def _checkpoint_after(end: State, history: list[Json]) -> Checkpoint:
-    """In another store, nothing else says that a value in this history came from a sensitive field."""
-    return Checkpoint(tuple(sorted(secrets_of(end).known.within("\n".join(texts_in(history))))))
+def _is_compacted(end: State) -> bool:
+    return bool(end.was_compacted or end.ancestry(from_checkpoint=True)[0].inherited.base)
+
+
+def summarised_secrets(end: State, history: list[Json]) -> tuple[str, ...]:
+    """The secrets in a compacted history. Elsewhere, nothing else says that they came from a sensitive field."""
+    if not _is_compacted(end):
+        return ()
+    return tuple(sorted(secrets_of(end).known.within("\n".join(texts_in(history)))))
 
 
 def _said_in(run: State) -> list[Json]:

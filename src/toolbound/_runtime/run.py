@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
@@ -21,11 +21,11 @@ from toolbound._core.text import copied, printable, text_of
 from toolbound._core.values import Call, Caller, Content, Failure, Json, Reason, Status, Usage
 from toolbound._journal.database import blocking
 from toolbound._journal.store import Store
-from toolbound._runtime.histories import continuable_history, whole_transcript, with_late_results
+from toolbound._runtime.histories import continuable_history, summarised_secrets, whole_transcript, with_late_results
 from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.wholes import find_whole
 from toolbound._tools.output import Output, WrongOutput
-from toolbound.history._repairs.doubts import Carrying, Seen, note_of_lost
+from toolbound.history._repairs.doubts import Seen, note_of_lost, with_carried
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -153,7 +153,8 @@ class Run(Generic[OutputT]):
         if note := note_of_lost(lasting, history, wording.UNSHOWN):
             history.append({"role": "user", "content": note})
         messages = [copied(message) for message in history]
-        return messages if doubts == lasting else Carrying(messages, Seen(doubts))
+        carried = Seen(secrets=summarised_secrets(self._state, history))
+        return with_carried(messages, carried if doubts == lasting else replace(carried, plain=doubts))
 
     @property
     def _whole(self) -> State:

@@ -80,6 +80,7 @@ class Settings:
     context: ContextFunction | None = None
     notify: Notify | None = None
     console_url: str | None = None
+    host: str | None = None
 
     def __post_init__(self) -> None:
         for model in (self.model, *self.fallback):

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
 from toolbound._core.blocks import as_blocks
-from toolbound._core.entries import Doubts, Inherited, MovedToEnd, Policy, Resumed, Started
+from toolbound._core.entries import Checkpoint, Doubts, Inherited, MovedToEnd, Policy, Resumed, Started
 from toolbound._core.errors import DefinitionError, RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import State
@@ -26,7 +26,7 @@ from toolbound._tools.spec import Spec
 from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
-from toolbound.history._repairs.doubts import carried_by, loaded_in, seen_in
+from toolbound.history._repairs.doubts import Seen, carried_by, loaded_in, seen_in
 from toolbound.history._rules.declined import declined
 from toolbound.history._rules.media import LIMIT_CODES
 from toolbound.history._values import plain
@@ -90,7 +90,8 @@ class RunRequest:
         self.caller = options.get("caller")
         if self.caller is not None:
             require_type("caller", self.caller, Caller)
-        self._history, self._after = _history(options.get("history")), options.get("after")
+        self._history, self._carried = _history(options.get("history"))
+        self._after = options.get("after")
         self._check_place()
         self._screen: Screen | None = None
         self._given = _prompt(prompt)
@@ -213,11 +214,10 @@ class RunRequest:
         adjustments = self._quirks.adjustments(self._settings, before)
         asked = {"model": judged_as(self._policy.model, adjustments), "system": system}
         body = _mended(self._settings, asked | {"messages": [*history, self._prompt]}, self._id)
-        from_outside = seen_in(
-            body["messages"][len(history) if before else 0 :], carried_by(self._options.get("history"))
-        )
+        from_outside = seen_in(body["messages"][len(history) if before else 0 :], self._carried)
         if not before and history:
-            inherited = replace(inherited, loaded=loaded_in(body["messages"], self._settings.toolbox.reader))
+            base = Checkpoint(self._carried.secrets) if self._carried.secrets else None
+            inherited = Inherited(base=base, loaded=loaded_in(body["messages"], self._settings.toolbox.reader))
         doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(
             run_id=self._id,
@@ -333,6 +333,7 @@ def _policy(settings: Settings) -> Policy:
         inner_writes=settings.toolbox.inner_writes,
         has_screen=bool(settings.screens),
         notifies=settings.notify is not None,
+        host=settings.host,
     )
 
 
@@ -346,13 +347,12 @@ def _same_caller(run: State, caller: Caller | None) -> Caller | None:
     return caller or owner
 
 
-def _history(given: Any) -> list[Json]:
+def _history(given: Any) -> tuple[list[Json], Seen]:
     if isinstance(given, str | bytes | dict):
         raise DefinitionError(f"history must be a list of messages, not {type(given).__name__}.")
     if fault := declined(messages := list(given or ())):
         raise InvalidHistory([fault.finding()])
-    history: list[Json] = plain(messages)
-    return history
+    return plain(messages), carried_by(messages)
 
 
 def _prompt(given: Any) -> Json:

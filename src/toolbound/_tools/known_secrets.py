@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
+from urllib.parse import unquote
 
-from toolbound._tools.secret_patterns import Span, is_secret_name
+from toolbound._tools.secret_patterns import PASSWORDS, Span, is_secret_name, is_telling
 
 # A longer secret is looked for in pieces, which bounds the work at each place in a text.
 _PIECE = 64
@@ -48,7 +49,7 @@ class _Index:
 
 
 class KnownSecrets:
-    """A set that only grows. It starts with the values of the secret environment variables."""
+    """A set that only grows. It starts with the environment's secret variables, and the passwords in its URLs."""
 
     def __init__(self, secrets: Iterable[str] = ()) -> None:
         self._pieces: list[str] = []
@@ -107,12 +108,15 @@ class KnownSecrets:
 
 
 def _of_environment() -> list[str]:
-    return [value for name in _secret_names(tuple(os.environ)) if len(value := os.environ.get(name, "")) >= 8]
+    return _secrets_among(tuple(os.environ.items()))
 
 
 @lru_cache(maxsize=1)
-def _secret_names(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if is_secret_name(name) and name not in ("PWD", "OLDPWD")]
+def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[str]:
+    named = (value for name, value in variables if is_secret_name(name) and name not in ("PWD", "OLDPWD"))
+    in_urls = (value[start:end] for _, value in variables for find in PASSWORDS for start, end in find(value))
+    passwords = (spelt for password in in_urls for spelt in (password, unquote(password)))
+    return [*(value for value in named if len(value) >= 8), *filter(is_telling, passwords)]
 
 
 def _in_pieces(secret: str) -> list[str]:

@@ -8,13 +8,12 @@ from typing import Any
 
 from toolbound._core.text import parse_container, to_json
 from toolbound._tools.known_secrets import KnownSecrets
-from toolbound._tools.secret_patterns import CREDENTIALS, KEYS, Labelled, Span, is_secret_name
+from toolbound._tools.secret_patterns import CREDENTIALS, KEYS, Labelled, Span, is_secret_name, is_telling
 
 MASK = "***"
 # Anything nested deeper is masked whole. JSON inside a string halves the remaining depth, because each level of
 # re-encoding doubles its backslashes.
 _DEPTH = 200
-_SHORTEST_BARE = 6
 # Whether a dict key is itself data, such as a card number or an email address, and not a field name such as "line2".
 _is_data = re.compile(r"@|\d(?:\D?\d){3}").search
 _is_decimal = re.compile(r"-?\d{1,15}\.\d{1,15}", re.ASCII).fullmatch
@@ -171,13 +170,9 @@ def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:
 
 
 def credentials_in(value: Any) -> set[str]:
-    """What `scrub` would find by its surroundings, such as a URL's password, so that it can also be found bare.
-
-    A plain word such as "postgres" is left out, since it stands in harmless text too.
-    """
+    """What `scrub` would find by its surroundings, such as a URL's password, so that it can also be found bare."""
     found = (text[start:end] for text in texts_in(value) for find in CREDENTIALS for start, end in find(text))
-    bare = (each.strip("\"'") for each in found)
-    return {each for each in bare if len(each) >= _SHORTEST_BARE and not (each.isalpha() and each.islower())}
+    return set(filter(is_telling, (each.strip("\"'") for each in found)))
 
 
 def texts_in(value: Any) -> Iterator[str]:

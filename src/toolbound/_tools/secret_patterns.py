@@ -13,6 +13,7 @@ Span = tuple[int, int]
 
 # `re` holds the GIL until it returns, so each call tries at most this many start positions.
 _STRIDE = 4096
+_SHORTEST_BARE = 6
 _SECRET_WORDS = (
     r"pass(?:word|wd|phrase)|pwd|secret|(?:api|app|access|secret|private|account|signing)[_ -]?key|credentials?"
     r"|密码|密钥|秘钥|口令|令牌"
@@ -24,6 +25,11 @@ _VALUE = r"""(?:"[^"\n]{0,500}+"|'[^'\n]{0,500}+'|[^\s,;&，；。]+)"""
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name[-32:]))
+
+
+def is_telling(secret: str) -> bool:
+    """Whether a secret can be masked wherever it stands. A plain word such as "postgres" is in harmless text too."""
+    return len(secret) >= _SHORTEST_BARE and not (secret.isalpha() and secret.islower())
 
 
 class _Shape:
@@ -79,10 +85,13 @@ def _issued_keys(text: str) -> list[Span]:
 
 # Each gives the spans that it finds, in the order of their starts.
 KEYS = (_private_keys, _issued_keys)
-CREDENTIALS = (
-    _private_keys,
+PASSWORDS = (
     _Shape(r"://[^\s:/@]{0,200}+:", r"(?!\d{1,5}/)\S{1,200}(?=@)", cue="://"),
     _Shape(r"\b[\w.-]{1,64}+:", r"\S{1,200}(?=@tcp\()", cue="@tcp("),
+)
+CREDENTIALS = (
+    _private_keys,
+    *PASSWORDS,
     _Shape(rf"(?:authorization|cookie){_IS}", r""""[^"\n]*+"|'[^'\n]*+'|[^\n]+""", _ANY_CASE),
     _Shape(r"\bBearer ", r"(?![a-z]++\b)[\w.~+/=-]{6,}", cue="Bearer "),
     _Shape(r"\bBasic ", r"(?=[a-z]{0,60}[A-Z0-9])[A-Za-z0-9+/]{12,}=*", cue="Basic "),

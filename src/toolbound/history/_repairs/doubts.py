@@ -52,12 +52,14 @@ class Seen:
         read_from: The tools whose results the model has read.
         untold: The calls that ran since the last answer, by their fingerprints.
         cleared: As in `Doubts`.
+        secrets: Values of sensitive fields that a summary repeats. These are only ever carried.
     """
 
     plain: Doubts = field(default_factory=Doubts)
     read_from: set[str] = field(default_factory=set)
     untold: dict[str, _Ran] = field(default_factory=dict)
     cleared: set[str] = field(default_factory=set)
+    secrets: tuple[str, ...] = ()
 
     def add(self, doubts: Doubts) -> None:
         self.plain |= doubts
@@ -79,20 +81,26 @@ class Seen:
         return self.plain | Doubts(untrusted=untrusted, writes=tuple(writes), tools=tuple(writers), cleared=cleared)
 
 
-class Carrying(list[Json]):
-    """Messages, with facts for an agent to judge that have no place in them, and so do not survive a copy.
+class _Carrier(dict[str, Any]):
+    """A message with facts for an agent that have no place in it. They survive a copy of its list, but not JSON.
 
     `trim` adds the calls that it dropped, since only an agent knows which tools write. `Run.messages` adds what later
     turns have done. All else that the guard needs is in a note.
     """
 
-    def __init__(self, messages: Iterable[Json] = (), carried: Seen | None = None) -> None:
-        super().__init__(messages)
-        self.carried = carried or Seen()
+    carried: Seen
 
 
-def carried_by(messages: object) -> Seen:
-    return messages.carried if isinstance(messages, Carrying) else Seen()
+def with_carried(messages: list[Json], carried: Seen) -> list[Json]:
+    if not messages or carried == Seen():
+        return messages
+    first = _Carrier(messages[0])
+    first.carried = carried
+    return [first, *messages[1:]]
+
+
+def carried_by(messages: Iterable[object]) -> Seen:
+    return next((message.carried for message in messages if isinstance(message, _Carrier)), Seen())
 
 
 def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
@@ -274,12 +282,11 @@ def _references(sentence: str, fingerprints: Iterable[str], shown: set[str]) -> 
     )
 
 
-def carrying(kept: list[Json], before: Seen, plain: Doubts) -> list[Json]:
-    """`kept`, with the facts from the dropped messages attached, and `plain`, which the whole list carried."""
+def carrying(kept: list[Json], before: Seen, carried: Seen) -> list[Json]:
+    """`kept`, with the facts from the dropped messages attached, and what the whole list `carried`."""
     after = seen_in(kept)
     untold = {fingerprint: call for fingerprint, call in before.untold.items() if fingerprint not in after.untold}
-    lost = Seen(plain, before.read_from - after.read_from, untold)
-    return kept if lost == Seen() else Carrying(kept, lost)
+    return with_carried(kept, replace(carried, read_from=before.read_from - after.read_from, untold=untold))
 
 
 class PastWrite(NamedTuple):

@@ -11,7 +11,7 @@ from toolbound._core.text import text_of
 from toolbound._core.values import Json, require_number
 from toolbound._core.wording import DROPPED, NOTE, TOOL_OUTPUT
 from toolbound.history._models import restrictions
-from toolbound.history._repairs.doubts import Carrying, Seen, carried_by, carrying, note_of_lost, seen_in
+from toolbound.history._repairs.doubts import carried_by, carrying, note_of_lost, seen_in, with_carried
 from toolbound.history._repairs.orphans import without_orphans
 from toolbound.history._repairs.summaries import blocks_of, joined, parted, without_summarised
 from toolbound.history._rules.pairing import id_of
@@ -78,14 +78,15 @@ def trim(
             thinking whose earlier messages have changed.
     """
     require_number("max_tokens", max_tokens, zero=True)
-    history: list[Json] = plain(list(messages))
+    messages = list(messages)
+    history: list[Json] = plain(messages)
     if not all(isinstance(message, dict) for message in history):
         raise DefinitionError("trim takes a list of messages. For a request body, pass its `messages`.")
     count, dropped = count or _estimate_read, carried_by(messages)
     head, tail = parted(still_read := without_summarised(history))
     cuts = [*([_Cut(0, 0, 0)] if still_read != history else []), *_cuts(tail, summarised=bool(head))]
     if not cuts or count(history) <= max_tokens:
-        return Carrying(history, dropped) if dropped != Seen() else history
+        return with_carried(history, dropped)
 
     before = seen_in(history, dropped)
 
@@ -98,7 +99,7 @@ def trim(
         return kept if restrictions(model).binds is False else without_thinking(kept)
 
     least = bisect_left(cuts, True, hi=len(cuts) - 1, key=lambda cut: count(rest(cut)) <= max_tokens)
-    return carrying(rest(cuts[least]), before, dropped.plain)
+    return carrying(rest(cuts[least]), before, dropped)
 
 
 class _Cut(NamedTuple):
