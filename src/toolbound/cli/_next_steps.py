@@ -53,7 +53,8 @@ def next_steps(run: State) -> list[str]:
                 if "untrusted_content" in call.reasons:
                     steps.append(f"  With --remember, {REMEMBERED}.")
     if run.ended.status == "waiting":
-        steps.append(f"Go on, with the same --tools or --agent: {_command('resume', run.id)}")
+        same = "--tools or --agent" + ", and --base-url" * bool(run.settings.policy.host)
+        steps.append(f"Go on, with the same {same}: {_command('resume', run.id)}")
     return ["Next, with the same --journal:", *(f"  {step}" for step in steps)] if steps else []
 
 

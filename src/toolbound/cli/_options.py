@@ -107,7 +107,13 @@ def loaded_settings(
             model=model or settings.model,
             max_tokens=max_tokens or settings.max_tokens,
             client=chosen_client(settings, base_url),
+            host=host_in(base_url) if base_url else None,
         )
+
+
+def host_in(url: str) -> str:
+    """The host and its port. The rest of a URL may hold a credential."""
+    return re.split(r"[/?#]", url.partition("://")[2])[0].rpartition("@")[2].lower()
 
 
 def chosen_model(given: str | None) -> str:

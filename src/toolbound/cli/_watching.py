@@ -66,6 +66,9 @@ class Watcher(logging.Handler):
         self._activity = activity
         self._run: Run | None = None
         self._mid_line = False
+        # A file or a pipe cannot take text back, so it gets a reply only once that can no longer be withdrawn.
+        self._draft: list[str] = []
+        self._is_draft_whole = False
         self._started: set[str] = set()
         self._ended: set[str] = set()
         self._reports: Counter[str] = Counter()
@@ -106,6 +109,7 @@ class Watcher(logging.Handler):
             finally:
                 await reader.job.stop()
         finally:
+            self._print_draft()
             self._show_notes()
             self._clear()
             if reader.has_ended and not reader.job.task.cancelled():
@@ -137,10 +141,7 @@ class Watcher(logging.Handler):
     def _show(self, event: Event) -> None:
         match event:
             case TextDelta(text) if not self._as_json:
-                self._stop_spinning()
-                print(printable(text, keep="\n\t"), end="", file=self._answers, flush=True)
-                self._said_something = True
-                self._mid_line = not text.endswith("\n")
+                self._take_text(text)
             case ToolStarted(call):
                 self._started.add(call.id)
                 self.say(("→ ", "cyan"), *self._named(call))
@@ -151,14 +152,35 @@ class Watcher(logging.Handler):
                 self._finished(call)
                 self._spin()
             case Retrying(cause):
+                self._draft.clear()
                 self.say(("↻ starting this reply again: ", "yellow"), Masker(self.state).text(cause))
                 self._spin()
             case Compacted(before, after, summary):
                 how = "summarized" if summary else "shortened"
                 self.say((f"… the history was {how}, from about {before:,} to {after:,} tokens", "dim"))
                 self._spin()
-            case RoundFinished():
+            case RoundFinished(stop_reason):
+                self._is_draft_whole = True
+                if stop_reason in ("tool_use", "pause_turn", "compaction"):
+                    self._print_draft()
                 self._clear()
+
+    def _take_text(self, text: str) -> None:
+        if self._is_draft_whole:
+            self._print_draft()
+            self._clear()
+        self._draft.append(text)
+        if self._answers.isatty():
+            self._print_draft()
+
+    def _print_draft(self) -> None:
+        if text := "".join(self._draft):
+            self._stop_spinning()
+            print(printable(text, keep="\n\t"), end="", file=self._answers, flush=True)
+            self._said_something = True
+            self._mid_line = not text.endswith("\n")
+        self._draft.clear()
+        self._is_draft_whole = False
 
     def _named(self, call: Call) -> list[Part]:
         shown = masked(self.state, call)

@@ -74,6 +74,8 @@ def resume(
         watcher = Watcher(stdout, sys.stderr, as_json=as_json, verify=verify, is_stored=True)
         runner = Runner(replace(settings, journal=journal_of(settings, journal)))
         state = blocking(runner.store.get(run_id))
+        if (host := state.settings.policy.host) and not base_url and state.ended.is_resumable:
+            raise DefinitionError(f"The run was sent to {host} with --base-url. Give --base-url again.")
         if state.started.has_deps and state.ended.is_resumable and not deps:
             raise DefinitionError("The run was started with deps, which its tools may need. Give --deps MODULE:NAME.")
         made = loop.run(runner.threads.call(load_function(deps), state.settings.caller)) if deps else None

@@ -11,7 +11,7 @@ from toolbound._audit.lines import duration
 from toolbound._core import money
 from toolbound._core.values import Identity, Json
 from toolbound._runtime import Scope, blocking
-from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, existing_journal, seconds_in
+from toolbound.cli._options import DEFAULT_JOURNAL, JournalOption, JsonOption, journal_to_look_at, seconds_in
 from toolbound.cli._terminal import aligned, print_json, say
 
 By = StrEnum("By", ["day", "caller", "tenant", "agent", "version", "model", "tool", "check"])
@@ -42,7 +42,8 @@ def stats(
     began = None if since is None else time.time() - seconds_in("--since", since)
     scope = Scope(tenant=... if tenant is None and caller is None else tenant, caller=caller, since=began)
     grouping: Any = by.value
-    groups = blocking(existing_journal(journal).stats(grouping, scope))
+    with journal_to_look_at(journal) as store:
+        groups = blocking(store.stats(grouping, scope))
     if as_json:
         print_json(groups)
     else:

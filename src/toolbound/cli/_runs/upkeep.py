@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +11,13 @@ import typer
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import counted
 from toolbound._core.values import Identity
-from toolbound._runtime import OpenWrite, blocking
+from toolbound._runtime import OpenWrite, blocking, open_store
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
     JournalOption,
     JsonOption,
     existing_journal,
+    journal_to_look_at,
     seconds_in,
 )
 from toolbound.cli._terminal import print_json, say
@@ -29,9 +31,9 @@ def prune(
 ) -> None:
     """Delete the conversations in which every run ended more than AGE ago, and no write is unsettled."""
     before = time.time() - seconds_in("--older-than", older_than)
-    store = existing_journal(journal)
-    count = blocking(store.prune(before, dry_run=dry_run))
-    kept = blocking(store.count_kept(before))
+    with journal_to_look_at(journal) if dry_run else nullcontext(existing_journal(journal)) as store:
+        count = blocking(store.prune(before, dry_run=dry_run))
+        kept = blocking(store.count_kept(before))
     if as_json:
         print_json({"runs": count, "deleted": not dry_run, "kept_conversations": kept})
         return
@@ -76,7 +78,8 @@ def backup(
 
     It takes a SQLite journal, and never overwrites FILE. If it is killed, delete the `.toolbound-*` folder beside FILE.
     """
-    count = blocking(existing_journal(journal).back_up(file))
+    with closing(open_store(journal, read_only=True)) as store:
+        count = blocking(store.back_up(file))
     if as_json:
         print_json({"file": str(file), "unfinished": count})
     else:
