@@ -10,6 +10,7 @@ from functools import cache
 
 import httpcore2
 import pytest
+import typer.testing
 from hypothesis import HealthCheck, settings
 from manual_clock import ManualClock
 from support import Harness
@@ -52,6 +53,8 @@ def _shut_down_at_once(server):
 
 httpcore2.default_ssl_context = _ssl_context
 socketserver.TCPServer.shutdown = _shut_down_at_once
+# Each invocation would build all the commands from their signatures again.
+typer.testing._get_command = cache(typer.testing._get_command)
 gc.set_threshold(20_000)
 
 settings.register_profile(
@@ -90,6 +93,9 @@ def pytest_addoption(parser):
 
 
 def pytest_ignore_collect(collection_path, config):
+    # To deselect the tests of a slow file would still import it, and the frameworks that it tries.
+    if config.getoption("markexpr") == "not slow" and collection_path.match("test_*.py"):
+        return "\npytestmark = pytest.mark.slow\n" in collection_path.read_text("utf-8") or None
     return (collection_path.name == "cluster" and not config.getoption("cluster")) or None
 
 

@@ -26,7 +26,18 @@ from toolbound.testing import FakeClaude
 PROCESSES = multiprocessing.get_context("forkserver")
 # Importing these takes each new process seconds.
 PROCESSES.set_forkserver_preload(
-    ["toolbound._model.sdk", "toolbound.testing", "jsonschema_rs", "pydantic.main", "pytest"]
+    [
+        "anyio._backends._asyncio",
+        "genai_prices.data",
+        "httpcore2",
+        "jsonschema_rs",
+        "pydantic.main",
+        "pytest",
+        "toolbound._journal.sqlite",
+        "toolbound._model.sdk",
+        "toolbound._runtime.tracing",
+        "toolbound.testing",
+    ]
 )
 
 REPLIES = [

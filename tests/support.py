@@ -3,8 +3,10 @@
 import asyncio
 import json
 import os
+import signal
 import ssl
 import subprocess
+import time
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,6 +38,12 @@ needs_recordings = pytest.mark.skipif(not RECORDINGS.is_dir(), reason="the recor
 def sized(quick, full):
     """The size of a test that is marked `sweep`. Only `scripts/test` and plain `pytest` take the quick one."""
     return full if os.environ.get("FULL_SWEEPS") else quick
+
+
+def quick_for_first(count, cases):
+    """Cases for `parametrize`, of which the others are left to `scripts/test-slow`."""
+    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*case, marks=[pytest.mark.slow] * (n >= count)) for n, case in enumerate(cases)]
 
 
 def exchanges():
@@ -102,6 +110,12 @@ def cli(*args, input=None, env=None, cwd=None, python=None):
     return subprocess.run(
         command, capture_output=True, encoding=encoding, env=os.environ | (env or {}), cwd=cwd, timeout=150, **stdin
     )
+
+
+def press_ctrl_c_at_a_prompt(process):
+    """Python sleeps through a signal that comes in the microseconds between a prompt and the read of its answer."""
+    time.sleep(0.25)
+    process.send_signal(signal.SIGINT)
 
 
 class Shop:

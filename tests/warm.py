@@ -3,7 +3,7 @@
 The command is a small relay. It hands its arguments, environment, folder and streams to a server that has done the
 imports, which forks a process for the program. Signals go on to that process, and its end is the relay's end.
 
-Use `sys.executable` where a test is about imports, the process's id or group, or what is left after `kill -9`.
+Use `sys.executable` where a test is about imports, Python's shutdown, the process's id or group, or `kill -9`.
 """
 
 import marshal
@@ -15,10 +15,12 @@ from functools import cache
 
 IMPORTED = [
     "anthropic.resources",
+    "anyio._backends._asyncio",
     "genai_prices.data",
     "jsonschema_rs",
     "mcp.server",
     "rich.markdown",
+    "toolbound._journal.sqlite",
     "toolbound._model.direct",
     "toolbound._model.sdk",
     "toolbound.cli",
@@ -176,8 +178,26 @@ def _run(first, *rest):
         runpy.run_path(first, run_name="__main__")
 
 
+def _run_and_leave(args):
+    """Threads and exit handlers get their turn. Taking every module apart would cost more than most programs do."""
+    import atexit
+    import threading
+
+    try:
+        _run(*args)
+        status = 0
+    except SystemExit as stop:
+        if not isinstance(status := stop.code or 0, int):
+            raise
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     if sys.argv[1] == "serve":
-        _run(*_serve(socket.socket(fileno=int(sys.argv[2]))))
+        _run_and_leave(_serve(socket.socket(fileno=int(sys.argv[2]))))
     else:
         _relay(sys.argv[1], sys.argv[2:])

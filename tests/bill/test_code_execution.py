@@ -4,7 +4,7 @@ import json
 from itertools import count
 
 import pytest
-from support import assistant, outcomes, result, use, user
+from support import assistant, outcomes, quick_for_first, result, use, user
 from windowed import is_summary_request, said
 
 from toolbound import Compacted, Limits, history, tool
@@ -67,7 +67,7 @@ def taking(most, *replies):
     return lambda request: TOO_HEAVY if len(said(request)) > most else next(left)
 
 
-@pytest.mark.parametrize("times", [30, 300])
+@pytest.mark.parametrize("times", quick_for_first(1, [30, 300]))
 def test_a_script_with_many_lookups_is_answered(one, journal, times):
     one.fake.add(*lookups(times), answer())
     agent = one.agent([CODE, get_order], journal=journal)
@@ -106,6 +106,7 @@ def test_the_model_itself_is_still_stopped_for_repeating(one):
     assert one.play(*lookups(2), [ended(), again], again, again, tools=[CODE, get_order]).reason == "repeating"
 
 
+@pytest.mark.slow
 def test_an_endless_script_is_stopped_and_its_conversation_goes_on(one):
     ids = count()
     one.fake.add(*pauses(*([call("get_order", id=next(ids)) for _ in range(40)] for _ in range(33))), "Sorry.")
@@ -116,6 +117,7 @@ def test_an_endless_script_is_stopped_and_its_conversation_goes_on(one):
     assert one.ask(agent, after=run).text == "Sorry."
 
 
+@pytest.mark.slow
 def test_a_script_that_polls_for_ever_is_stopped(one):
     run = one.play(*pauses(*[[call("get_order", id=1)]] * 510), tools=[CODE, get_order])
     assert (run.reason, run.error.type, run.rounds) == ("max_rounds", "code_calls", 502)

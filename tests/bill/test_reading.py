@@ -154,7 +154,12 @@ def given(harness, give, **options):
 
 
 @pytest.mark.parametrize(
-    ("make", "timeout"), [(itertools.count, 30), (slow, 30), (slow_async, 30), (stalling, 30), (slow, 3)]
+    ("make", "timeout"),
+    [
+        (itertools.count, 30),
+        *(pytest.param(make, 30, marks=pytest.mark.slow) for make in (slow, slow_async, stalling)),
+        (slow, 3),
+    ],
 )
 def test_an_endless_generator_ends_and_not_as_a_timeout(one, make, timeout):
     assert "incomplete" in given(one, lambda: make(), timeout=timeout).lower()

@@ -4,7 +4,6 @@ import json
 import os
 import pty
 import select
-import signal
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from contextlib import contextmanager
 import asking
 import pytest
 from deploying import Site
-from support import MODEL, ROOT, cli, use
+from support import MODEL, ROOT, cli, press_ctrl_c_at_a_prompt, use
 from warm import warm_python
 
 from toolbound.testing import FakeClaude, call
@@ -147,7 +146,7 @@ def test_ctrl_c_at_the_question_cancels_only_a_run_that_cannot_wait(terminal, fa
     fake.add(call("ask_user", question="Which?"))
     with terminal(*flags, "--json", "Go.") as person:
         person.wait_for("Result (")
-        person.process.send_signal(signal.SIGINT)
+        press_ctrl_c_at_a_prompt(person.process)
         status, printed = person.end()
     assert (status, json.loads(printed)["status"], "Traceback" in person.shown) == (130, ends, False)
 

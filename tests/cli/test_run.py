@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import MODEL, ROOT, cli
+from support import MODEL, ROOT, cli, press_ctrl_c_at_a_prompt
 from warm import warm_python
 
 from toolbound.testing import FakeClaude, HttpError, Reply, call
@@ -147,11 +147,14 @@ def test_misuse_gets_one_line_and_exits_2(run, tmp_path, args, source, changes, 
 )
 def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
     fake.add(reply, Reply("Late.", delay=600))
-    command = [warm_python(), "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]
+    command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE) | {"encoding": "utf-8"}
     with subprocess.Popen(command, env=os.environ | env, cwd=tmp_path, **pipes) as process:
         next(line for line in process.stderr if cue in line)
-        process.send_signal(signal.SIGINT)
+        if "approval" in cue:
+            press_ctrl_c_at_a_prompt(process)
+        else:
+            process.send_signal(signal.SIGINT)
         if "slow" in cue:
             next(line for line in process.stderr if "Waiting for slow to finish" in line)
         (tmp_path / "go").touch()

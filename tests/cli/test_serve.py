@@ -38,6 +38,7 @@ def test_it_makes_a_token_and_picks_its_runs_up_after_a_kill(deployment):
     assert (run["status"], run["calls"][0]["outcome"], len(deployment.writes())) == ("answered", "unknown", 1)
 
 
+@pytest.mark.slow
 def test_sigterm_drains_and_hands_back_what_does_not_end_in_time(deployment, fake):
     arrived = threading.Event()
     process, api = deployment.serve("--drain-seconds", 3)

@@ -3,7 +3,19 @@ import random
 
 import pytest
 from pydantic import BaseModel
-from support import BINDING_MODEL, FOUND, SEARCH, SEARCHING, THOUGHT, assistant, result, text, use, user
+from support import (
+    BINDING_MODEL,
+    FOUND,
+    SEARCH,
+    SEARCHING,
+    THOUGHT,
+    assistant,
+    quick_for_first,
+    result,
+    text,
+    use,
+    user,
+)
 from windowed import REFUSALS, is_summary_request, said, serve, talk
 
 from toolbound import Compacted, DefinitionError, Limits, Usage, tool
@@ -78,7 +90,7 @@ def test_it_starts_near_the_window_of_the_model(one, model, tokens, compacts):
     assert is_summary_request(one.requests[1]) == compacts
 
 
-@pytest.mark.parametrize("refusal", REFUSALS)
+@pytest.mark.parametrize("refusal", quick_for_first(4, REFUSALS))
 def test_the_window_is_learned_from_any_refusal(one, refusal):
     model = serve(one, 6000, refusal=refusal)
     talk(one, one.agent(model="local", max_tokens=1000), 60)
@@ -360,7 +372,7 @@ def test_a_summary_counts_toward_the_budget_and_is_kept(one):
     assert run.usage != Usage() and talk(one, one.agent(limits=SMALL), 1, run=run) and len(model.summaries) == 1
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", quick_for_first(2, range(12)))
 def test_no_mix_of_lengths_kills_a_conversation(one, seed):
     dice = random.Random(seed)
 

@@ -22,6 +22,8 @@ from toolbound.cli import app
 from toolbound.history import check, repair
 from toolbound.testing import FakeClaude
 
+pytestmark = pytest.mark.slow
+
 LANGCHAIN = [
     lc.HumanMessage("浇水。"),
     lc.AIMessage("", tool_calls=[{"id": "toolu_1", "name": "water", "args": {"bed": 2}}]),

@@ -5,10 +5,25 @@ import json
 import re
 from itertools import count
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sources import PAGE, SUMMARY, cited, document, encoded, hit, quoting, reference
-from support import BINDING_MODEL, FOUND, IMAGE, MODEL, SEARCHING, THOUGHT, assistant, errors, result, text, use, user
+from support import (
+    BINDING_MODEL,
+    FOUND,
+    IMAGE,
+    MODEL,
+    SEARCHING,
+    THOUGHT,
+    assistant,
+    errors,
+    result,
+    sized,
+    text,
+    use,
+    user,
+)
 
 from toolbound.history import check, estimate_tokens, repair, trim
 
@@ -129,7 +144,8 @@ def test_a_valid_history_is_left_alone(messages, model):
     assert (repaired.value, repaired.changes, repaired.remaining) == (messages, [], [])
 
 
-@settings(max_examples=1500)
+@pytest.mark.sweep
+@settings(max_examples=sized(150, 1500))
 @given(damaged(), models, st.booleans())
 def test_repair_keeps_its_promises(messages, model, as_body):
     value = {"model": model or "new", "max_tokens": 9, "messages": messages} if as_body else messages
@@ -155,7 +171,8 @@ def test_repair_keeps_its_promises(messages, model, as_body):
         assert not kept or flat(mended)[: kept[-1]] == flat(messages)[: kept[-1]]
 
 
-@settings(max_examples=400)
+@pytest.mark.sweep
+@settings(max_examples=sized(40, 400))
 @given(histories() | damaged().map(lambda messages: repair(messages).value), st.integers(0, 12_000), models)
 def test_trim_keeps_its_promises(messages, budget, model):
     before = copy.deepcopy(messages)
@@ -193,7 +210,8 @@ def assert_citations_are_true(messages):
                 assert seen[kind][citation[f"{kind}_index"]] == citation["cited_text"]
 
 
-@settings(max_examples=400)
+@pytest.mark.sweep
+@settings(max_examples=sized(40, 400))
 @given(citing_histories(), st.data())
 def test_repair_leaves_no_citation_pointing_at_the_wrong_source(messages, data):
     assert check(messages) == []
@@ -212,7 +230,8 @@ def test_repair_leaves_no_citation_pointing_at_the_wrong_source(messages, data):
     assert marks(repaired.value) >= marks(said)
 
 
-@settings(max_examples=300)
+@pytest.mark.sweep
+@settings(max_examples=sized(30, 300))
 @given(citing_histories(), st.integers(0, 2_000))
 def test_trim_keeps_the_summary_and_every_citation_that_still_has_a_source(messages, budget):
     trimmed = trim(messages, max_tokens=budget)
@@ -274,7 +293,8 @@ def corrupted(draw):
     return request
 
 
-@settings(max_examples=1500)
+@pytest.mark.sweep
+@settings(max_examples=sized(150, 1500))
 @given(anything | corrupted() | corrupted())
 def test_arbitrary_json_gives_findings_and_never_an_exception(value):
     before = json.dumps(value)

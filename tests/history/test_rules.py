@@ -459,3 +459,11 @@ def test_a_union_at_the_root_keeps_its_properties():
     }
     mended = repair(body(tools=[tool(schema=schema)])).value["tools"][0]["input_schema"]
     assert (mended["properties"], mended["required"]) == ({"n": {"type": "integer"}}, ["n"])
+
+
+def test_a_frameworks_own_form_is_named_and_left_alone():
+    """test_declined.py tries the frameworks themselves."""
+    given = [{"type": "human", "content": "Hi."}]
+    [finding] = check(given)
+    assert (finding.code, "form of LangChain" in finding.message) == ("foreign_format", True)
+    assert repair(given).value == given

@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from serving import until
 
+pytestmark = pytest.mark.slow
+
 SENDER = """
 import sys, django
 django.setup()

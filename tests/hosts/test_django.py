@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import json, pathlib, threading, time, django
 django.setup()

@@ -1,5 +1,9 @@
 """The manual's FastAPI app, served by uvicorn."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_a_retried_request_gets_the_same_run(project):
     with project.serve("uvicorn", "api:app", "--fd", "{fd}") as http:

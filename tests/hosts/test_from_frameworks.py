@@ -16,6 +16,8 @@ from support import ROOT
 from toolbound import Agent
 from toolbound.testing import FakeClaude, call
 
+pytestmark = pytest.mark.slow
+
 Image.new("RGB", (8, 8)).save(_file := io.BytesIO(), "PNG")
 PNG = _file.getvalue()
 

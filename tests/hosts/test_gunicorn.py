@@ -11,6 +11,8 @@ from shop_project import FILES
 
 from toolbound import Agent, RunConflict
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ask(project):

@@ -154,6 +154,7 @@ def test_the_copy_is_of_one_moment_and_blocks_no_run(one, live, copy):
     assert (ran, stray) == (["Done."], [(0,)])
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_no_copy_that_is_usable_and_unmarked(live, copy):
     raw(live, "DELETE FROM runs WHERE id NOT IN ('decided', 'failed')")
     (killer := start(kill_at_each_step, live, copy.parent)).join()

@@ -307,6 +307,7 @@ def test_a_turn_stores_its_own_messages_and_nothing_of_the_agent_again(one, jour
     assert one.agent(journal=journal).get(run.id).verify() == run.verify()
 
 
+@pytest.mark.slow
 def test_300_turns_take_at_most_three_times_their_transcript(one, tmp_path):
     one.fake.add(*[f"{turn:02000}" for turn in range(300)])
     with one.agent(journal=tmp_path / "runs.db") as agent:

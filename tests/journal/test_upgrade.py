@@ -202,6 +202,7 @@ def kill_at_each_statement(journal, tables, tmp_path, assert_whole):
     return untouched
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_statement_loses_nothing(agent, journal, then, tmp_path):
     kept = ("thinking-1", "thinking-2", "pruned-2", "crashed")
     raw(journal, f"DELETE FROM {{}}runs WHERE id NOT IN {kept}")
@@ -214,6 +215,7 @@ def test_a_kill_at_any_statement_loses_nothing(agent, journal, then, tmp_path):
     assert kill_at_each_statement(journal, ("runs", "entries"), tmp_path, assert_whole) > 40
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_statement_loses_nothing_of_format_2(request, journal, tmp_path):
     spared = request.getfixturevalue("postgres").new_journal() if "://" in journal else str(tmp_path / "spared.db")
     for each in (journal, spared):
@@ -294,6 +296,7 @@ def old_process(release, script, tmp_path, *words):
 
 
 @pytest.mark.skipif(sqlite3.sqlite_version_info < (3, 35), reason="the old release needs RETURNING")
+@pytest.mark.slow
 def test_a_process_of_the_old_release_can_do_no_damage(one, agent, journal, then, made, tmp_path):
     one.fake.add([call("order", sku="A"), call("order", sku="B")], "Done.")
     with old_process("9e0faf0", OLD_PROCESS, tmp_path, one.fake.url, journal) as old:
@@ -360,6 +363,7 @@ print(made, last)
 """
 
 
+@pytest.mark.slow
 def test_a_process_of_format_2_can_do_no_damage(one, journal, made, tmp_path):
     restore("format-2-varied", journal)
     agent = one.agent(varied_2.make_tools(made), journal=journal)

@@ -130,7 +130,12 @@ RARE_EVENTS = {
 }
 
 
+def test_the_promises_hold_through_a_death_in_a_write():
+    assert play_alone(1, stories.die_in_a_write_and_go_on)["crashes"]
+
+
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_promises_hold_through_crashes_failures_and_branches():
     counts = Counter()
     # A few seeds are nearly always enough. What a seed draws changes with the rules, and with Hypothesis.
@@ -144,6 +149,7 @@ def test_the_promises_hold_through_crashes_failures_and_branches():
 
 
 @pytest.mark.parametrize("story", RARE_EVENTS, ids=lambda story: story.__name__)
+@pytest.mark.slow
 def test_the_promises_hold_in_the_rare_turns_of_a_story(story):
     counts = Counter()
     for seed in range(1, 17):

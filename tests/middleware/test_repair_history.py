@@ -280,6 +280,7 @@ def test_under_the_sdks_runner(api, client, streamed):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_under_pydantic_ai(api, streamed):
     from pydantic_ai import Agent, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart, UserPromptPart
     from pydantic_ai.models.anthropic import AnthropicModel
@@ -305,6 +306,7 @@ def test_under_pydantic_ai(api, streamed):
 
 
 @pytest.mark.parametrize("streamed", [False, True])
+@pytest.mark.slow
 def test_under_langchain(api, client, streamed):
     from langchain_anthropic import ChatAnthropic
     from langchain_core.messages import AIMessage, HumanMessage, ToolMessage

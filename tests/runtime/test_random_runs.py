@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import BINDING_MODEL, FOUND, MODEL, SEARCH, SEARCHING, THOUGHT, Harness, assert_continuable, text
+from support import BINDING_MODEL, FOUND, MODEL, SEARCH, SEARCHING, THOUGHT, Harness, assert_continuable, sized, text
 
 from toolbound import Context, Limits, QuotaExceeded, ToolError, TransientError, tool
 from toolbound.testing import HttpError, Reply
@@ -108,7 +108,8 @@ def play(harness, agent, leave_after, after):
 
 
 @pytest.mark.parametrize("mode", ["sync-json", "sync-stream", "async-json", "async-stream"])
-@settings(max_examples=150)
+@pytest.mark.sweep
+@settings(max_examples=sized(15, 150))
 @given(steps=steps, options=options, leave_after=st.none() | st.integers(1, 12))
 def test_every_run_keeps_the_promises(mode, steps, options, leave_after):
     started = []
