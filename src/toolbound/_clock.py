@@ -79,7 +79,8 @@ class Clock:
 
     @property
     def left(self) -> float:
-        return min(self._seconds - self.worked, self._above.left if self._above else math.inf)
+        own = self._seconds - self.worked
+        return min(own, self._above.left) if self._above else own
 
     @property
     def interruption(self) -> Literal["deadline", "cancelled"] | None:
@@ -116,18 +117,30 @@ class Clock:
         A write is interrupted only by its own timeout, because half a write is worse than a late one. A cancellation
         waits for the write, and the deadline leaves it running. Work that ignores being cancelled is left behind.
         """
-        task = asyncio.create_task(work)
         left = self.left
         limit = min(timeout, left)
         # This does the job of `asyncio.wait` at half the cost, which matters because every request and call comes here.
-        loop = task.get_loop()
+        loop = asyncio.get_running_loop()
         woken: asyncio.Future[None] = loop.create_future()
 
         def wake(_: object = None) -> None:
             if not woken.done():
                 woken.set_result(None)
 
-        task.add_done_callback(wake)
+        async def work_and_wake() -> T:
+            # The task's callback would wake us a turn of the event loop later.
+            try:
+                return await work
+            finally:
+                wake()
+
+        def ended(_: object) -> None:
+            """A task that is cancelled before its first step has done neither."""
+            work.close()
+            wake()
+
+        task = loop.create_task(work_and_wake())
+        task.add_done_callback(ended)
         if not is_write:
             self.stop.signal.add_done_callback(wake)
         timer = loop.call_later(min(limit, _FOR_EVER), wake)

@@ -30,6 +30,8 @@ class StaleFigure(NamedTuple):
 
 
 def stale_figures(answer: str, grounds: Grounds) -> list[StaleFigure]:
+    if not grounds.has_setback:
+        return []
     failed = [step for step in grounds.own if not step.is_write and step.fate == "failed"]
     failed = [step for step in failed if not any(other.fate == "ok" and _is_same(other, step) for other in grounds.own)]
     if not failed or has(_WARNS, answer):

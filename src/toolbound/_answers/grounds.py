@@ -55,6 +55,11 @@ class Grounds:
         said = [message for run in self._state.family for message in run.transcript.own]
         return _steps_of(self._state) + _served([*said, self._draft])
 
+    @property
+    def has_setback(self) -> bool:
+        """Whether any of the run's calls has not succeeded. This is far quicker than `own`."""
+        return any(call.outcome != "ok" for _, call in self._state.every_call())
+
     @cached_property
     def _history(self) -> list[Json]:
         return self._state.messages()

@@ -14,10 +14,6 @@ _START = 120
 _LEFT_OUT = "\n[The code got the whole result. The rest is left out here.]"
 
 
-def has_end_of_code(messages: list[Json]) -> bool:
-    return any(block["type"] == "code_execution_tool_result" for block in blocks_in(messages))
-
-
 def without_spent_results(messages: list[Json], least: int = _WORTH_A_REWRITE) -> list[Json] | None:
     """The history with only the start of each result whose code has ended. None if that saves less than `least`."""
     ended = {block.get("tool_use_id") for block in blocks_in(messages)}

@@ -41,13 +41,22 @@ def _bytes(value: Any, *, media: bool) -> int:
         return sum(_bytes(item, media=media) for item in value)
     if not isinstance(value, dict):
         return BYTES
+    if value.get("type") in ("image", "document", "base64") and (tokens := _media_tokens(value)):
+        return tokens * BYTES * media
+    total = 0
+    for key, item in value.items():
+        if key not in _UNREAD and (media or not key.startswith("encrypted_")):
+            total += len(key) + _bytes(item, media=media)
+    return total
+
+
+def _media_tokens(value: Json) -> int | None:
     match value:
         case {"type": "image", "source": dict()} | {"type": "document", "source": {"type": "url" | "file"}}:
-            return _PICTURE * BYTES * media
+            return _PICTURE
         case {"type": "base64", "data": str(data)}:
-            return max(_PICTURE, len(data) // _PDF_BYTES) * BYTES * media
-    counted = (key for key in value if key not in _UNREAD and (media or not key.startswith("encrypted_")))
-    return sum(len(key) + _bytes(value[key], media=media) for key in counted)
+            return max(_PICTURE, len(data) // _PDF_BYTES)
+    return None
 
 
 def fair_share(estimates: Iterable[int], room: float) -> int:

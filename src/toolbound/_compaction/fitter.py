@@ -9,14 +9,14 @@ from typing import Literal, TypeAlias, TypeVar
 
 from toolbound._clock import Clock
 from toolbound._compaction import thinking
-from toolbound._compaction.code_results import has_end_of_code, is_mostly_awaited, shed_results, without_spent_results
+from toolbound._compaction.code_results import is_mostly_awaited, shed_results, without_spent_results
 from toolbound._compaction.estimate import clip_text, estimate_read
 from toolbound._compaction.plan import Plan, Pressure, make_plan
 from toolbound._compaction.summary import GivenUp, Summarizer
 from toolbound._compaction.summary_message import MOST_WRITES, earlier_summary, summary_message
 from toolbound._compaction.trigger import MOST_REFUSALS, Refusal, Trigger, read_refusal
 from toolbound._core import money
-from toolbound._core.blocks import as_blocks, blocks_in, is_programmatic
+from toolbound._core.blocks import blocks_in, is_programmatic
 from toolbound._core.code_calls import code_calls_in
 from toolbound._core.entries import Adjusted, Doubts, Interruption, Replied, Rewrite, Rewritten, Undone
 from toolbound._core.recorder import Recorder, Writers
@@ -85,11 +85,12 @@ class Fitter:
             rewritten, self._looked_at = self._rewritten("repaired", messages, mended), 0
             return rewritten
         looked_at, self._looked_at = self._looked_at, len(messages)
-        has_ended = has_end_of_code(new := messages[looked_at:]) and not self._state.replies.open_server_calls
+        kinds = _kinds_in(messages[looked_at:])
+        has_ended = "code_execution_tool_result" in kinds and not self._state.replies.open_server_calls
         if has_ended and (unspent := await self._off_loop(without_spent_results, messages)):
             rewritten, self._looked_at = self._rewritten("spent", messages, unspent), looked_at
             return rewritten
-        if _has_media(new) and (lighter := await self._off_loop(fit_media, messages, self._name)):
+        if kinds & {"image", "document"} and (lighter := await self._off_loop(fit_media, messages, self._name)):
             return self._rewritten("media", messages, lighter)
         pressure = self._settings.compaction and self._trigger.expected(messages)
         return await self._compact(messages, pressure) if pressure else None
@@ -252,9 +253,11 @@ def _gist(failure: Failure) -> str:
     return re.sub(r"[\w-]*\d[\w-]{7,}", "", failure.message)
 
 
-def _has_media(messages: list[Json]) -> bool:
+def _kinds_in(messages: list[Json]) -> set[str]:
+    """The types of the blocks, with those inside results."""
+    kinds = set()
     for block in blocks_in(messages):
-        parts = as_blocks(block.get("content") or []) if block["type"] == "tool_result" else [block]
-        if any(part["type"] in ("image", "document") for part in parts):
-            return True
-    return False
+        kinds.add(block["type"])
+        if block["type"] == "tool_result" and isinstance(block.get("content"), list):
+            kinds.update(part["type"] for part in block["content"])
+    return kinds

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from toolbound._compaction.estimate import clip, estimate, estimate_read
 from toolbound._compaction.summary_message import is_summary_message
 from toolbound._core import wording
-from toolbound._core.blocks import SERVER_CALLS, blocks_in
+from toolbound._core.blocks import SERVER_CALLS, as_blocks, blocks_in
 from toolbound._core.code_calls import as_read, code_calls_in
 from toolbound._core.text import text_of
 from toolbound._core.values import Json
@@ -67,7 +67,10 @@ def cuts_in(messages: list[Json], joined: int) -> list[Boundary]:
 
 def end_of_last_reply(messages: list[Json]) -> int:
     """The index of the first message that the model has not seen."""
-    return next((n + 1 for n in reversed(range(len(messages))) if _is_reply(messages, n)), 0)
+    end = len(messages)
+    while end and not _is_reply(messages, end - 1):
+        end -= 1
+    return end
 
 
 def _is_reply(messages: list[Json], n: int) -> bool:
@@ -78,7 +81,7 @@ def _is_reply(messages: list[Json], n: int) -> bool:
 
 
 def _is_late(message: Json, field: str) -> bool:
-    return any(str(block.get(field)).startswith(wording.LATE_ID) for block in blocks_in([message]))
+    return any(str(block.get(field)).startswith(wording.LATE_ID) for block in as_blocks(message.get("content") or []))
 
 
 def _unseen_late_results(messages: list[Json]) -> Iterator[int]:

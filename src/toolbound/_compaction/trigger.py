@@ -84,7 +84,8 @@ class Trigger:
         return estimate([tools, self._state.settings.system or ""])
 
     def expected(self, messages: list[Json]) -> Pressure | None:
-        size, window = self._size, self._window
+        size = self._size
+        window = self._window(size)
         if not (limit := self._limit(window)) or size.is_just_compacted:
             return None
         # The server's own edits make the history smaller than it looks.
@@ -93,9 +94,11 @@ class Trigger:
         # While the model's code runs, nothing is added to what the model reads.
         if self._state.replies.open_server_calls and any(map(is_programmatic, blocks_in(messages[-2:]))):
             return None
-        unmeasured = _since_last_reply(messages) if size.tokens else as_read(messages, code_calls_in(messages))
         # If the last compaction left the history near the limit, another one is of use only once it has grown.
-        if size.tokens + fewest_tokens(unmeasured) <= max(limit, size.floor + limit // 4):
+        room = max(limit, size.floor + limit // 4) - size.tokens
+        measured = end_of_last_reply(messages) if size.tokens else 0
+        # Nearly always it fits even with what only the model's code reads, which then need not be picked out.
+        if fewest_tokens(messages[measured:]) <= room or fewest_tokens(_read_from(measured, messages)) <= room:
             return None
         tokens = self._tokens(messages)
         pressure = Pressure(tokens, limit, window, refusals=0)
@@ -112,7 +115,7 @@ class Trigger:
         tokens, window = refusal.tokens or self._tokens(messages), refusal.window
         if window is None:
             # The error gave no number, so we know only that this request was too large.
-            window = min(filter(None, [max(tokens, _SMALLEST_WINDOW), self._window]))
+            window = min(filter(None, [max(tokens, _SMALLEST_WINDOW), self._window(self._size)]))
         if refusals > MOST_REFUSALS or window <= 0:
             return None
         return Pressure(max(tokens, window + 1), self._limit(window) or window, window, refusals)
@@ -125,27 +128,28 @@ class Trigger:
     def _size(self) -> Size:
         return credible_size(self._state.size)
 
-    @property
-    def _window(self) -> int | None:
+    def _window(self, size: Size) -> int | None:
         """The smallest known window. A learned one is ignored if `Limits.context` is larger."""
+        if not (size.window or self._stated):
+            return self._listed
         wanted = self._state.started.limits.context or 0
-        learned = [window for window in (self._size.window, self._stated) if window and window >= wanted]
+        learned = [window for window in (size.window, self._stated) if window and window >= wanted]
         return min(filter(None, [*learned, self._listed]), default=None)
 
     def _limit(self, window: int | None) -> int | None:
         near = window and int(max(_EARLIEST * window, min(_LATEST * window, window - self._fixed["max_tokens"])))
-        return min(filter(None, [near, self._state.started.limits.context]), default=None)
+        wanted = self._state.started.limits.context
+        return min(near, wanted) if near and wanted else near or wanted
 
     def _tokens(self, messages: list[Json]) -> int:
         if self._size.tokens:
-            return self._size.tokens + estimate(_since_last_reply(messages))
+            return self._size.tokens + estimate(_read_from(end_of_last_reply(messages), messages))
         return self.head(messages) + estimate_read(messages, code_calls_in(messages))
 
 
-def _since_last_reply(messages: list[Json]) -> list[Json]:
-    """What the model will read after its last reply."""
-    end = end_of_last_reply(messages)
-    return as_read(messages[end:], code_calls_in(messages[max(end - 1, 0) :]))
+def _read_from(start: int, messages: list[Json]) -> list[Json]:
+    """What the model will read of the messages from `start` on."""
+    return as_read(messages[start:], code_calls_in(messages[max(start - 1, 0) :]))
 
 
 def _referred_to(messages: list[Json]) -> Iterator[str]:
@@ -169,4 +173,4 @@ def compacts(edit: Json) -> bool:
 
 
 def server_compacts(fixed: Json) -> bool:
-    return any(map(compacts, server_edits(fixed)))
+    return "context_management" in fixed and any(map(compacts, server_edits(fixed)))

@@ -22,6 +22,11 @@ def blocks_in(messages: Iterable[Json]) -> Iterator[Json]:
     return (block for message in messages for block in as_blocks(message.get("content") or []))
 
 
+def calls_in(content: list[Json]) -> list[Json]:
+    """The calls of our own tools in a reply."""
+    return [block for block in content if block["type"] == "tool_use"]
+
+
 def connector_tool(server: object) -> str:
     """A name that stands for every tool of a server behind the API's MCP connector. No real tool can have it."""
     return f"MCP server {server}"

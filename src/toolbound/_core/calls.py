@@ -239,18 +239,20 @@ class Calls:
         self.all[entry.call_id] = replace(self.all[entry.call_id], reason=None, reasons=(), question=None)
 
     def finish(self, entry: CallFinished) -> None:
-        call = self.all[entry.call_id] = replace(
-            self.all[entry.call_id],
+        was = self.all[entry.call_id]
+        # All that it had for an approver goes, except the arguments.
+        call = self.all[was.id] = Call(
+            was.id,
+            was.name,
+            was.input,
             outcome=entry.outcome,
             reason=entry.reason,
             result=entry.result,
             attempts=entry.attempts,
             seconds=entry.seconds,
-            cause=None,
-            reasons=(),
-            caps=(),
-            sources=(),
-            question=None,
+            asked=was.asked,
+            arguments=was.arguments,
+            cut=was.cut,
         )
         self._note_cut(entry)
         del self.open[call.id]
@@ -309,7 +311,7 @@ class Repeats:
 
     def __init__(self) -> None:
         self.times: dict[str, int] = {}
-        self._seen: Counter[tuple[str, ...]] = Counter()
+        self._seen: dict[tuple[str, ...], int] = {}
 
     def count(self, calls: list[Call], writes: Collection[str], polling: Collection[str]) -> None:
         # Identical calls in one reply count once, because the model had not yet seen the first result.
@@ -323,7 +325,7 @@ class Repeats:
                 result = None if call.reason == "exception" else call.result
                 said = result if isinstance(result, str) else canonical(result)
                 fresh[call.name, canonical(call.input), call.outcome, said] = call.name
-        self._seen.update(fresh.keys())
         for key, name in fresh.items():
-            if self._seen[key] > 1:
-                self.times[name] = max(self._seen[key], self.times.get(name, 0))
+            times = self._seen[key] = self._seen.get(key, 0) + 1
+            if times > 1:
+                self.times[name] = max(times, self.times.get(name, 0))

@@ -84,6 +84,12 @@ def commit_of(top: State, stored: Entry) -> Commit:
     if isinstance(entry, CallFinished | Settled) and entry.cut:
         commit.cut = entry.call_id, entry.cut
     match entry:
+        case Replied():
+            if any(_is_untrusted(state, block) for block in entry.content):
+                commit.added.append(Row("untrusted", run=number))
+            commit.can_be_got_again = True
+        case CallFinished():
+            _finishing(commit, state, entry)
         case Started():
             commit.added += import_(entry.doubts, number, entry.policy)
             commit.added += _inheriting(number, entry.footing)
@@ -105,9 +111,6 @@ def commit_of(top: State, stored: Entry) -> Commit:
             commit.added += (Row("taken", "", number, call_id) for call_id in out)
         case Overtaken():
             commit.added += _waiting(state, entry)
-        case Replied():
-            commit.added += [Row("untrusted", run=number)] * any(_is_untrusted(state, block) for block in entry.content)
-            commit.can_be_got_again = True
         case Held() | Deferred():
             commit.added += _open(state, entry.call_id, entry.fingerprints)
         case Decided(approved=True):
@@ -127,8 +130,6 @@ def commit_of(top: State, stored: Entry) -> Commit:
             )
             commit.added += _open(state, entry.call_id, prints)
             commit.given_back = calls.charges[entry.call_id]
-        case CallFinished():
-            _finishing(commit, state, entry)
         case Settled():
             _settling(commit, state, entry)
     return commit
@@ -173,8 +174,10 @@ def _starting(commit: Commit, state: State, entry: WriteStarted | HandedOut) -> 
 def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
     calls, call = state.calls, state.calls[entry.call_id]
     write = state.position.number, call.id
-    commit.removed += (Row("waiting", each, *write) for each in state.top.overtaken_calls.get(call.id, ()))
-    commit.removed += (Row("open", each, *write) for each in calls.known.get(call.id, ()))
+    for each in state.top.overtaken_calls.get(call.id, ()):
+        commit.removed.append(Row("waiting", each, *write))
+    for each in calls.known.get(call.id, ()):
+        commit.removed.append(Row("open", each, *write))
     commit.can_be_got_again = call.id not in calls.writes
     if call.id in calls.writes:
         commit.removed.append(Row("out" if call.id in calls.handed_out else "writing", call.name, *write))
@@ -183,13 +186,14 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
         elif entry.outcome != "ok" and not entry.partial:
             commit.removed += (Row("written", each, *write) for each in calls.writes[call.id])
             commit.given_back = calls.charges[call.id]
+    is_untrusted = bool(entry.attempts) and state.settings.is_untrusted_result(call, entry.result)
     # The model reads a round's results only after the last call has finished.
-    finished = replace(call, attempts=entry.attempts, result=entry.result)
     if len(calls.open) == 1 or call.id in calls.late:
-        commit.added += (read := _reading(state, [*calls.of_last_reply, finished]))
-        commit.removed += (row._replace(kind="unread") for row in read)
-    else:
-        commit.added += (row._replace(kind="unread") for row in _reading(state, [finished]))
+        if is_untrusted or _reading(state, calls.of_last_reply):
+            commit.added.append(Row("untrusted", run=state.position.number))
+            commit.removed.append(Row("unread", run=state.position.number))
+    elif is_untrusted:
+        commit.added.append(Row("unread", run=state.position.number))
 
 
 def _settling(commit: Commit, state: State, entry: Settled) -> None:
@@ -208,7 +212,7 @@ def _settling(commit: Commit, state: State, entry: Settled) -> None:
 
 def _reading(state: State, calls: Iterable[Call]) -> list[Row]:
     is_untrusted = any(map(state.settings.has_untrusted_result, calls))
-    return [Row("untrusted", run=state.position.number)] * is_untrusted
+    return [Row("untrusted", run=state.position.number)] if is_untrusted else []
 
 
 def _is_untrusted(state: State, block: Json) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from toolbound._core import wording
 from toolbound._core.charges import Charge
@@ -32,8 +32,7 @@ _ABSENT = object()
 _MOST_EDITS = 5
 
 
-@dataclass(frozen=True, slots=True)
-class Candidate:
+class Candidate(NamedTuple):
     """A call that has passed the rest of the guard.
 
     Attributes:
@@ -62,8 +61,12 @@ class Candidate:
     def charges(self) -> tuple[Charge, ...]:
         return tuple(charge for charge, _ in self.caps)
 
+    @property
+    def needs_ledger(self) -> bool:
+        """Whether the ledger can affect the call."""
+        return bool(self.fingerprints or self.question)
+
     def lookup(self, state: State) -> Lookup:
-        """It has no fingerprints if the ledger cannot affect the call."""
         prints = self.fingerprints or self.question
         return Lookup(state.position.number, self.tool, state.top.settings.policy, prints, self.spellings, self.charges)
 
@@ -104,6 +107,8 @@ def refusal_by_decision(state: State, call_id: str) -> CallFinished | None:
 
 def _refusal_of_twin(state: State, candidate: Candidate, ledger: Ledger) -> CallFinished | None:
     """Deny a new call if an identical call from an earlier turn is still waiting."""
+    if not candidate.needs_ledger:
+        return None
     calls, call_id = state.calls, candidate.call_id
     is_new = not calls[call_id].reason and call_id not in (*calls.decisions, *calls.late, *calls.writes)
     # A sub-agent's open calls got their rows together with its parent call. They must not match their own.
@@ -204,6 +209,8 @@ def _held(
 
 
 def _doubts(state: State, candidate: Candidate, ledger: Ledger, *, has_twin: bool = False) -> tuple[str, ...]:
+    if not (candidate.fingerprints or candidate.approval or candidate.caps or has_twin):
+        return ()
     call, is_watched = candidate.lookup(state), _is_watched(state, candidate)
     holds = {
         "restored": candidate.fingerprints and state.top.restored,

@@ -89,6 +89,10 @@ def objection(run: Ordered, entry: Entry) -> str | None:
     if isinstance(entry, _WORK) and (idle := _why_idle(run)):
         return idle
     match entry:
+        case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | Retooled() | LateResultsRead():
+            return "a call has no result" if calls.asked else None
+        case CallFinished() | Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | Asked():
+            return _about_call(run, entry)
         case Started():
             return "it has started already"
         case Undone(count):
@@ -102,10 +106,6 @@ def objection(run: Ordered, entry: Entry) -> str | None:
             )
         case Answered():
             return None if entry.call_id in calls.open and calls[entry.call_id].question else "it has no question"
-        case Held() | Deferred() | Decided() | WriteStarted() | HandedOut() | Asked() | CallFinished():
-            return _about_call(run, entry)
-        case Replied() | Noted() | ContextGiven() | Adjusted() | Rewritten() | Retooled() | LateResultsRead():
-            return "a call has no result" if calls.asked else None
         case Ended():
             return _about_ending(run, entry)
         case Resumed() | BackedUp() | Instructed() | FellBack() | Joined():

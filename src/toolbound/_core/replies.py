@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Literal, TypeAlias
 
 from toolbound._core import money
-from toolbound._core.blocks import SERVER_CALLS, blocks_in, is_programmatic
+from toolbound._core.blocks import SERVER_CALLS, blocks_in, calls_in, is_programmatic
 from toolbound._core.entries import Replied, Rewritten, Size
 from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.text import text_of
@@ -56,7 +56,7 @@ class Replies:
     @property
     def is_code_calling(self) -> bool:
         """Whether the last reply has calls, and code made all of them."""
-        calls = [block for block in self.last.content if block["type"] == "tool_use"] if self.last else []
+        calls = calls_in(self.last.content) if self.last else []
         return bool(calls) and all(map(is_programmatic, calls))
 
     @property
@@ -88,14 +88,17 @@ class Replies:
             self.last_text = ""
             verdict = "uncheckable" if reply.objection.is_final else "objected"
         if verdict == "calls":
-            self.strikes = Counter({"objected": self.strikes["objected"]})
+            objected = self.strikes["objected"]
+            self.strikes.clear()
+            self.strikes["objected"] = objected
         self.strikes[verdict] += 1
         self.verdict = verdict
 
     def would_answer(self, reply: Replied) -> bool:
         """Whether a reply that is not yet recorded is an answer, unless a check objects."""
-        is_served = any(block["type"] in SERVER_CALLS for block in reply.content)
-        return _judge(reply) == "answer" and not (reply.mistyped or reply.unchecked or (self.forcing and not is_served))
+        if _judge(reply) != "answer" or reply.mistyped or reply.unchecked:
+            return False
+        return not self.forcing or any(block["type"] in SERVER_CALLS for block in reply.content)
 
     def keep_open_only(self, messages: list[Json]) -> None:
         """Forget the open server calls that are no longer in `messages`."""
@@ -104,7 +107,7 @@ class Replies:
 
     def _count(self, reply: Replied) -> None:
         self.rounds += 1
-        calls = [block for block in reply.content if block["type"] == "tool_use"]
+        calls = calls_in(reply.content)
         from_code = [call["id"] for call in calls if is_programmatic(call)]
         if not (self.open_server_calls and from_code and len(from_code) == len(reply.content)):
             self.sampled += 1
@@ -127,7 +130,7 @@ class Replies:
 
 
 def _judge(reply: Replied) -> Verdict:
-    has_calls = any(block["type"] == "tool_use" for block in reply.content)
+    has_calls = bool(calls_in(reply.content))
     match reply.stop_reason:
         # Some gateways send calls under `end_turn`.
         case "tool_use" | "end_turn" if has_calls:
@@ -156,6 +159,8 @@ _GROWTH = 1.1
 
 def credible_size(size: Size) -> Size:
     """The size, without the figures that cannot be true. A run may inherit such figures from an earlier release."""
+    if is_count(size.tokens) and is_count(size.floor) and (size.window is None or is_count(size.window)):
+        return size
     tokens, floor, window = (count if is_count(count) else None for count in (size.tokens, size.floor, size.window))
     return Size(tokens or 0, floor or 0, window, size.is_just_compacted)
 
@@ -164,7 +169,7 @@ def size_after_reply(size: Size, reply: Replied) -> Size:
     size = credible_size(size)
     usage = credible(reply.usage)
     tokens = usage.total_tokens if reply.size is None else reply.size
-    if usage != reply.usage or not is_count(tokens):
+    if usage is not reply.usage or not is_count(tokens):
         tokens = 0
     window = size.window
     if reply.stop_reason == "model_context_window_exceeded":

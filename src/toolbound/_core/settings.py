@@ -49,14 +49,20 @@ class RunSettings:
         return _NO_TOOL if call.id in self.hidden_calls else self.known_tools.get(call.name, _NO_TOOL).of(call.input)
 
     def note_hidden(self, reply: Replied) -> None:
-        self.hidden_calls.update(call_id for call_id, flaw in reply.flaws.items() if flaw == "hidden")
+        for call_id, flaw in reply.flaws.items():
+            if flaw == "hidden":
+                self.hidden_calls.add(call_id)
 
     def is_untrusted(self, name: str) -> bool:
         return self.known_tools.get(name, _NO_TOOL).untrusted
 
     def has_untrusted_result(self, call: Call) -> bool:
-        is_note = self.known_facts(call).can_view and text_of(call.result).startswith(UNTRUSTED_NOTE)
-        return bool(call.attempts) and (is_note or self.is_untrusted(call.name))
+        return bool(call.attempts) and self.is_untrusted_result(call, call.result)
+
+    def is_untrusted_result(self, call: Call, result: Content | None) -> bool:
+        """`result` is what the call's tool has given."""
+        is_note = self.known_facts(call).can_view and text_of(result).startswith(UNTRUSTED_NOTE)
+        return is_note or self.is_untrusted(call.name)
 
     def instruct(self, entry: Instructed) -> None:
         self.system, self.asks_system = self.system if entry.system is None else entry.system or None, False

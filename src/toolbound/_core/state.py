@@ -75,7 +75,7 @@ class Position(NamedTuple):
 
 
 class State(Tree):
-    """The state of one run. Only `apply` changes it, at a cost that does not grow with the length of the run.
+    """The state of one run. Only applying an entry changes it, at a cost that does not grow with the length of the run.
 
     Attributes:
         noted: The model has been told what it needs to hear before its next reply.
@@ -249,6 +249,10 @@ class State(Tree):
 
     def apply(self, entry: Entry) -> None:
         self.check(entry)
+        self.apply_checked(entry)
+
+    def apply_checked(self, entry: Entry) -> None:
+        """For a store, which has called `check` before it stored the entry."""
         self.entries.append(entry)
         match entry:
             case Replied():

@@ -185,16 +185,16 @@ def _ending(state: State, obstacle: Obstacle | None) -> Ended | None:
 
 def _ending_by_limits(state: State) -> Ended | None:
     limits, replies = state.started.limits, state.replies
-    if (call := state.calls.failed) and state.settings.policy.stop_on_failure:
+    if state.settings.policy.stop_on_failure and (call := state.calls.failed):
         return Ended("stopped", "tool_failed", Failure(str(call.reason), f"{call.name}: {call.result}"))
-    if any(times > limits.repeats for times in _repeated(state).values()):
+    if state.repeats.times and any(times > limits.repeats for times in _repeated(state).values()):
         return Ended("stopped", "repeating")
     # The calls of the last reply are not run: nobody would read their results, or report their writes.
     if replies.sampled >= limits.rounds:
         return Ended("stopped", "max_rounds")
     if ending := _ending_by_code(state) or _ending_by_budget(state):
         return ending
-    if state.crashes[NO_CALL] > _RETRIES_AFTER_CRASH:
+    if state.crashes and state.crashes[NO_CALL] > _RETRIES_AFTER_CRASH:
         return _worker_failure(f"Its process died {state.crashes[NO_CALL]} times at the same step.")
     return None
 
@@ -207,6 +207,8 @@ def _repeated(state: State) -> dict[str, int]:
 def _ending_by_code(state: State) -> Ended | None:
     """The run stops, because code that was only refused some of its calls could go on to print a wrong total."""
     limits, replies = state.started.limits, state.replies
+    if not replies.code_calls:
+        return None
     if len(replies.code_calls) > (most := max(_CODE_CALLS, limits.rounds * limits.calls_per_round)):
         why = f"The model's code made more than {most:,} calls."
     elif replies.rounds - replies.sampled > (most := max(_CODE_PAUSES, limits.rounds)):

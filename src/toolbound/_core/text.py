@@ -83,6 +83,8 @@ def text_of(content: object) -> str:
     """The text of a message or a result. Blocks are joined with no separator, because citations split sentences."""
     if isinstance(content, str):
         return content
-    blocks = content if isinstance(content, list) else []
-    texts = (block.get("text") for block in blocks if isinstance(block, dict) and block.get("type") == "text")
-    return "".join(text for text in texts if isinstance(text, str))
+    texts = []
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str):
+            texts.append(block["text"])
+    return "".join(texts)

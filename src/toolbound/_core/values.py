@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from decimal import Decimal
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from toolbound._core.errors import DefinitionError
@@ -160,6 +161,7 @@ class Usage:
 
 
 COUNTS = tuple(field.name for field in fields(Usage))
+_counts_of = attrgetter(*COUNTS)
 
 
 def is_count(value: object) -> bool:
@@ -168,12 +170,13 @@ def is_count(value: object) -> bool:
 
 
 def _usage_of(counts: Iterable[Any]) -> Usage:
-    return Usage(*(count if is_count(count) else 0 for count in counts))
+    return Usage(*[count if is_count(count) else 0 for count in counts])
 
 
 def credible(usage: Usage) -> Usage:
     """One entry's usage, with 0 for a count that cannot be true. Earlier releases stored such counts."""
-    return _usage_of(getattr(usage, name) for name in COUNTS)
+    counts = _counts_of(usage)
+    return usage if all(map(is_count, counts)) else _usage_of(counts)
 
 
 def read_usage(usage: Mapping[str, object]) -> Usage:

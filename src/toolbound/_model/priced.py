@@ -24,4 +24,4 @@ class PricedTransport:
             return response
         if not catalog.is_loaded() and self._prices.needs_catalog(bill):
             await self._threads.run(catalog.load)
-        return response._replace(cost=self._prices.cost(bill, is_regional=self._is_regional))
+        return Response(response.message, response.request_id, self._prices.cost(bill, is_regional=self._is_regional))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from toolbound._clock import Clock, Expired
-from toolbound._core.blocks import blocks_in, is_thinking, is_unsigned
+from toolbound._core.blocks import blocks_in, calls_in, is_thinking, is_unsigned
 from toolbound._core.entries import Adjusted, Adjustment, Interruption, Replied
 from toolbound._core.markup import is_json_call, writes_call_as_text
 from toolbound._core.state import State
@@ -88,29 +88,29 @@ class Model:
             problem = "is nested too deeply" if isinstance(error, RecursionError) else f"is malformed ({error!r})"
             failure = Failure("broken_reply", f"The reply {problem}.", request_id=response.request_id)
             return RequestFailure(failure, retry=True)
-        usage = _fields(message.get("usage"))
+        counts = _fields(message.get("usage"))
+        usage = read_usage(counts)
         # Some endpoints refuse a long prompt in this way.
-        if message.get("stop_reason") == _OVERFLOW and not content and not read_usage(usage).total_tokens:
+        if message.get("stop_reason") == _OVERFLOW and not content and not usage.total_tokens:
             return RequestFailure(Failure(_OVERFLOW, "The prompt is too long.", 400, response.request_id), retry=False)
-        self._call_ids.update(block["id"] for block in content if block["type"] == "tool_use")
-        has_calls = any(block["type"] == "tool_use" for block in content)
+        call_ids = [call["id"] for call in calls_in(content)]
+        self._call_ids.update(call_ids)
         unsigned = [] if "unsigned" in self._state.settings.adjustments else list(filter(is_unsigned, content))
         details = _fields(message.get("stop_details"))
-        detail = ": ".join(str(details[key]) for key in ("category", "explanation") if details.get(key))
         container = _fields(message.get("container")).get("id")
         stop_reason = message.get("stop_reason")
         return Replied(
             stop_reason=None if stop_reason is None else whole_characters(str(stop_reason)),
-            content=[block for block in content if block not in unsigned],
+            content=[block for block in content if block not in unsigned] if unsigned else content,
             unsigned=unsigned,
-            call_as_text=not has_calls and writes_call_as_text(text_of(content), self._state.settings.policy.tools),
-            usage=read_usage(usage),
+            call_as_text=not call_ids and writes_call_as_text(text_of(content), self._state.settings.policy.tools),
+            usage=usage,
             cost=response.cost,
-            size=_size(usage, content),
+            size=_size(counts, content),
             flaws=flaws,
             container=whole_characters(container) if isinstance(container, str) else None,
             model=whole_characters(str(message.get("model") or "")) or None,
-            detail=whole_characters(detail) or None,
+            detail=_detail(details) if details else None,
             request_id=response.request_id,
             attempts=attempts,
             seconds=time.monotonic() - began,
@@ -122,14 +122,19 @@ def _size(usage: Json, content: list[Json]) -> int | None:
 
     With server tools, those counts add up several passes over the same history. 0 means that it is not known.
     """
-    if not all(is_count(usage.get(name) or 0) for name in COUNTS):
+    if not all(map(is_count, filter(None, map(usage.get, COUNTS)))):
         return 0
     iterations = usage.get("iterations")
-    passes = [part for part in iterations if isinstance(part, dict)] if isinstance(iterations, list) else []
-    if messages := [part for part in passes if part.get("type") in ("message", "fallback_message")]:
-        return read_usage(messages[-1]).total_tokens
+    for part in reversed(iterations) if isinstance(iterations, list) else ():
+        if isinstance(part, dict) and part.get("type") in ("message", "fallback_message"):
+            return read_usage(part).total_tokens
     served = sum("tool_use_id" in block for block in content)
     return read_usage(usage).total_tokens // (served + 1) if served else None
+
+
+def _detail(details: Json) -> str | None:
+    said = (str(details[key]) for key in ("category", "explanation") if details.get(key))
+    return whole_characters(": ".join(said)) or None
 
 
 def _fields(value: object) -> Json:

@@ -5,10 +5,11 @@ We use only its prices. Its own calculation ignores `iterations`, `inference_geo
 
 import operator
 import time
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
+from toolbound._core.money import ARITHMETIC
 from toolbound._pricing.bill import Tokens
 
 # Models that genai-prices 0.4.0 lacks, each with one that has the same prices. A later release's own entry wins.
@@ -70,18 +71,27 @@ def load() -> None:
 
 def list_rates(name: str, prompt_tokens: int, *, is_fast: bool) -> TokenPrices | None:
     """The list rates for a model's plain name. Some models have higher rates for the whole of a long request."""
-    listed = _listed(name, is_fast, int(time.time() // _DAY)) if may_list(name) else None
-    return TokenPrices.of(*(_at_length(price, prompt_tokens) for price in listed)) if listed else None
+    for fewest, rates in _listed(name, is_fast, int(time.time() // _DAY)) if may_list(name) else ():
+        if prompt_tokens >= fewest:
+            return rates
+    return None
 
 
 @lru_cache(maxsize=256)
-def _listed(name: str, is_fast: bool, day: int) -> list[Any] | None:
-    """`day` is only part of the cache's key: the tables have prices that start on a date."""
+def _listed(name: str, is_fast: bool, day: int) -> list[tuple[int, TokenPrices]]:
+    """A model's rates, each with the fewest tokens of a prompt that it is for. Those for the longest come first.
+
+    `day` is only part of the cache's key: the tables have prices that start on a date.
+    """
     found = _look_up(name, is_fast=is_fast)
     if found is None and name in _PRICED_AS:
         found = _look_up(_PRICED_AS[name], is_fast=is_fast)
     prices = [getattr(found, f"{kind}_mtok", None) for kind in TokenPrices._fields]
-    return None if None in prices[:2] else prices
+    if None in prices[:2]:
+        return []
+    starts = {0, *(tier.start + 1 for price in prices for tier in getattr(price, "tiers", ()))}
+    with localcontext(ARITHMETIC):
+        return [(n, TokenPrices.of(*(_at_length(price, n) for price in prices))) for n in sorted(starts, reverse=True)]
 
 
 def _look_up(name: str, *, is_fast: bool) -> object:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal, localcontext
 
 from toolbound._core.errors import DefinitionError
-from toolbound._core.money import ARITHMETIC, as_dollars, tidy
+from toolbound._core.money import ARITHMETIC, NOTHING, as_dollars, tidy
 from toolbound._core.values import Limits
 from toolbound._pricing import catalog
 from toolbound._pricing.bill import Bill, Item, plain_name
@@ -51,12 +51,17 @@ class Prices:
 
     def cost(self, bill: Bill, *, is_regional: bool = False) -> Decimal | None:
         """The cost of a bill, or None if a price is unknown. `is_regional` means a regional cloud endpoint."""
+        total = NOTHING
         with localcontext(ARITHMETIC):
-            costs = [cost for item in bill.items if (cost := self._cost(item, is_regional)) is not None]
-            if len(costs) < len(bill.items):
-                return None
-            tokens = sum(costs) * (_BATCH if bill.is_batch else 1) * (_ONE_REGION if bill.is_us_only else 1)
-            return tidy(tokens + bill.searches * _SEARCH)
+            for item in bill.items:
+                if (cost := self._cost(item, is_regional)) is None:
+                    return None
+                total += cost
+            if bill.is_batch:
+                total *= _BATCH
+            if bill.is_us_only:
+                total *= _ONE_REGION
+            return tidy(total + bill.searches * _SEARCH)
 
     def _cost(self, item: Item, is_regional: bool) -> Decimal | None:
         name = plain_name(item.model)

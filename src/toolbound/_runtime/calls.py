@@ -217,8 +217,9 @@ class CallRunner:
         return wait and time.time() + wait
 
     async def _at_gate(self, candidate: Candidate, rule: Callable[[State, Candidate, Ledger], T]) -> T:
-        call, judge = candidate.lookup(self._state), partial(rule, self._state, candidate)
-        return await self._recorder.consult(call, judge) if call.fingerprints else judge(Ledger())
+        if not candidate.needs_ledger:
+            return rule(self._state, candidate, Ledger())
+        return await self._recorder.consult(candidate.lookup(self._state), partial(rule, self._state, candidate))
 
     def _require_running(self, call: Call) -> None:
         if interruption := self._guard.clock.interruption:

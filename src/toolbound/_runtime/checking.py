@@ -6,7 +6,7 @@ from toolbound._answers.checks import QUICK_CHECKS
 from toolbound._answers.grounds import Grounds
 from toolbound._clock import Expired
 from toolbound._core import wording
-from toolbound._core.blocks import text_block
+from toolbound._core.blocks import calls_in, text_block
 from toolbound._core.entries import Ended, Objection, Replied
 from toolbound._core.state import State, fold
 from toolbound._core.text import shorten, text_of, whole_characters
@@ -28,9 +28,10 @@ def holds_text_back(agent: Settings) -> bool:
 
 async def checked(execution: Execution, agent: Settings, reply: Replied, parsed: list[object]) -> Replied:
     """The reply, with what its checks found. `parsed` holds it as the agent's output type."""
-    draft = reply if holds_text_back(agent) else _with_early_report(execution.state, reply)
+    is_withheld = holds_text_back(agent)
+    draft = reply if is_withheld else _with_early_report(execution.state, reply)
     if not (agent.checks and execution.state.replies.would_answer(draft)):
-        return replace(reply, withheld=True) if holds_text_back(agent) else reply
+        return replace(reply, withheld=True) if is_withheld else reply
     try:
         objection = await _Checker(execution, agent, draft, parsed).objection()
     except Expired as expired:
@@ -40,10 +41,10 @@ async def checked(execution: Execution, agent: Settings, reply: Replied, parsed:
 
 def _with_early_report(state: State, reply: Replied) -> Replied:
     """A sub-agent that has nothing to add gives its parent what it wrote beside its last calls, so that is checked."""
-    is_silent = all(block["type"] != "tool_use" for block in reply.content) and not text_of(reply.content).strip()
-    if state.is_sub_agent and is_silent and state.replies.verdict == "calls" and (before := state.replies.last):
-        return replace(reply, content=[text_block(before.text_for_user)])
-    return reply
+    if not (state.is_sub_agent and state.replies.verdict == "calls" and (before := state.replies.last)):
+        return reply
+    is_silent = not calls_in(reply.content) and not text_of(reply.content).strip()
+    return replace(reply, content=[text_block(before.text_for_user)]) if is_silent else reply
 
 
 class _Checker:

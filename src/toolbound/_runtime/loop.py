@@ -45,6 +45,8 @@ class Loop:
 
     def _take_interjected(self) -> bool:
         """Whether calls of this run or its sub-agents were decided during the last step. The next can act on them."""
+        if not self._recorder.interjected:
+            return False
         ours = set(filter(self._state.find, self._recorder.interjected))
         self._recorder.interjected -= ours
         return bool(ours)

@@ -86,7 +86,8 @@ class CacheWatch:
         if sent and sent.round == run.replies.rounds:
             return sent
         # The run's start is the earliest that its last request can have been sent.
-        return _Sent(run.position.began, run.replies.rounds, _cached(reply), run.settings.policy.model)
+        cached = _cached(reply)
+        return _Sent(run.position.began, run.replies.rounds, cached, run.settings.policy.model) if cached else None
 
 
 def _cached(reply: Replied) -> int:

@@ -39,6 +39,8 @@ class MemoryStore:
         if isinstance(entry, Started | Ended):
             parent = state.position.parent.position.number if state.position.parent else None
             self.ledger.runs[number] = Link(parent, parent, isinstance(entry, Ended) and entry.status == "answered")
+        if not commit.is_shared:
+            return
         self.ledger.remove(commit.removed)
         self.ledger.add(commit.adds(lambda _: self.ledger))
         if commit.read or commit.late:
@@ -136,13 +138,17 @@ class MemoryRecorder:
         with memory.lock:
             state.check(entry)
             commit = commit_of(state, entry)
-            with self._rates.lock:
-                if candidate and open_doubts(
-                    state.owner_of(candidate.call_id), candidate, self._ledger(commit.charged)
-                ):
-                    return False
-                self._rates.uncount(commit.given_back)
-                self._rates.count(commit.charged, state.id)
+            if (candidate or commit.charged or commit.given_back) and not self._charge(state, commit, candidate):
+                return False
             memory.store(state, commit)
-            state.apply(entry)
+            state.apply_checked(entry)
+        return True
+
+    def _charge(self, state: State, commit: Commit, candidate: Candidate | None) -> bool:
+        """Count a step against its caps. Returns False, and counts nothing, if its write has become doubtful."""
+        with self._rates.lock:
+            if candidate and open_doubts(state.owner_of(candidate.call_id), candidate, self._ledger(commit.charged)):
+                return False
+            self._rates.uncount(commit.given_back)
+            self._rates.count(commit.charged, state.id)
         return True

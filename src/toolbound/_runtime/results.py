@@ -38,10 +38,9 @@ async def finish_call(
     state: State, call_id: str, returned: Returned, limit: int, screen: Screen | None
 ) -> CallFinished:
     """Screen the value, cut it to `limit` characters, and make the entry. A failure is text without credentials."""
-    value = returned.value
+    value = await screen.result(returned.value) if screen and returned.is_output else returned.value
     entry = CallFinished(call_id, returned.outcome, returned.reason, value, returned.attempts, returned.seconds)
     if returned.is_output:
-        value = await screen.result(value) if screen else value
         shown = partial(_shown, state.owner_of(call_id), entry, value, limit)
         entry = await off_loop(None, shown) if is_slow_to_fit(value, limit) else shown()
     if returned.outcome == "unknown":
@@ -64,7 +63,7 @@ def _shown(run: State, entry: CallFinished, value: Whole, limit: int) -> CallFin
     reader = next(name for name in READERS if name not in run.settings.policy.tools or name == READERS[-1])
     content, whole, is_complete = show(value, limit, call_id=call_id, reader=reader)
     if whole is None:
-        return replace(entry, result=content)
+        return entry if content is entry.result else replace(entry, result=content)
     secrets = secrets_in(content, whole, sensitive_fields(run, calls[call_id].name))
     return replace(entry, result=content, cut=Cut(is_complete, to_json(whole)), secrets=secrets)
 
@@ -74,7 +73,7 @@ async def from_tool(state: State, cleared: Cleared, returned: Returned, screen: 
     try:
         return CallResult(await finish_call(state, call_id, returned, limit, screen), returned.error)
     except Exception as error:
-        unshown = replace(not_shown(cleared, error), attempts=returned.attempts, seconds=returned.seconds)
+        unshown = not_shown(cleared, error)._replace(attempts=returned.attempts, seconds=returned.seconds)
         return CallResult(await finish_call(state, call_id, unshown, limit, screen), error)
 
 

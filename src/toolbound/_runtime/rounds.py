@@ -6,6 +6,7 @@ from itertools import dropwhile
 
 from toolbound._clock import Expired
 from toolbound._compaction.fitter import FitSettings, Fitter, Outcome
+from toolbound._core.blocks import calls_in
 from toolbound._core.entries import FellBack, Flaw, Replied
 from toolbound._core.events import Progress, Retrying, TextDelta, ThinkingDelta
 from toolbound._core.steps import Ask, Obstacle
@@ -132,14 +133,15 @@ class Rounds:
         return None
 
     def _with_hidden_calls(self, reply: Replied) -> Replied:
-        toolbox, calls = self._agent.toolbox, (block for block in reply.content if block["type"] == "tool_use")
-        hidden: dict[str, Flaw] = {call["id"]: "hidden" for call in calls if call["name"] in toolbox.hidden}
+        if not (names := self._agent.toolbox.hidden):
+            return reply
+        hidden: dict[str, Flaw] = {call["id"]: "hidden" for call in calls_in(reply.content) if call["name"] in names}
         return replace(reply, flaws=reply.flaws | hidden) if hidden else reply
 
     async def _with_typing(self, reply: Replied) -> Replied:
         """Parse a possible answer as the output type, and record in the reply why that failed, if it did."""
         execution, output = self._execution, self._agent.output
-        if output is None or any(block["type"] == "tool_use" for block in reply.content):
+        if output is None or calls_in(reply.content):
             return reply
         try:
             # The type's validators are the application's code, and may block.

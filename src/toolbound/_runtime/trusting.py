@@ -1,7 +1,6 @@
 """Asks a tool's `trust` whether a write may run despite untrusted content."""
 
 import json
-from dataclasses import replace
 
 from toolbound._clock import Expired
 from toolbound._core.loading import READERS
@@ -24,7 +23,7 @@ async def with_trust(execution: Execution, guard: Guard, cleared: Cleared) -> Cl
             is_trusted = _all_count(sources := await _sources(execution, cleared))
         else:
             is_trusted = not callable(rule) or await guard.ask(rule, cleared.tool, cleared.context, cleared.arguments)
-        return replace(cleared, candidate=replace(cleared.candidate, is_trusted=bool(is_trusted), sources=sources))
+        return cleared._replace(candidate=cleared.candidate._replace(is_trusted=bool(is_trusted), sources=sources))
     except Exception as error:
         if isinstance(error, Expired) and error.reason != "timeout":
             raise interrupted(execution.state.calls[cleared.context.call_id], error.reason) from None

@@ -3,10 +3,8 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,8 +30,7 @@ _REASONS = {QuotaExceeded: "quota_exceeded", PermissionDenied: "permission_denie
 _UNCERTAIN = ("timeout", "deadline", "cancelled", "transient", "exception")
 
 
-@dataclass(frozen=True)
-class Returned:
+class Returned(NamedTuple):
     """What came of a call, before it is made into a result.
 
     Attributes:
@@ -120,10 +117,10 @@ async def execute(
                 continue
             if in_doubt:
                 going_on = tuple(end for end in at_work.ends if not end.done())
-                returned = replace(returned, outcome="unknown", going_on=going_on)
+                returned = returned._replace(outcome="unknown", going_on=going_on)
                 for ended in given_up:
                     ended.add_done_callback(partial(_settle_late, cleared, attempts == 1, settle))
-        return replace(returned, attempts=attempts, seconds=time.monotonic() - began)
+        return returned._replace(attempts=attempts, seconds=time.monotonic() - began)
 
 
 async def _attempt(this: _Try, at_work: _Attempts) -> Returned:
@@ -145,19 +142,25 @@ async def _attempt(this: _Try, at_work: _Attempts) -> Returned:
 
 
 async def _awaited(call: Callable[[], Any], this: _Try) -> Returned:
-    with _failure_to(this.ended):
+    try:
         value = await (outlasting_its_thread(call()) if this.cleared.tool.rules.reconcile else call())
         read = partial(_read, value, this)
         ending = await this.threads.run(read) if is_large(value) else read()
         return ending if isinstance(ending, Returned) else await ending
+    except Exception as error:
+        _note_failure(error, this.ended)
+        raise
 
 
 def _called(call: Callable[[], Any], this: _Try) -> object:
     """Call a sync tool. Returns its ending, or an awaitable if the rest has to be done on the event loop."""
-    with _failure_to(this.ended):
+    try:
         if inspect.isawaitable(value := call()):
             return _awaited(lambda: value, this)
         return _read(value, this)
+    except Exception as error:
+        _note_failure(error, this.ended)
+        raise
 
 
 def _read(value: Any, this: _Try) -> Returned | Awaitable[Returned]:
@@ -175,14 +178,9 @@ async def _noted_later(ending: Awaitable[Returned], ended: _Promise) -> Returned
     return _noted(await ending, ended)
 
 
-@contextmanager
-def _failure_to(ended: _Promise) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if ended and not ended.done():
-            ended.set_exception(error)
-        raise
+def _note_failure(error: Exception, ended: _Promise) -> None:
+    if ended and not ended.done():
+        ended.set_exception(error)
 
 
 def _settle_late(
@@ -214,6 +212,8 @@ def reference(run_id: str, call_id: str) -> str:
 
 def _success(this: _Try, value: Any) -> Returned | Awaitable[Returned]:
     """Read a tool's return value. Returns an awaitable if the value holds iterators for the event loop."""
+    if type(value) is str:
+        return Returned("ok", None, value, is_output=True)
     cleared = this.cleared
     is_generator = inspect.isgenerator(value) or inspect.isasyncgen(value)
     # A generator's code runs only as it is read, and in a write that code may be the write itself.
@@ -273,7 +273,7 @@ def _failure(cleared: Cleared, error: Exception) -> Returned:
         is_partial = isinstance(error, PartialFailure) and cleared.tool.facts.effect != "read"
         message = message_of(error).strip()
         returned = Returned(outcome, reason, message or f"The tool failed ({reason}).", bool(message))
-        return replace(returned, partial=is_partial, question=error if isinstance(error, Question) else None)
+        return returned._replace(partial=is_partial, question=error if isinstance(error, Question) else None)
     if isinstance(error, rules.retry_on):
         return Returned("failed", "transient", "The tool failed with a temporary error.", error=error)
     message = f"The tool failed with an internal error (reference {reference(context.run_id, context.call_id)})."

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from toolbound._clock import Clock, Expired
 from toolbound._core import wording
@@ -30,8 +30,7 @@ from toolbound._tools.validation import InvalidInput
 _LONGEST_REFUSAL = 2000
 
 
-@dataclass(frozen=True)
-class Cleared:
+class Cleared(NamedTuple):
     """A call that has passed every check but the gate's."""
 
     tool: Spec
@@ -84,7 +83,7 @@ class Guard:
             self._permit(call, tool)
             context = context_of(self.state, self.deps, call, partial(self.report, call))
             await self._authorize(call, tool, context, arguments)
-            if not self.state.sub_agent_of(call.id):
+            if tool.rate is not None and not self.state.sub_agent_of(call.id):
                 await self.require_rate(call, tool, spend=False)
             if tool.hung.is_full:
                 message = f"The tool was not run, since {MOST_HUNG} of its earlier calls have not returned."

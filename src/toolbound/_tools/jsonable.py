@@ -51,6 +51,8 @@ def jsonable(value: Any) -> Any:
 
 def is_large(value: Any) -> bool:
     """Whether converting a value would hold up an event loop. This takes little time, and reads nothing lazy."""
+    if type(value) is str:
+        return len(value) // _CHARS_FOR_ONE > _MOST_WORK_IN_PLACE
     # An object that raises when it is looked at will do so again when it is converted, and is reported then.
     with suppress(Exception):
         return any(work > _MOST_WORK_IN_PLACE for work in accumulate(_work_in(value)))

@@ -25,6 +25,8 @@ def mend_reply(
     stop_reason = message.get("stop_reason")
     if stop_reason == "schema_enforcement_failed":
         return [], {}
+    if stop_reason in ("tool_use", "end_turn") and _is_sound(message["content"], used_ids):
+        return message["content"], {}
     content = [
         block
         for block in message["content"]
@@ -41,6 +43,21 @@ def mend_reply(
         content = _mend_content(content, open_server_calls.values()) if content else []
     # A `fallback` block is not shown to the model, so by itself it would make an empty turn.
     return ([] if all(block["type"] == "fallback" for block in content) else content), flaws
+
+
+def _is_sound(content: list[Any], used_ids: set[str]) -> bool:
+    """Whether the reply is ordinary text and then ordinary calls with new ids, as nearly every reply is."""
+    ids: set[str] = set()
+    for block in content:
+        if not is_ordinary(block):
+            return False
+        if block["type"] == "tool_use":
+            if block["id"] in ids or block["id"] in used_ids or not is_legal_id(block["id"]):
+                return False
+            ids.add(block["id"])
+        elif ids or block["type"] != "text":
+            return False
+    return True
 
 
 def _is_void_thinking(block: Json) -> bool:
@@ -121,7 +138,7 @@ def _has_non_numbers(arguments: Json) -> bool:
 
 def _mend_content(content: list[Json], open_server_calls: Collection[Json]) -> list[Json]:
     """Repair a reply, by wrapping it in the smallest valid conversation and repairing that."""
-    # Fast path: nearly every reply is ordinary text, or ordinary blocks that end with a call.
+    # Ordinary text needs no repair, and nor do ordinary blocks that end with a call.
     if all(map(is_ordinary, content)) and (
         content[-1]["type"] == "tool_use" or all(b["type"] == "text" for b in content)
     ):
