@@ -386,8 +386,11 @@ class State(Tree):
         While a server call is open the API accepts only results, so the note goes inside the result if it can.
         """
         calls = self.calls
-        edited = [call for call in finished if call.asked is not None and self.replies.open_server_calls]
-        noted = {call.id: calls.with_edit_note(call) for call in edited if calls.can_carry_note(call)}
+        if not (edited := [call for call in finished if call.asked is not None]):
+            self.transcript.own.append(calls.results(finished))
+            return
+        carriers = filter(calls.can_carry_note, edited) if self.replies.open_server_calls else ()
+        noted = {call.id: calls.with_edit_note(call) for call in carriers}
         self.transcript.own.append(calls.results([noted.get(call.id, call) for call in finished]))
         self._note_edits([call for call in finished if call.id not in noted])
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-import uuid
+import secrets
 from typing import Any, NoReturn
 
 # Control characters, line separators, direction overrides and surrogates.
@@ -52,7 +52,7 @@ def digest(*values: object) -> str:
 
 
 def random_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
+    return f"{prefix}_{secrets.token_hex(16)}"
 
 
 def parse_json(text: str) -> Any:

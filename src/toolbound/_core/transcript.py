@@ -43,6 +43,8 @@ class Transcript:
     def opening(self, earlier: list[Json]) -> list[Json]:
         """The history before `own`. `earlier` is the parent's history, and is modified in place to avoid a copy."""
         earlier += self._inserted
+        if not self._opening:
+            return []
         return earlier if self._opening == [(0, len(earlier))] else _resolve(self._opening, earlier)
 
     def following(self, earlier: list[Json]) -> list[Json]:

@@ -44,6 +44,9 @@ class Variation(NamedTuple):
 def shared_spots(fixed: Json, varies: Variation) -> list[Spot]:
     """The ends of the prefixes that conversations share, the most useful first."""
     tools, system = fixed.get("tools", ()), as_blocks(fixed.get("system") or [])
+    lengths = accumulate(len(to_json(part)) * (not part.get("defer_loading")) for part in [*tools, *system])
+    if (first := next((n for n, length in enumerate(lengths) if length >= _FEWEST_CHARACTERS), None)) is None:
+        return []
     lasting = [n for n, tool in enumerate(tools) if _takes_marker(tool) and tool.get("name") not in varies.loaded]
     common = list(takewhile(lambda n: tools[n].get("name") not in varies.after_gap, lasting))
     in_tools = [Spot("tools", n) for n in dict.fromkeys(lasting[-1:] + common[-1:]) if not markers(tools[n])]
@@ -52,9 +55,7 @@ def shared_spots(fixed: Json, varies: Variation) -> list[Spot]:
     in_system = [Spot("system", n) for n in texts]
     # What a function makes for one caller is likely to be in its last block.
     spots = [*in_system[-2:-1], *in_tools, *in_system[-1:]] if varies.system else [*in_system[-1:], *in_tools]
-    lengths = accumulate(len(to_json(part)) * (not part.get("defer_loading")) for part in [*tools, *system])
-    first = next((n for n, length in enumerate(lengths) if length >= _FEWEST_CHARACTERS), None)
-    return [] if first is None else [spot for spot in spots if _order(spot, fixed) >= first]
+    return [spot for spot in spots if _order(spot, fixed) >= first]
 
 
 def _takes_marker(tool: Json) -> bool:

@@ -23,6 +23,7 @@ from toolbound._model.markers import (
 from toolbound.history._rules.cache import MAX_MARKERS
 
 _MESSAGE = operator.itemgetter(0)
+_BYTES = operator.itemgetter(1)
 # The SDK refuses to wait for more than this without a stream, since idle connections get dropped.
 _MOST_TOKENS_UNSTREAMED = 21_333
 
@@ -56,6 +57,7 @@ class ModelRequest:
         self._marked: list[Spot] = []
         self._fixed = self._given
         self._head = b""
+        self._middle: tuple[Json, bytes] = {}, b""
         self._encoded: list[tuple[Json, bytes]] = []
         self.varying: Json = {}
         self._messages: list[Json] = []
@@ -126,11 +128,11 @@ class ModelRequest:
     def as_bytes(self) -> bytes:
         encoded, messages = self._encoded, self._messages
         # Messages are replaced rather than edited, so one that is the same object has the same bytes.
-        del encoded[sum(1 for _ in takewhile(bool, map(operator.is_, messages, map(_MESSAGE, encoded)))) :]
+        del encoded[sum(takewhile(bool, map(operator.is_, messages, map(_MESSAGE, encoded)))) :]
         # Each encoded message includes its comma, so that the join below copies a long history only once.
         for message in messages[len(encoded) :]:
             encoded.append((message, (b"," if encoded else b"") + to_json(message).encode()))
         self._head = self._head or to_json(self._fixed)[:-1].encode()
-        varying = to_json(self._changing)[1:-1].encode()
-        history = [raw for _, raw in encoded]
-        return b"".join([self._head, b"," if varying else b"", varying, b',"messages":[', *history, b"]}"])
+        if (changing := self._changing) != self._middle[0]:
+            self._middle = changing, b"," + to_json(changing)[1:-1].encode() if changing else b""
+        return b"".join([self._head, self._middle[1], b',"messages":[', *map(_BYTES, encoded), b"]}"])

@@ -182,15 +182,14 @@ class CallRunner:
         self._require_running(call)
         await self._guard.require_rate(call, cleared.tool, spend=True)
         is_handed_out = bool(cleared.tool.facts.external) and is_first
-        prints = candidate.fingerprints
-        start = (
-            HandedOut(call.id, prints, self._until(), candidate.preview, candidate.charges)
-            if is_handed_out
-            else WriteStarted(call.id, prints, candidate.charges)
-        )
+        start: HandedOut | WriteStarted | None = None
+        if is_handed_out:
+            start = HandedOut(call.id, candidate.fingerprints, self._until(), candidate.preview, candidate.charges)
+        elif candidate.fingerprints:
+            start = WriteStarted(call.id, candidate.fingerprints, candidate.charges)
         # The start is refused after a cancellation, a new message, or a write on another branch that raises a doubt.
         may_start = not self._guard.clock.interruption
-        if may_start and (not (prints or is_handed_out) or await self._record(start, candidate=candidate)):
+        if may_start and (not start or await self._record(start, candidate=candidate)):
             return not is_handed_out
         if is_first and (charge := self._guard.charge_for(call, cleared.tool)):
             await self._recorder.give_back(charge)

@@ -11,6 +11,7 @@ from toolbound._core.values import Call
 
 # A stretch of work: the whole run, one request, one call, or the writing of a summary.
 Span = State | Ask | Call | Literal["summary"]
+_NO_CONTEXT = nullcontext()
 
 
 class Observer:
@@ -40,7 +41,7 @@ class Observers(Observer):
     def during(self, span: Span) -> AbstractContextManager[object]:
         contexts = [context for observer in self._observers if (context := observer.during(span))]
         if not contexts:
-            return nullcontext()
+            return _NO_CONTEXT
         with ExitStack() as stack:
             for context in contexts:
                 stack.enter_context(context)

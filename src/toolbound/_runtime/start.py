@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any, Literal, Self, TypedDict
 
 from toolbound._audit.masking import sensitive_fields
-from toolbound._core.blocks import as_blocks
+from toolbound._core.blocks import as_blocks, text_block
 from toolbound._core.entries import Checkpoint, Doubts, Inherited, MovedToEnd, Policy, Resumed, Started
 from toolbound._core.errors import DefinitionError, RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
@@ -27,6 +27,7 @@ from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
 from toolbound.history._repairs.doubts import Seen, carried_by, loaded_in, seen_in
+from toolbound.history._rules.content import is_ordinary
 from toolbound.history._rules.declined import declined
 from toolbound.history._rules.media import LIMIT_CODES
 from toolbound.history._values import plain
@@ -213,7 +214,10 @@ class RunRequest:
         system = (before.settings.system_to_inherit if before else None) if inherits_system else self._system
         adjustments = self._quirks.adjustments(self._settings, before)
         asked = {"model": judged_as(self._policy.model, adjustments), "system": system}
-        body = _mended(self._settings, asked | {"messages": [*history, self._prompt]}, self._id)
+        body: Json = {**asked, "messages": [*history, self._prompt]}
+        # The settings and our own system prompt were checked when they were given, which may leave nothing to check.
+        if before or history or asked["model"] != self._settings.model or not _is_plain_text(self._prompt["content"]):
+            body = _mended(self._settings, body, self._id)
         from_outside = seen_in(body["messages"][len(history) if before else 0 :], self._carried)
         if not before and history:
             base = Checkpoint(self._carried.secrets) if self._carried.secrets else None
@@ -366,6 +370,10 @@ def _prompt(given: Any) -> Json:
     if all(isinstance(block, dict) and block.get("type") == "text" for block in blocks) and not text_of(blocks).strip():
         raise InvalidHistory([Finding("empty_message", "error", "prompt", "The prompt is empty.")])
     return {"role": "user", "content": content}
+
+
+def _is_plain_text(content: Content) -> bool:
+    return isinstance(content, str) and is_ordinary(text_block(content))
 
 
 def _mended(settings: Settings, asked: Json, run_id: str) -> Json:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 from typing import NamedTuple
 
 
@@ -55,7 +56,7 @@ _CLAUDE = re.compile("claude|anthropic|opus|sonnet|haiku|fable|mythos", re.IGNOR
 
 
 def restrictions(model: object) -> Restrictions:
-    return _BY_MODEL.get(_name(model), Restrictions())
+    return _BY_MODEL.get(_name(model)) or Restrictions()
 
 
 def window_of(model: object) -> int | None:
@@ -84,8 +85,13 @@ def judged_as(model: str, adjustments: Collection[str]) -> str:
 
 
 def _name(model: object) -> str:
+    return _family_and_version(model) if isinstance(model, str) else ""
+
+
+@lru_cache(maxsize=64)
+def _family_and_version(model: str) -> str:
     for pattern in _IDS:
-        if isinstance(model, str) and (found := pattern.search(model.lower())):
+        if found := pattern.search(model.lower()):
             minor = f".{found['minor']}" if found["minor"] not in (None, "", "0") else ""
             return f"{found['family']} {found['major']}{minor}"
     return ""
