@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, closing, contextmanager, suppress
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -62,7 +62,11 @@ class SdkClient:
         return arguments | {"body": request.as_dict()}
 
     async def _post_async(self, arguments: Json, reader: Reader) -> None:
-        async with aclosing(_begun(await self._sdk.post(**arguments), reader)) as response:
+        response = _begun(await self._sdk.post(**arguments), reader)
+        if _is_read(response) and not reader.is_streaming:
+            reader.feed(response.content)
+            return
+        async with aclosing(response):
             if self._has_frames and reader.is_streaming:
                 async for event in anthropic.AsyncStream[Any](cast_to=object, response=response, client=self._sdk):
                     reader.add(event)
@@ -88,6 +92,13 @@ def _begun(result: Any, reader: Reader) -> httpx2.Response:
     response: httpx2.Response = getattr(result, "http_response", result)
     reader.begin(response.status_code, response.headers)
     return response
+
+
+def _is_read(response: httpx2.Response) -> bool:
+    """The SDK reads a reply that is not streamed, unless middleware has put another in its place."""
+    with suppress(httpx2.ResponseNotRead):
+        return response.is_closed and bool(response.content)
+    return False
 
 
 @lru_cache(maxsize=64)
