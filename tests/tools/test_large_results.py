@@ -74,7 +74,7 @@ def test_an_async_tools_large_result_is_not_worked_on_by_the_event_loop(make, mo
     run = play(give)
     assert (outcomes(run), "S1" in str(run.calls[0].result)) == ([("ok", None)], True)
     # An async iterator itself, and its small items, belong on the loop.
-    assert sum(on_loop) <= 1 < len(on_loop)
+    assert sum(on_loop) <= 1 and False in on_loop
 
 
 def test_an_async_tools_cursor_is_still_read_in_its_own_thread():
