@@ -36,7 +36,7 @@ SECTIONS = [
         "ToolboundError DefinitionError NoAnswer RunNotFound RunConflict JournalError InvalidHistory",
     ),
     ("Histories", "toolbound.history", "history", "check repair trim estimate_tokens Finding Repair Change"),
-    ("Middleware", "toolbound.middleware", "middleware", "RepairHistory"),
+    ("Middleware", "toolbound.middleware", "history", "RepairHistory"),
     ("MCP", "toolbound.mcp", "mcp", "MCPServer ServerUnavailable"),
     ("OpenAPI", "toolbound.openapi", "openapi", "OpenAPI"),
     ("Notices", "toolbound.notify", "people", "Webhook"),

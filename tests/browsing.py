@@ -56,7 +56,12 @@ class Shop:
         self.app = create_app(served, authenticate=self.callers.get, drain_seconds=0, **(service or {}))
 
     def _tools(self):
-        @tool(approval=True, sensitive=["card"], authorize=lambda ctx, args: args["order_id"] not in self.frozen)
+        @tool(
+            approval=True,
+            sensitive=["card"],
+            timeout=600,
+            authorize=lambda ctx, args: args["order_id"] not in self.frozen,
+        )
         def refund(order_id: int, amount: int, card: str = "", note: str = "") -> str:
             """Refund an order."""
             self.bank_is_open.wait()
@@ -65,7 +70,7 @@ class Shop:
             self.made.append((order_id, amount, card) if card else (order_id, amount))
             return f"refunded {order_id}"
 
-        @tool
+        @tool(timeout=600)
         def pay(amount: int) -> str:
             """Pay out."""
             self.bank_is_open.wait()
