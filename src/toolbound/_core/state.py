@@ -75,7 +75,7 @@ class Position(NamedTuple):
 
 
 class State(Tree):
-    """The state of one run. Only `apply` changes it, at a cost that does not grow with the length of the run.
+    """The state of one run. Only applying an entry changes it, at a cost that does not grow with the length of the run.
 
     Attributes:
         noted: The model has been told what it needs to hear before its next reply.
@@ -249,6 +249,10 @@ class State(Tree):
 
     def apply(self, entry: Entry) -> None:
         self.check(entry)
+        self.apply_checked(entry)
+
+    def apply_checked(self, entry: Entry) -> None:
+        """For a store, which has called `check` before it stored the entry."""
         self.entries.append(entry)
         match entry:
             case Replied():
@@ -382,8 +386,11 @@ class State(Tree):
         While a server call is open the API accepts only results, so the note goes inside the result if it can.
         """
         calls = self.calls
-        edited = [call for call in finished if call.asked is not None and self.replies.open_server_calls]
-        noted = {call.id: calls.with_edit_note(call) for call in edited if calls.can_carry_note(call)}
+        if not (edited := [call for call in finished if call.asked is not None]):
+            self.transcript.own.append(calls.results(finished))
+            return
+        carriers = filter(calls.can_carry_note, edited) if self.replies.open_server_calls else ()
+        noted = {call.id: calls.with_edit_note(call) for call in carriers}
         self.transcript.own.append(calls.results([noted.get(call.id, call) for call in finished]))
         self._note_edits([call for call in finished if call.id not in noted])
 

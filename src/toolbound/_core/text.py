@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-import uuid
+import secrets
 from typing import Any, NoReturn
 
 # Control characters, line separators, direction overrides and surrogates.
@@ -52,7 +52,7 @@ def digest(*values: object) -> str:
 
 
 def random_id(prefix: str) -> str:
-    return f"{prefix}_{uuid.uuid4().hex}"
+    return f"{prefix}_{secrets.token_hex(16)}"
 
 
 def parse_json(text: str) -> Any:
@@ -83,6 +83,8 @@ def text_of(content: object) -> str:
     """The text of a message or a result. Blocks are joined with no separator, because citations split sentences."""
     if isinstance(content, str):
         return content
-    blocks = content if isinstance(content, list) else []
-    texts = (block.get("text") for block in blocks if isinstance(block, dict) and block.get("type") == "text")
-    return "".join(text for text in texts if isinstance(text, str))
+    texts = []
+    for block in content if isinstance(content, list) else ():
+        if isinstance(block, dict) and block.get("type") == "text" and isinstance(block.get("text"), str):
+            texts.append(block["text"])
+    return "".join(texts)
