@@ -10,7 +10,7 @@ from support import MODEL
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
-from toolbound import AsyncAgent, Limits
+from toolbound import AsyncAgent, Limits, RunConflict
 from toolbound._core.values import Identity
 from toolbound._runtime import LocalDispatcher, SharedPlaces, Worker, runner_of
 from toolbound.service._slots import RunSlots
@@ -87,3 +87,22 @@ def test_a_burst_fills_the_places_exactly_however_its_steps_interleave(reading_t
 
     admitted = asyncio.run(main())
     assert len(running) == sum(admitted[failing:]) == 3
+
+
+@pytest.mark.parametrize("why", ["draining", "deps"])
+def test_an_accepted_run_that_cannot_start_yet_keeps_its_turn_and_can_be_cancelled(journal, why):
+    async def main(fake):
+        async with AsyncAgent(MODEL, client=fake.async_client(), journal=journal) as agent:
+            never = asyncio.Event()
+            dispatcher = LocalDispatcher(
+                Worker(runner_of(agent), (lambda _: never.wait()) if why == "deps" else None), 1
+            )
+            dispatcher._workload.is_open = why != "draining"
+            run, _ = await dispatcher.submit("Go.", {"conversation": "c"})
+            with pytest.raises(RunConflict, match="is busy"):
+                await agent.run("Me too.", conversation="c", if_busy="refuse")
+            assert ((await agent.cancel(run.summary.id)).reason, fake.requests) == ("cancelled", [])
+            await dispatcher.drain(0)
+
+    with FakeClaude() as fake:
+        asyncio.run(main(fake))

@@ -53,6 +53,7 @@ class Lease:
         is_enlisted: Its ticket may be in the queue, even if the transaction that put it there has failed.
         run: The number of the run that it holds.
         has_unread: That run's inbox had unread items when it was taken.
+        is_unused: It came with a run that was submitted, and no work on that run has begun.
         on_cancel: Called, from any thread, once the run is cancelled elsewhere.
     """
 
@@ -64,6 +65,7 @@ class Lease:
     epoch: int = 0
     owner: str = ""
     cancelled: bool = False
+    is_unused: bool = False
     on_cancel: Callable[[], object] | None = None
 
 
@@ -176,8 +178,9 @@ class Leases:
                 if lease.is_enlisted:
                     execute("DELETE FROM queue WHERE ticket = ?", [lease.ticket])
                 if lease.run is not None:
-                    query = "UPDATE runs SET owner = NULL WHERE number = ? AND epoch = ? AND owner = ?"
-                    execute(query, [lease.run, lease.epoch, lease.owner])
+                    # The epoch 0 tells others that the run waits for a worker, and has not lost one.
+                    query = "UPDATE runs SET owner = NULL, epoch = ? WHERE number = ? AND epoch = ? AND owner = ?"
+                    execute(query, [0 if lease.is_unused else lease.epoch, lease.run, lease.epoch, lease.owner])
             self._unreleased.discard(lease)
 
     def drop(self, lease: Lease) -> None:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 _Test = tuple[str, list[Any]]
 # Rows of more characters than this are decoded in a thread, so that they do not hold up the event loop.
 _MOST_DECODED_IN_PLACE = 50_000
-_SMALL, _FEW_SECRETS = 8000, 20
+_SMALL = 8000
 _COLUMNS = (
     "r.number, r.id, r.caller, r.tenant, r.status, r.reason, r.created, r.updated, r.rounds, r.tokens, "
     "c.id, r.conversation, r.parent, r.owner, r.has_checkpoint, r.position, r.expires, r.unsettled, "
@@ -111,8 +111,7 @@ class Stored(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether masking it costs less than a change of thread."""
-        secrets = self.state.position.secrets
-        return sum(each.size for each in self.records) <= _SMALL and secrets.count <= _FEW_SECRETS
+        return sum(each.size for each in self.records) <= _SMALL and self.state.position.secrets.is_empty
 
 
 def can_be_stored(name: object) -> bool:

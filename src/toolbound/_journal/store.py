@@ -317,6 +317,7 @@ class Store:
     @asynccontextmanager
     async def hold(self, run: Stored, lease: Lease) -> AsyncIterator[JournalRecorder]:
         """Work on a run that was submitted with this lease."""
+        lease.is_unused = False
         async with self._leases.lend(lease):
             conversation = run.summary.conversation_number
             yield JournalRecorder(self.database, self._leases, self._reader, lease, conversation, run.state, 0.0)

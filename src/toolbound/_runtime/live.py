@@ -36,7 +36,22 @@ class LiveState:
         self.pieces: list[str] = []
         self.activity: deque[tuple[int, str, str | None]] = deque(maxlen=_MOST_ACTIVITY)
         self._changed: asyncio.Event | None = None
+        self._gathering: set[asyncio.Event] = set()
         self._length = 0
+
+    async def gather(self, seconds: float) -> None:
+        """Let changes pile up for so long, or until the run is let go here, since no more can then come."""
+        self._gathering.add(enough := asyncio.Event())
+        timer = asyncio.get_running_loop().call_later(seconds, enough.set)
+        try:
+            await enough.wait()
+        finally:
+            timer.cancel()
+            self._gathering.discard(enough)
+
+    def let_go(self) -> None:
+        for enough in self._gathering:
+            enough.set()
 
     @property
     def changed(self) -> asyncio.Event:
@@ -122,6 +137,7 @@ class LiveHub:
                 yield live
             finally:
                 self.publish(run, [STEP])
+                live.let_go()
 
     @contextmanager
     def following(self, run: int) -> Iterator[LiveState]:

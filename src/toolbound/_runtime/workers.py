@@ -215,10 +215,11 @@ class LocalDispatcher:
 
     async def submit(self, prompt: Prompt, options: RunOptions) -> tuple[Stored, bool]:
         """Store a run, and start it if it is due. Returns it, and whether the request is new."""
-        runner, lease = self._worker.runner, Lease()
+        runner, has_deps, lease = self._worker.runner, self._worker.has_deps, Lease(is_unused=True)
         async with AsyncExitStack() as unless_started:
             unless_started.push_async_callback(runner.store.give_back, lease)
-            run, is_new = await runner.submit(prompt, options, has_deps=self._worker.has_deps, lease=lease)
+            # Making `deps` can take long, and meanwhile the run must stay free, so that it can be cancelled.
+            run, is_new = await runner.submit(prompt, options, has_deps=has_deps, lease=None if has_deps else lease)
             summary, state, _ = run
             if lease.run == summary.number and self._workload.can_start(summary.id, summary.identity):
                 unless_started.pop_all()

@@ -101,8 +101,8 @@ class Secrets:
         return matcher
 
     @property
-    def count(self) -> int:
-        return len(self._values)
+    def is_empty(self) -> bool:
+        return not self._values
 
     def add(self, found: Revealed) -> None:
         self._values.extend(found.values)

@@ -108,7 +108,8 @@ class EventStream:
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         live, steps = self._live, None
         while not self._at_rest:
-            await asyncio.sleep(_GATHER_SECONDS)
+            if steps is not None or self._run.phase.status == "running":
+                await live.gather(_GATHER_SECONDS)
             changed, events = live.changed, []
             if live.steps != steps:
                 # Take the activity before reading the journal, so that the journal has every call that the activity
