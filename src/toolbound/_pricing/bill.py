@@ -68,7 +68,11 @@ def read_bill(request: Json, reply: Json) -> Bill | None:
 def _items(request: Json, reply: Json, usage: Json) -> list[Item]:
     asked: str = request["model"]
     answered = _model(reply) or asked
-    passes = _objects(usage.get("iterations"))
+    passes, refusals = _objects(usage.get("iterations")), _handovers(reply)
+    # Nearly every reply is one pass by the model that was asked.
+    is_single = not (passes or refusals or _model(usage) or reply.get("stop_reason") == "refusal")
+    if is_single and any(used := _tokens(usage)):
+        return [Item(answered, asked, used, (usage.get("speed") or request.get("speed")) == "fast")]
     # The counts at the top add up the answering model's own passes, and leave out all the others.
     if not any(part.get("type") in _ANSWERING for part in passes):
         passes.append(usage | {"type": "message"})
@@ -76,7 +80,6 @@ def _items(request: Json, reply: Json, usage: Json) -> list[Item]:
     if not any(map(any, tokens)) and not _comes_from_code(reply):
         raise _Uncounted
 
-    refusals = _handovers(reply)
     has_fallen_back = bool(refusals) or any(part.get("type") == "fallback_message" for part in passes)
     first = asked if refusals else answered
     if reply.get("stop_reason") == "refusal":
