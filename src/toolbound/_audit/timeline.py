@@ -40,7 +40,7 @@ from toolbound._core.entries import (
 from toolbound._core.state import State
 from toolbound._core.steps import SETUP_ERROR
 from toolbound._core.text import canonical, text_of, to_json
-from toolbound._core.values import Call, Content, Json
+from toolbound._core.values import COUNTS, Call, Content, Json, Usage
 from toolbound._journal.records import Record
 
 _CALL_FIELDS = ("id", "name", "input", "outcome", "reason", "result", "attempts", "seconds")
@@ -49,6 +49,10 @@ _FOR_OPERATORS = ("draft", "objection", "context", "caps", "sources")
 
 def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+
+
+def _counts(usage: Usage) -> Json:
+    return {name: getattr(usage, name) for name in COUNTS}
 
 
 def overview(state: State, masker: Masker) -> Json:
@@ -66,7 +70,7 @@ def overview(state: State, masker: Masker) -> Json:
         "text": masker.text(state.replies.last_text) if ended.status == "answered" else None,
         "last_text": masker.text(state.replies.last_text),
         "rounds": state.replies.rounds,
-        "usage": asdict(state.usage),
+        "usage": _counts(state.usage),
         "cost": money.for_json(state.cost),
         "calls": calls,
         "pending": [call_view(call) | behind_reasons(call) for call in pending],
@@ -207,7 +211,7 @@ def for_user(step: Json) -> Json:
 
 
 def _spent(entry: Rewritten) -> Json:
-    return {"seconds": entry.seconds, "usage": asdict(entry.usage), "cost": money.for_json(entry.cost)}
+    return {"seconds": entry.seconds, "usage": _counts(entry.usage), "cost": money.for_json(entry.cost)}
 
 
 def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, list[Json]]) -> Json | None:
@@ -224,7 +228,7 @@ def _step(state: State, entry: Entry, masker: Masker, edits: defaultdict[str, li
                 "stop_reason": entry.stop_reason,
                 "seconds": entry.seconds,
                 "attempts": entry.attempts,
-                "usage": asdict(entry.usage),
+                "usage": _counts(entry.usage),
                 "cost": money.for_json(entry.cost),
                 "request_id": entry.request_id,
                 "text": masker.text(entry.text_for_user),

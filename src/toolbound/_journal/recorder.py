@@ -208,13 +208,13 @@ class JournalRecorder:
         found = await decoding(len(body), lambda: redactions.found_in(state, entry))
         step = _Append(len(state.entries), commit_of(state, entry), body, found, worked, candidate, unless_joined)
         if isinstance(entry, Replied) and entry.stop_reason == "end_turn" and self._can_wait(step):
-            state.apply(entry)
+            state.apply_checked(entry)
             self._answer = step
             if not isinstance(next_step(state), Ended):
                 await self._store_answer()
             return True
         if stored := await self._store(step):
-            state.apply(_without_whole(entry) if step.commit.cut else entry)
+            state.apply_checked(_without_whole(entry) if step.commit.cut else entry)
         return stored
 
     def _can_wait(self, step: _Append) -> bool:

@@ -44,7 +44,7 @@ class Sqlite(Database):
 
     def __init__(self, path: str, *, create: bool, read_only: bool = False) -> None:
         self._path = Path(path).expanduser().resolve()
-        self._log_path = Path(f"{self._path}-wal")
+        self._log_path = f"{self._path}-wal"
         self._create = create and not read_only
         self.is_read_only = read_only
         self._flushing = True
@@ -135,7 +135,7 @@ class Sqlite(Database):
         SQLite would keep committing to it, and the commits would be lost.
         """
         with suppress(FileNotFoundError):
-            if not self._log or os.path.samestat(self._log, self._log_path.stat()):
+            if not self._log or os.path.samestat(self._log, os.stat(self._log_path)):  # noqa: PTH116 (faster)
                 return
         raise JournalError(
             f"{self._path}-wal was deleted while this process was using it. That can follow when a process reads or "
@@ -213,7 +213,7 @@ class Sqlite(Database):
             return sqlite3.connect(self._path, timeout=timeout, isolation_level=None, check_same_thread=False)
         # Any reader makes the log and its index if they are missing, and only "rw" removes them again. But "rw" would
         # also move a log that a dead process has left into the file.
-        mode = "rw" if self._can_write() and not self._log_path.exists() else "ro"
+        mode = "rw" if self._can_write() and not Path(self._log_path).exists() else "ro"
         uri = f"{self._path.as_uri()}?mode={mode}"
         connection = sqlite3.connect(uri, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
         connection.execute("PRAGMA query_only = ON")
@@ -234,7 +234,7 @@ class Sqlite(Database):
             # Reading is what opens the log.
             connection.execute("PRAGMA user_version").fetchall()
             self._wal_lock.hold(self._path)
-            self._log = self._log_path.stat()
+            self._log = Path(self._log_path).stat()
         return found
 
     def _format(self, connection: sqlite3.Connection) -> int:

@@ -108,11 +108,13 @@ class KnownSecrets:
 
 
 def _of_environment() -> list[str]:
-    return _secrets_among(tuple(os.environ.items()))
+    # Decoding every variable would cost more than masking a short run, so they are compared undecoded.
+    return _secrets_while(tuple(getattr(os.environ, "_data", os.environ).items()))
 
 
 @lru_cache(maxsize=1)
-def _secrets_among(variables: tuple[tuple[str, str], ...]) -> list[str]:
+def _secrets_while(unchanged: object) -> list[str]:
+    variables = list(os.environ.items())
     named = (value for name, value in variables if is_secret_name(name) and name not in ("PWD", "OLDPWD"))
     in_urls = (value[start:end] for _, value in variables for find in PASSWORDS for start, end in find(value))
     passwords = (spelt for password in in_urls for spelt in (password, unquote(password)))

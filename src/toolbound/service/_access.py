@@ -1,6 +1,7 @@
 """Who may see a run, and who may do what with it."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Literal, TypeAlias, get_args
 
 from fastapi import HTTPException
@@ -27,7 +28,7 @@ class Access:
     hides_calls: bool = False
     agent: Settings | None = field(default=None, compare=False, repr=False)
 
-    @property
+    @cached_property
     def identity(self) -> Identity:
         return Identity.of(self.caller)
 
