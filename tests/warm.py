@@ -17,8 +17,9 @@ IMPORTED = [
     "anthropic.resources",
     "anyio._backends._asyncio",
     "genai_prices.data",
+    "httpcore2",
     "jsonschema_rs",
-    "mcp.server",
+    "mcp.server.mcpserver",
     "rich.markdown",
     "toolbound._journal.sqlite",
     "toolbound._model.direct",
@@ -29,13 +30,13 @@ IMPORTED = [
     "toolbound.service",
     "toolbound.testing",
     "typer.rich_utils",
-    "uvicorn",
+    "uvicorn.protocols.http.httptools_impl",
 ]
 # These would come too late for a process that has started, so a program that sets one gets a new interpreter.
 _READ_AT_START = ("PYTHON", "LC_ALL", "LANG", "LD_")
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
 _ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM)
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @cache

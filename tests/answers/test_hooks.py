@@ -1,7 +1,6 @@
 """`screen` and `context`, on every way in."""
 
 import json
-import sys
 import threading
 from itertools import pairwise
 
@@ -9,6 +8,7 @@ import pytest
 from deploying import Site
 from serving import until
 from support import outcomes, sql, text
+from warm import warm_python
 
 from toolbound import DefinitionError, PermissionDenied, ToolError, TransientError, tool
 from toolbound.mcp import MCPServer
@@ -112,7 +112,7 @@ server.run()
 
 @pytest.mark.parametrize("fails", [False, True])
 def test_an_mcp_servers_results_and_errors_are_screened(one, journal, fails):
-    with MCPServer(sys.executable, ["-c", ECHOING % PHONE]) as server:
+    with MCPServer(warm_python(), ["-c", ECHOING % PHONE]) as server:
         agent = one.agent(server.tools, screen=screen, journal=journal)
         one.fake.add(call("give", fails=fails), "Unsure.")
         run = one.ask(agent)

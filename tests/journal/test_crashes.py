@@ -32,6 +32,7 @@ def killed_at(place, fake, journal, ledger):
     assert process.exitcode == -signal.SIGKILL
 
 
+@pytest.mark.slow
 def test_a_kill_at_every_step_doubles_no_write_and_loses_no_result(fake, journal, tmp_path):
     killed = []
     for step in itertools.count():
@@ -128,6 +129,7 @@ def test_a_frozen_owner_keeps_its_run(fake, tmp_path, ledger):
         assert {call.outcome for call in finish_and_check(agent, fake, journal, ledger, "r").calls} == {"ok"}
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_no_write_starts_that_is_not_on_record(fake, tmp_path):
     refusals = set()
     for room in range(40_000, 520_000, 16_000):

@@ -1,10 +1,10 @@
 """What a server writes to its stderr is logged without its secrets."""
 
 import logging
-import sys
 
 import pytest
 from support import outcomes
+from warm import warm_python
 
 from toolbound.mcp import MCPServer, ServerUnavailable
 from toolbound.testing import call
@@ -30,7 +30,7 @@ server.run()
 def test_credentials_and_sensitive_values_are_masked(one, caplog):
     caplog.set_level(logging.DEBUG, "toolbound.mcp")
     args, options = ["-c", TALKATIVE, "--token", "plainword"], {"pay": {"sensitive": ["card", "iban"]}}
-    with MCPServer(sys.executable, args, env={"STRIPE_KEY": "otherword"}, options=options) as server:
+    with MCPServer(warm_python(), args, env={"STRIPE_KEY": "otherword"}, options=options) as server:
         run = one.play(call("pay", card="6222 0212 3456", amount=75), "Paid.", tools=server.tools)
     assert outcomes(run) == [("ok", None)]
     said = [record.args[1] for record in caplog.records if record.name == "toolbound.mcp"]
@@ -40,4 +40,4 @@ def test_credentials_and_sensitive_values_are_masked(one, caplog):
 def test_the_last_words_of_a_server_that_fails_to_start_are_masked():
     code = "import os, sys; sys.exit('Error: refused ' + os.environ['SHOP_TOKEN'])"
     with pytest.raises(ServerUnavailable, match=r"Error: refused \*\*\*\)"):
-        MCPServer(sys.executable, ["-c", code], env={"SHOP_TOKEN": "plainword"}).open()
+        MCPServer(warm_python(), ["-c", code], env={"SHOP_TOKEN": "plainword"}).open()

@@ -1,11 +1,13 @@
 """MCP servers for tests, and what it takes to run them."""
 
+import signal
 import socket
 import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+from warm import warm_python
 
 SERVERS = Path(__file__).parent
 
@@ -13,12 +15,13 @@ SERVERS = Path(__file__).parent
 @contextmanager
 def http_server(port=0, script="official.py"):
     with socket.create_server(("127.0.0.1", port)) as listener:
-        port, fd = listener.getsockname()[1], listener.fileno()
-        process = subprocess.Popen([sys.executable, SERVERS / script, str(fd)], pass_fds=[fd])
+        port = listener.getsockname()[1]
+        process = subprocess.Popen([warm_python(), SERVERS / script, "0"], stdin=listener)
     try:
         yield port
     finally:
-        process.kill()
+        # As sudden as a kill. Unlike that it passes through the relay, so the port is free when the wait ends.
+        process.send_signal(signal.SIGUSR1)
         process.wait()
 
 

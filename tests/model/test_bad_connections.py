@@ -12,7 +12,7 @@ from functools import cache, partial
 import anthropic
 import pytest
 from hops import Answer, Hop
-from support import MODEL, SEARCHING, Harness, make_client, text, use
+from support import MODEL, SEARCHING, Harness, make_client, quick_for_first, text, use
 from windowed import is_summary_request
 from wire import DONE, body, delta, error, message, order, say, sse, start, stop, whole
 
@@ -75,7 +75,9 @@ def bomb():
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "gzip"])
-@pytest.mark.parametrize(("status", "streamed"), [(200, False), (200, True), (400, False), (500, True)])
+@pytest.mark.parametrize(
+    ("status", "streamed"), quick_for_first(1, [(200, False), (200, True), (400, False), (500, True)])
+)
 def test_a_reply_is_read_up_to_the_limit_and_once(ask, hop, status, streamed, is_packed):
     answer = Answer(status, EVENTS if streamed else DONE[1], b"", more=flood)
     origin = hop(replace(answer, more=lambda: [bomb()], headers={"content-encoding": "gzip"}) if is_packed else answer)

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 from typing import Annotated
 
@@ -13,6 +12,7 @@ import httpx2
 from fastapi import FastAPI, Form, Query
 from serving import Api, in_thread, until
 from support import ROOT
+from warm import warm_python
 
 from toolbound._core.text import text_of
 from toolbound.openapi import OpenAPI
@@ -29,7 +29,7 @@ def refunder(request):
 def test_the_example_keeps_permissions_an_approval_and_a_cap(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    url, command = f"http://127.0.0.1:{port}", [sys.executable, ROOT / "examples/back_office.py", str(port)]
+    url, command = f"http://127.0.0.1:{port}", [warm_python(), ROOT / "examples/back_office.py", str(port)]
     with FakeClaude(then=refunder) as fake:
         env = os.environ | {"ANTHROPIC_BASE_URL": fake.url, "ANTHROPIC_API_KEY": "dummy-key"}
         process = subprocess.Popen(command, cwd=tmp_path, env=env, stdout=subprocess.PIPE, text=True)

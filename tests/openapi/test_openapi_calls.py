@@ -9,7 +9,6 @@ import multiprocessing
 import socket
 import ssl
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ import pytest
 import trustme
 from serving import Api, Deployment
 from support import MODEL, cli, outcomes, records_of
+from warm import warm_python
 
 from toolbound import Caller, Cap, ToolError
 from toolbound.openapi import OpenAPI
@@ -461,7 +461,7 @@ def test_serve_takes_a_document(api, tmp_path, journal):
     app = "def own(ctx): return {'X-User': ctx.caller.id}"
     with FakeClaude(call("read", id="7"), "Well.") as fake, Deployment(tmp_path, fake.url, journal, app) as served:
         words = [
-            sys.executable,
+            warm_python(),
             "-m",
             "toolbound",
             "serve",

@@ -78,6 +78,7 @@ def assert_paid_as_recorded(till, amount):
 
 
 @pytest.mark.parametrize("is_passed", [False, True])
+@pytest.mark.slow
 def test_an_edited_approval_and_its_late_result(tills, is_passed):
     def prepare(till):
         till.say("first", "refund 500")
@@ -94,6 +95,7 @@ def test_an_edited_approval_and_its_late_result(tills, is_passed):
     assert seen == {("ok", 1), ("unknown", 0), ("unknown", 1)}
 
 
+@pytest.mark.slow
 def test_an_external_write_is_handed_out_once_and_answered_once(tills):
     for till, run in killed_at_each_step(tills, killing.ship):
         assert (run.status, outcomes(run), till.paid) == ("answered", [("ok", None)], [])
@@ -102,6 +104,7 @@ def test_an_external_write_is_handed_out_once_and_answered_once(tills):
         assert said(transcript_of(till)).count("SF-1") == 1
 
 
+@pytest.mark.slow
 def test_a_settlement_lifts_the_doubt_and_is_told_once(tills):
     for till, run in killed_at_each_step(tills, killing.settle_and_pay, lambda till: till.say("first", "pay 13")):
         assert (run.status, outcomes(till.agent.get(till.first))) == ("answered", [("ok", "settled")])
@@ -110,6 +113,7 @@ def test_a_settlement_lifts_the_doubt_and_is_told_once(tills):
 
 
 @pytest.mark.parametrize(("name", "outcome"), [("refund", "denied"), ("ship", "unknown")])
+@pytest.mark.slow
 def test_an_expiry_is_told_once(tills, name, outcome):
     def prepare(till):
         till.say("first", f"{name} 500", limits=Limits(wait=0.001))

@@ -51,6 +51,7 @@ def test_what_cannot_work_is_refused_at_once(url, secret):
     assert "t0ken" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_serve_delivers_through_a_503_and_a_kill(tmp_path, journal, monkeypatch):
     monkeypatch.setenv("TOOLBOUND_WEBHOOK_SECRET", SECRET)
     with (

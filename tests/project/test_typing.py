@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = '''
 from typing import TypedDict, assert_type
 from toolbound import Agent, Context, Run, tool
@@ -34,6 +36,7 @@ async def main() -> None:
 '''
 
 
+@pytest.mark.slow
 def test_tools_and_runs_keep_their_types(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, "-m", "mypy", "--strict", "--config-file", "mypy.ini", "program.py"]

@@ -304,6 +304,7 @@ def test_it_says_what_the_deploy_would_strand(one, desk, journal):
     ]
 
 
+@pytest.mark.slow
 def test_cases_that_are_done_take_little_memory(one, journal):
     agent = one.agent(journal=journal)
     run = turn(one, agent, prompt="word " * 20_000)

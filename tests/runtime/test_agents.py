@@ -13,7 +13,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import IMAGE, MODEL, Shop, assistant, outcomes, result, text, use, user
+from support import IMAGE, MODEL, Shop, assistant, outcomes, quick_for_first, result, text, use, user
 
 from toolbound import Agent, AsyncAgent, DefinitionError, InvalidHistory, Limits, tool
 from toolbound.testing import FakeClaude, call
@@ -195,7 +195,7 @@ def test_a_tool_may_run_the_agent_that_called_it(one):
     assert (run.calls[0].result, outcomes(run)[1]) == ("From inside.", ("failed", "exception"))
 
 
-@pytest.mark.parametrize("client", ["None", "anthropic.Anthropic(max_retries=0)"])
+@pytest.mark.parametrize("client", quick_for_first(1, ["None", "anthropic.Anthropic(max_retries=0)"]))
 def test_an_agent_works_after_a_fork(client):
     source = f"""
         import os, anthropic

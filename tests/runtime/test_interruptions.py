@@ -148,6 +148,7 @@ print(request(0), *(each.get() for each in [gevent.spawn(request, n) for n in ra
 """
 
 
+@pytest.mark.slow
 def test_under_gevent_every_agent_works(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", GEVENT, tmp_path / "runs.db"], capture_output=True, text=True, timeout=100

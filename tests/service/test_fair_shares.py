@@ -11,7 +11,7 @@ import pytest
 from callers import counted
 from hosting import working
 from serving import Api, in_thread, until
-from support import MODEL, make_client, sql, store_of
+from support import MODEL, make_client, quick_for_first, sql, store_of
 
 from toolbound import Agent, AsyncAgent, Caller, Context, Limits, tool
 from toolbound._core.values import Identity
@@ -177,7 +177,7 @@ def test_new_runs_leave_room_for_another_tenant(desk, token, held):
     desk.assert_fair(held, held)
 
 
-@pytest.mark.parametrize(("token", "held"), [("batch/a", 8), ("u{}/a", 9)])
+@pytest.mark.parametrize(("token", "held"), quick_for_first(1, [("batch/a", 8), ("u{}/a", 9)]))
 @pytest.mark.parametrize("how", ["expired", "decided"])
 def test_runs_that_come_due_together_leave_room_and_are_all_done(desk, token, held, how):
     limits = Limits(wait=0.5 if how == "expired" else None)

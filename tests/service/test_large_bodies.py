@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from pictures import blocks_in, image, pdf
 from PIL import Image
 from serving import until
+from support import quick_for_first
 
 from toolbound.service._chat_history import ChatTrimmer
 from toolbound.service._runs import Runs
@@ -43,7 +44,7 @@ def chat(api, *messages, **more):
     return api.post("/v1/chat", json={"id": "c", "messages": messages, "trigger": "submit-message", **more})
 
 
-@pytest.mark.parametrize("route", ["runs", "chat"])
+@pytest.mark.parametrize("route", quick_for_first(1, ["runs", "chat"]))
 def test_a_phones_photograph_reaches_the_model(chats, photograph, route):
     if route == "runs":
         assert chats.ask(prompt=[image(photograph, "image/jpeg")])["text"] == "Fine."

@@ -90,6 +90,7 @@ def steps(agent, action):
         ("ops", "/v1/runs/{last}/events"),
     ],
 )
+@pytest.mark.slow
 def test_a_page_costs_the_page(chats, who, path):
     def cost(chat):
         with Api(chat.url, who) as api:

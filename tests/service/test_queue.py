@@ -41,6 +41,7 @@ def test_the_queue_is_bounded_and_a_retry_is_not_queued_twice(chats, monkeypatch
     assert [response.status_code for response in sent] == [202, 200, 202, 429, 200] and sent[3].headers["retry-after"]
 
 
+@pytest.mark.slow
 def test_a_queued_run_survives_a_kill(journal, tmp_path):
     with FakeClaude(call("pay", amount=5), then="Fine.") as fake, Deployment(tmp_path, fake.url, journal) as deployment:
         deployment.hold()

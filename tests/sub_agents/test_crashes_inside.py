@@ -4,6 +4,7 @@ import signal
 from collections import Counter
 from itertools import count
 
+import pytest
 from crashing import finish, notes, once_free, patience_for, start
 from nesting import make_agent, model, work
 from support import assert_continuable
@@ -15,6 +16,7 @@ def calls_of(run):
     return [*run.calls, *(call for child in run.children.values() for call in calls_of(child))]
 
 
+@pytest.mark.slow
 def test_it_resumes_inside_the_child_and_doubles_nothing(journal, tmp_path):
     outcomes, crashed = Counter(), []
     with FakeClaude(then=model) as fake:

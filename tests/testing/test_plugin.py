@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from support import ROOT, THOUGHT
 
 from toolbound.testing import FakeClaude, call
@@ -66,6 +67,7 @@ def test_the_fixture_serves_default_clients_and_fails_on_a_rejection(tmp_path):
     assert "::test_unnoticed_rejection" in output and "FakeClaude rejected a request: " in output
 
 
+@pytest.mark.slow
 def test_recording_happens_only_when_asked_for(tmp_path):
     with FakeClaude([THOUGHT, call("lookup", sku="A")], "7 are left.") as real:
 
