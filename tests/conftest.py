@@ -1,12 +1,15 @@
 import gc
 import os
+import shutil
 import signal
 import socket
 import socketserver
 import sys
 import tempfile
+from collections import defaultdict
 from contextlib import suppress
 from functools import cache
+from itertools import count
 
 import httpcore2
 import pytest
@@ -92,6 +95,16 @@ def pytest_addoption(parser):
     parser.addoption("--cluster", action="store_true", help="Run tests/cluster, and the journal's tests on PostgreSQL.")
 
 
+def pytest_configure(config):
+    """Keeps the tests' files in memory if there is room, where no commit waits. Pass --basetemp to see them later."""
+    if config.option.basetemp or config.getoption("cluster") or not os.access("/dev/shm", os.W_OK):
+        return
+    if shutil.disk_usage("/dev/shm").free > 2**31:
+        folder = tempfile.TemporaryDirectory(dir="/dev/shm", ignore_cleanup_errors=True)
+        config.option.basetemp = folder.name
+        config.add_cleanup(folder.cleanup)
+
+
 def pytest_ignore_collect(collection_path, config):
     # To deselect the tests of a slow file would still import it, and the frameworks that it tries.
     if config.getoption("markexpr") == "not slow" and collection_path.match("test_*.py"):
@@ -99,7 +112,12 @@ def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "cluster" and not config.getoption("cluster")) or None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    cases = defaultdict(count)
+    for item in items:
+        if (one_in := item.get_closest_marker("one_in")) and next(cases[item.function]) % one_in.args[0]:
+            item.add_marker("slow")
     if config.getoption("cluster"):
         items[:] = [item for item in items if "journal" in item.fixturenames or item.path.parent.name == "cluster"]
 

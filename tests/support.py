@@ -40,12 +40,6 @@ def sized(quick, full):
     return full if os.environ.get("FULL_SWEEPS") else quick
 
 
-def quick_for_first(count, cases):
-    """Cases for `parametrize`, of which the others are left to `scripts/test-slow`."""
-    cases = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*case, marks=[pytest.mark.slow] * (n >= count)) for n, case in enumerate(cases)]
-
-
 def exchanges():
     for path in sorted(RECORDINGS.glob("*.json")):
         for number, exchange in enumerate(json.loads(path.read_bytes())["exchanges"]):

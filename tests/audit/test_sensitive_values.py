@@ -112,6 +112,7 @@ def in_a_result_from_outside(desk, first):
 @pytest.mark.parametrize(
     "declare", [in_a_later_turn, on_another_branch, in_a_call_that_waits, in_an_edit, in_a_result_from_outside]
 )
+@pytest.mark.one_in(3)
 def test_no_route_shows_an_operator_what_came_before_the_call_that_made_it_sensitive(desk, declare):
     first = desk.ask(f"So it is {CARD}?", prompt=f"My card is {CARD}.", conversation="c")
     paths = [f"/v1/runs/{first['id']}{tail}" for tail in ("", "/steps", "/events", "/timeline")]

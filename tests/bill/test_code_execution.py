@@ -4,7 +4,7 @@ import json
 from itertools import count
 
 import pytest
-from support import assistant, outcomes, quick_for_first, result, use, user
+from support import assistant, outcomes, result, use, user
 from windowed import is_summary_request, said
 
 from toolbound import Compacted, Limits, history, tool
@@ -67,7 +67,8 @@ def taking(most, *replies):
     return lambda request: TOO_HEAVY if len(said(request)) > most else next(left)
 
 
-@pytest.mark.parametrize("times", quick_for_first(1, [30, 300]))
+@pytest.mark.parametrize("times", [30, 300])
+@pytest.mark.one_in(2)
 def test_a_script_with_many_lookups_is_answered(one, journal, times):
     one.fake.add(*lookups(times), answer())
     agent = one.agent([CODE, get_order], journal=journal)

@@ -72,6 +72,7 @@ def test_a_result_that_fits_is_not_kept_again():
 
 
 @pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.one_in(3)
 def test_rows_of_any_shape_are_named_and_counted_and_the_example_works(shape):
     content, kept, is_complete = shown(SHAPES[shape])
     words = results.as_text(content)
@@ -154,13 +155,9 @@ def given(harness, give, **options):
 
 
 @pytest.mark.parametrize(
-    ("make", "timeout"),
-    [
-        (itertools.count, 30),
-        *(pytest.param(make, 30, marks=pytest.mark.slow) for make in (slow, slow_async, stalling)),
-        (slow, 3),
-    ],
+    ("make", "timeout"), [(itertools.count, 30), (slow, 30), (slow_async, 30), (stalling, 30), (slow, 3)]
 )
+@pytest.mark.one_in(5)
 def test_an_endless_generator_ends_and_not_as_a_timeout(one, make, timeout):
     assert "incomplete" in given(one, lambda: make(), timeout=timeout).lower()
 
@@ -196,6 +193,7 @@ MONEY = [{"n": n, "a": 19.99, "t": "1,200.10", "back": "1200.00", "q": 3, "d": "
         ("SELECT sum(value) FROM json_each('[0.1, 0.2, \"1,000\"]')", ["1000.3"]),
     ],
 )
+@pytest.mark.one_in(3)
 def test_money_adds_up_exactly(sql, answer):
     assert values(MONEY, sql) == [each and Decimal(each) for each in answer]
 
@@ -248,6 +246,7 @@ def test_any_name_can_be_a_column():
         ("SELECT zeroblob(20000000) || id FROM rows ORDER BY 1", "too much memory|too long"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_bad_query_gets_an_error_that_names_the_columns(sql, reason, monkeypatch):
     monkeypatch.setattr(querying, "MOST_SECONDS", 0.5)
     with pytest.raises(ToolError, match=f'({reason}).*"id", "city", "price", "qty"'):

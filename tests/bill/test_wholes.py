@@ -32,6 +32,7 @@ def kept(request, journal):
     return {"journal": journal} if request.param == "journal" else {}
 
 
+@pytest.mark.one_in(3)
 def test_the_model_gets_a_sample_and_then_the_total(both, kept):
     run = both.play(REPORT, TOTAL, "The total is 500.", tools=[reporting()], **kept)
     assert ([each.cut for each in run.calls], len(run.calls[0].result) < 4500) == ([True, False], True)
@@ -116,6 +117,7 @@ def test_a_sensitive_value_stays_masked_under_any_name(one, journal):
 
 
 @pytest.mark.parametrize("form", ["records", "csv", "lists"])
+@pytest.mark.one_in(3)
 def test_sensitive_values_are_masked_in_any_shape_and_spelling(one, journal, form):
     rows = [[f"p{n}", f"139{n:08}", 50_000.0 + n] for n in range(5000)]
     names = ["name", "phone", "salary"]
@@ -156,6 +158,7 @@ def test_it_is_screened_once_before_it_is_stored(one, journal):
     ("untrusted", "order", "outcome"),
     [(False, "SO-02500", "ok"), (True, "SO-02500", "denied"), (False, "A-666", "denied")],
 )
+@pytest.mark.one_in(5)
 def test_a_value_in_the_whole_is_as_trusted_as_its_tool_and_a_query_makes_up_none(one, kept, untrusted, order, outcome):
     query = 'SELECT "order", char(65, 45, 54, 54, 54) AS made_up FROM rows LIMIT 1 OFFSET 2500'
     agent = one.agent(

@@ -158,6 +158,7 @@ def test_without_a_journal_a_piped_chat_gives_results_and_approvals_and_keeps_it
 
 
 @pytest.mark.parametrize("redirection", ["</dev/null", "<&-"])
+@pytest.mark.one_in(2)
 def test_with_no_input_and_no_journal_nothing_waits(env, fake, redirection):
     fake.add(call("ask_user", question="Which?"), call("refund", amount=1), "Nobody is there.")
     command = ["sh", "-c", f'exec "$@" {redirection}', "sh", sys.executable, *RUN, "--json", "Go."]

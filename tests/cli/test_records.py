@@ -342,6 +342,7 @@ def test_a_record_without_a_whole_request_is_refused_with_the_cause(saved, says)
         ("curl -d ", "$("),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_long_file_of_loose_ends_is_refused(opening, repeated):
     """A reader that went back over the text at each of them would not finish."""
     done = toolbound("check", "-", input=opening + repeated * (600_000 // len(repeated)))

@@ -145,6 +145,7 @@ def test_misuse_gets_one_line_and_exits_2(run, tmp_path, args, source, changes, 
         (call("lookup", sku="A"), "✓ lookup", "stopped: cancelled"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_ctrl_c_ends_it_cleanly(run, fake, env, tmp_path, reply, cue, shows):
     fake.add(reply, Reply("Late.", delay=600))
     command = [sys.executable, "-m", "toolbound", "run", "--tools", "tools.py", "--scope", "ops", "--json", "Go."]

@@ -10,7 +10,6 @@ from support import (
     SEARCHING,
     THOUGHT,
     assistant,
-    quick_for_first,
     result,
     text,
     use,
@@ -90,7 +89,8 @@ def test_it_starts_near_the_window_of_the_model(one, model, tokens, compacts):
     assert is_summary_request(one.requests[1]) == compacts
 
 
-@pytest.mark.parametrize("refusal", quick_for_first(4, REFUSALS))
+@pytest.mark.parametrize("refusal", REFUSALS)
+@pytest.mark.one_in(5)
 def test_the_window_is_learned_from_any_refusal(one, refusal):
     model = serve(one, 6000, refusal=refusal)
     talk(one, one.agent(model="local", max_tokens=1000), 60)
@@ -124,6 +124,7 @@ def test_throttling_that_speaks_of_tokens_is_no_refusal(one):
 
 
 @pytest.mark.parametrize("refusal", ["api", "vertex"])
+@pytest.mark.one_in(3)
 def test_one_long_run_is_compacted_around_its_prompt(both, refusal):
     model = serve(both, 5000, answer=reading(40), refusal=refusal)
     run = both.ask(both.agent([page], model="local", limits=Limits(rounds=50)), "Read it all.")
@@ -194,6 +195,7 @@ def test_a_server_result_that_cannot_be_cut_gives_way_to_the_summary(one):
         '<function_calls><invoke name="order">An error text.</invoke></function_calls>',
     ],
 )
+@pytest.mark.one_in(3)
 def test_without_a_summary_the_history_is_trimmed_and_the_earlier_summary_stays(one, failure):
     model, agent = serve(one, 4000, summary="The first summary."), one.agent(model="local")
     run = talk(one, agent, 14)
@@ -372,7 +374,8 @@ def test_a_summary_counts_toward_the_budget_and_is_kept(one):
     assert run.usage != Usage() and talk(one, one.agent(limits=SMALL), 1, run=run) and len(model.summaries) == 1
 
 
-@pytest.mark.parametrize("seed", quick_for_first(2, range(12)))
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.one_in(6)
 def test_no_mix_of_lengths_kills_a_conversation(one, seed):
     dice = random.Random(seed)
 

@@ -122,6 +122,7 @@ def test_a_new_large_image_outlives_many_small_ones(no_pillow):
     [(WIDE, MODEL, 40, 4), (IMAGE, "claude-haiku-4-5", 140, 2)],
     ids=["large", "many"],
 )
+@pytest.mark.one_in(4)
 def test_a_growing_history_is_seldom_rewritten_and_keeps_its_newest_image(pillow, block, model, rounds, most_rewrites):
     messages, rewrites = shots(), 0
     for n in range(rounds):

@@ -4,7 +4,6 @@ import random
 from contextlib import closing
 
 import pytest
-from support import quick_for_first
 
 from toolbound._core.entries import Inherited, Policy, ToolFacts, shown_as
 from toolbound._core.ledger import Ledger, Link, Lookup, Row
@@ -67,7 +66,8 @@ def handed_over(ledger, run):
     return [each | each for each in (*exports, (ledger.before_sequel(run) or ledger).export(run))]
 
 
-@pytest.mark.parametrize("seed", quick_for_first(1, range(3)))
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.one_in(3)
 def test_the_part_that_is_read_answers_as_the_whole_ledger_does(journal, seed):
     chance, abridged = random.Random(seed), 0
     with closing(open_store(journal)) as store, store.database.transaction(write=True) as execute:

@@ -45,6 +45,7 @@ def test_the_largest_count_that_is_believed_stops_no_turn(one, journal):
 
 @pytest.mark.parametrize("count", FALSE)
 @pytest.mark.parametrize("place", ["usage", "size", "inherited"])
+@pytest.mark.one_in(4)
 def test_a_conversation_goes_on_with_a_false_count_in_its_journal(one, journal, place, count):
     one.fake.add("Hello.", "Hello.", "Done.")
     earlier = one.agent(journal=journal)

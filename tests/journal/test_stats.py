@@ -82,6 +82,7 @@ def table(journal, *words):
 
 @pytest.mark.parametrize("by", ["day", "caller", "model", "tool"])
 @pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.one_in(3)
 def test_runs_that_are_counted_a_few_at_a_time_give_the_same_figures(busy, journal, monkeypatch, by, window):
     at_once = command(journal, "stats", "--by", by)
     monkeypatch.setattr(stats, "_WINDOW", window)
@@ -149,6 +150,7 @@ def test_each_reply_counts_for_its_own_model_and_each_call_for_its_tool(busy, jo
 
 
 @pytest.mark.parametrize("by", ["day", "caller", "tenant", "model", "tool"])
+@pytest.mark.one_in(3)
 def test_one_tenants_figures_are_those_of_a_journal_without_the_others(busy, journal, by):
     alone = command(journal, "stats", "--by", by, "--tenant", "a")
     assert alone and command(journal, "stats", "--by", by, "--tenant", "a", "--caller", "ann") == alone

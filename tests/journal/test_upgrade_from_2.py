@@ -111,6 +111,7 @@ def test_every_conversation_reads_back_the_same(agent, then):
 
 
 @pytest.mark.parametrize("run_id", UNFINISHED)
+@pytest.mark.one_in(3)
 def test_an_unfinished_run_goes_on(one, agent, made, run_id):
     pending = agent.get(run_id).pending
     assert len(pending) == (run_id in WAITING)
@@ -196,6 +197,7 @@ def test_a_repeated_request_is_still_known(one, agent, then):
         ("passed-inside", call("order", sku="A"), "repeated_write"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_doubt_still_holds(one, agent, made, conversation, write, doubt):
     one.fake.add(write)
     run = agent.run("Do it.", conversation=conversation)

@@ -104,6 +104,7 @@ def test_a_request_that_the_api_takes_is_not_touched_however_wrong_it_looks(api,
     ],
     ids=["unanswered", "unanswered at the end", "signature", "thinking after a fault", "system", "tall", "unreadable"],
 )
+@pytest.mark.one_in(3)
 def test_the_repair_recurs_unchanged_and_later_thinking_is_kept(api, send, messages):
     for _ in range(4):
         before = copy.deepcopy(messages)
@@ -232,6 +233,7 @@ def test_conversations_on_many_threads_do_not_meet(api, client):
     assert all(len({m["content"] for m in body["messages"][4::2]}) <= 1 for body in api.accepted)
 
 
+@pytest.mark.slow
 def test_memory_is_bounded_and_a_forgotten_conversation_goes_on(api, client, monkeypatch):
     monkeypatch.setattr("toolbound.middleware._MOST_BYTES_REMEMBERED", 10**6)
     first = turn(client, UNANSWERED)

@@ -12,7 +12,7 @@ from functools import cache, partial
 import anthropic
 import pytest
 from hops import Answer, Hop
-from support import MODEL, SEARCHING, Harness, make_client, quick_for_first, text, use
+from support import MODEL, SEARCHING, Harness, make_client, text, use
 from windowed import is_summary_request
 from wire import DONE, body, delta, error, message, order, say, sse, start, stop, whole
 
@@ -75,9 +75,8 @@ def bomb():
 
 
 @pytest.mark.parametrize("is_packed", [False, True], ids=["plain", "gzip"])
-@pytest.mark.parametrize(
-    ("status", "streamed"), quick_for_first(1, [(200, False), (200, True), (400, False), (500, True)])
-)
+@pytest.mark.parametrize(("status", "streamed"), [(200, False), (200, True), (400, False), (500, True)])
+@pytest.mark.one_in(7)
 def test_a_reply_is_read_up_to_the_limit_and_once(ask, hop, status, streamed, is_packed):
     answer = Answer(status, EVENTS if streamed else DONE[1], b"", more=flood)
     origin = hop(replace(answer, more=lambda: [bomb()], headers={"content-encoding": "gzip"}) if is_packed else answer)
@@ -97,6 +96,7 @@ def test_a_reply_is_read_up_to_the_limit_and_once(ask, hop, status, streamed, is
     assert peak < 2 * MOST_REPLY_BYTES
 
 
+@pytest.mark.one_in(3)
 def test_a_reply_at_the_limit_is_read(ask, hop):
     assert ask(hop(Answer(data=DONE[2].ljust(MOST_REPLY_BYTES)))).text == "Done."
 
@@ -133,6 +133,7 @@ def slowly(data):
         pytest.param([BEGUN, *say("Well")[:2]], b'data: {"type": "ping"}\n\n: alive\n\n', id="pings in a text"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_a_stalled_stream_is_asked_for_again(ask, hop, begun, filler):
     origin = hop(Answer(*sse(begun), more=partial(slowly, filler)), Answer(*sse(whole(*say("Done.")))))
     assert ask(origin, streamed=True, patience=0.5).text == "Done."

@@ -206,6 +206,7 @@ def test_any_other_variable_that_the_sdk_reads_leaves_the_work_to_it(monkeypatch
         ({"HTTP_PROXY": "{url}", "NO_PROXY": "http://127.0.0.1"}, False, False),
     ],
 )
+@pytest.mark.one_in(5)
 def test_a_proxy(compare, hop, monkeypatch, variables, is_proxied, is_direct):
     origin, proxy = hop(), hop()
     for name, value in variables.items():
@@ -356,6 +357,7 @@ ANSWERS = {
 
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("name", ANSWERS)
+@pytest.mark.one_in(3)
 def test_an_odd_answer(compare, hop, name, streamed):
     run = compare(hop(ANSWERS[name]), streamed=streamed).run
     assert KEY not in str(run.error)

@@ -130,6 +130,7 @@ def test_another_write_of_the_tool_is_free_while_one_is_out_and_doubtful_once_th
 
 @pytest.mark.parametrize(("step", "outcome"), [(REFUND, "denied"), (ASK, "denied"), (SHIP, "unknown")])
 @pytest.mark.parametrize("touch", ["get", "runs", "conversation", "decide", "resume", "next turn"])
+@pytest.mark.one_in(5)
 def test_a_call_expires_whenever_its_run_is_next_touched(one, journal, desk, skip, step, outcome, touch):
     agent, run = start(one, journal, desk, step, "Too late.", "Yes.", limits=Limits(wait=3600))
     skip(3000)

@@ -144,6 +144,7 @@ DECISIONS = {
 
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize("how", DECISIONS)
+@pytest.mark.one_in(3)
 def test_a_decision_takes_effect_before_whichever_step_it_comes(site, monkeypatch, how, is_inside):
     decide, paid, outcome = DECISIONS[how]
     asking = {

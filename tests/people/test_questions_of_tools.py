@@ -34,6 +34,7 @@ def finish(one, agent, run):
 
 @pytest.mark.parametrize("effect", ["read", "write", "idempotent"])
 @pytest.mark.parametrize("chats_on", [False, True])
+@pytest.mark.one_in(5)
 def test_the_answer_goes_back_to_the_tool_in_another_process(both, journal, effect, chats_on):
     made = []
 

@@ -173,6 +173,7 @@ def test_untrusted_content_in_the_waiting_run_counts_for_the_turns_that_pass_it(
 
 
 @pytest.mark.parametrize("turns_before", [0, 11, 12, 13])
+@pytest.mark.one_in(4)
 def test_the_call_is_answered_although_it_has_long_been_compacted_away(one, journal, desk, turns_before):
     def agent():
         return one.agent(desk.tools, journal=journal, limits=Limits(context=4000))

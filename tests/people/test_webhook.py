@@ -80,6 +80,7 @@ def test_serve_says_what_a_webhook_lacks(tmp_path):
     assert done.returncode and "TOOLBOUND_WEBHOOK_SECRET" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_feishu_example_posts_a_signed_card_until_feishu_takes_it(tmp_path, monkeypatch):
     with (
         FakeClaude(call("refund", order="A-101", yuan=300)) as fake,

@@ -159,5 +159,6 @@ with FakeClaude(then="Done.") as fake:
 """
 
 
+@pytest.mark.slow
 def test_the_list_prices_are_loaded_when_first_needed_and_off_the_event_loop():
     assert subprocess.check_output([sys.executable, "-c", LOADING], text=True).split() == ["[]", "{'toolbound-worker'}"]

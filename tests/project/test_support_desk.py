@@ -83,6 +83,7 @@ def test_twenty_tickets_take_four_approvals(desk, fake):
     assert asked[1].sources == ({"argument": "order_id", "origin": "untrusted", "tool": "read_ticket"},)
 
 
+@pytest.mark.slow
 def test_without_the_rules_every_write_takes_one(desk, fake):
     writes = [tool(each.__wrapped__, effect="write") for each in (desk.tag_ticket, desk.reply_to_ticket, desk.refund)]
     with Agent("claude-opus-5-5", [desk.read_ticket, desk.lookup_order, *writes], journal="plain.db") as agent:

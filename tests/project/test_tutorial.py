@@ -32,6 +32,7 @@ def free_port():
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_reader_sees_what_the_tutorial_shows(tmp_path):
     page = (ROOT / "docs/tutorial.md").read_text("utf-8").replace("8000", str(free_port()))
     terminal = {"cwd": tmp_path, "env": readers_environment(), "encoding": "utf-8"}

@@ -164,6 +164,7 @@ def test_an_edit_and_a_denial_come_again_or_can_be_expected_away(stage, one, des
     ids=["untrusted result", "untrusted prompt", "unknown", "untold", "another untold", "told"],
 )
 @pytest.mark.parametrize("sensitive", [[], ["fails"]])
+@pytest.mark.one_in(3)
 def test_the_guard_doubts_what_it_did_then(stage, one, desk, before, options, approvals, sensitive):
     stage.store(*before, conversation="c", tools=desk.tools(sensitive=sensitive), **options)
     if stage.store(refund(), conversation="c").run.pending:

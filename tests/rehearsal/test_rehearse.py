@@ -394,6 +394,7 @@ def decided(stage, one, *approvals, then=(OVER,)):
 
 @pytest.mark.parametrize("approvals", [(True, True), (False, True), (True, False), (False, False)])
 @pytest.mark.parametrize("fails", ["", "surely", "perhaps"])
+@pytest.mark.one_in(5)
 def test_writes_that_waited_together_are_the_same_whatever_became_of_them(stage, one, desk, approvals, fails):
     tools, both = desk.tools(approval=True), [refund(fails=fails), refund("A-2")]
     decided(stage.store(both, tools=tools), one, *approvals)

@@ -130,6 +130,7 @@ def test_a_sub_agent_launders_nothing_in_either_direction(one, desk, order, outc
 
 @pytest.mark.parametrize("way", ["after", "journal", "history"])
 @pytest.mark.parametrize("order", ["A-101", "A-200", "A-666"])
+@pytest.mark.one_in(4)
 def test_sources_outlast_a_compaction_and_a_restart_and_a_summary_is_none(one, desk, journal, way, order):
     def agent():
         options = {"journal": journal, "approver": lambda ctx, call: False} if way == "journal" else {}

@@ -13,7 +13,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import IMAGE, MODEL, Shop, assistant, outcomes, quick_for_first, result, text, use, user
+from support import IMAGE, MODEL, Shop, assistant, outcomes, result, text, use, user
 
 from toolbound import Agent, AsyncAgent, DefinitionError, InvalidHistory, Limits, tool
 from toolbound.testing import FakeClaude, call
@@ -195,7 +195,8 @@ def test_a_tool_may_run_the_agent_that_called_it(one):
     assert (run.calls[0].result, outcomes(run)[1]) == ("From inside.", ("failed", "exception"))
 
 
-@pytest.mark.parametrize("client", quick_for_first(1, ["None", "anthropic.Anthropic(max_retries=0)"]))
+@pytest.mark.parametrize("client", ["None", "anthropic.Anthropic(max_retries=0)"])
+@pytest.mark.slow
 def test_an_agent_works_after_a_fork(client):
     source = f"""
         import os, anthropic
@@ -250,6 +251,7 @@ def test_agents_that_are_dropped_leave_no_connection_and_no_warning_and_never_im
 
 
 @pytest.mark.parametrize("journal", [None, "runs.db"])
+@pytest.mark.one_in(2)
 def test_a_finished_run_frees_its_history_without_the_garbage_collector(journal, tmp_path):
     source = f"""
         import asyncio, gc
@@ -278,6 +280,7 @@ def test_a_finished_run_frees_its_history_without_the_garbage_collector(journal,
 
 
 @pytest.mark.parametrize("run", ["Agent('m', [hang]).run('Go.')", "asyncio.run(AsyncAgent('m', [hang]).run('Go.'))"])
+@pytest.mark.one_in(2)
 def test_a_hung_tool_does_not_block_the_interpreters_exit(run):
     source = f"""
         import asyncio, time

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import assistant, outcomes, quick_for_first, use, user
+from support import assistant, outcomes, use, user
 
 from toolbound import Limits, TransientError, history, tool
 from toolbound.testing import HttpError, Reply, call
@@ -58,9 +58,10 @@ def pay(amount: int) -> str:
     raise TransientError("The gateway timed out.")
 
 
-@pytest.mark.parametrize("deploy", quick_for_first(1, [False, True]), ids=["same tools", "renamed tools"])
+@pytest.mark.parametrize("deploy", [False, True], ids=["same tools", "renamed tools"])
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("story", STORIES)
+@pytest.mark.one_in(5)
 def test_every_route_gives_the_journals_verdict(one, tmp_path, story, route, deploy):
     turns, write, doubt = STORIES[story]
 

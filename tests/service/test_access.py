@@ -34,6 +34,7 @@ def test_the_application_can_keep_inputs_and_results_from_end_users(chats):
 
 
 @pytest.mark.parametrize("who", ["rival", "namesake", "bob"])
+@pytest.mark.one_in(3)
 def test_no_route_in_the_schema_tells_a_stranger_of_a_run(chats, who):
     chats.ask(call("ship"), conversation="c")
     run = chats.ask([call("locate", precise=True), call("refund", amount=5)], conversation="c")

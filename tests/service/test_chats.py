@@ -69,6 +69,7 @@ def test_the_transcript_is_paged_and_shows_others_no_secret(chats):
         {"prompt": "a", "if_busy": "join"},
     ],
 )
+@pytest.mark.one_in(3)
 def test_what_a_client_may_not_send_is_422(chats, body):
     assert chats.ann.post("/v1/runs", json=body).status_code == 422 and not chats.fake.requests
 
@@ -139,6 +140,7 @@ def test_a_body_full_of_mistakes_is_refused_at_the_first(chats, body):
 
 
 @pytest.mark.parametrize("depth", [100, 300, 450, 900])
+@pytest.mark.one_in(3)
 def test_an_edit_that_is_nested_deeply_is_refused_and_the_call_still_waits(chats, depth):
     run = chats.ask(call("refund", amount=5, card=CARD))
     decision = json.dumps({"call_id": run["pending"][0]["id"], "approve": True, "input": {"amount": 5, "card": "?"}})

@@ -11,7 +11,7 @@ import pytest
 from callers import counted
 from hosting import working
 from serving import Api, in_thread, until
-from support import MODEL, make_client, quick_for_first, sql, store_of
+from support import MODEL, make_client, sql, store_of
 
 from toolbound import Agent, AsyncAgent, Caller, Context, Limits, tool
 from toolbound._core.values import Identity
@@ -170,6 +170,7 @@ def desk(request, place, journal, monkeypatch):
 
 
 @pytest.mark.parametrize(("token", "held"), [("batch/a", 8), ("batch", 8), ("u{}/a", 9)])
+@pytest.mark.one_in(3)
 def test_new_runs_leave_room_for_another_tenant(desk, token, held):
     desk.serve()
     statuses = [desk.post(token.format(number), prompt="Report.") for number in range(12)]
@@ -177,8 +178,9 @@ def test_new_runs_leave_room_for_another_tenant(desk, token, held):
     desk.assert_fair(held, held)
 
 
-@pytest.mark.parametrize(("token", "held"), quick_for_first(1, [("batch/a", 8), ("u{}/a", 9)]))
+@pytest.mark.parametrize(("token", "held"), [("batch/a", 8), ("u{}/a", 9)])
 @pytest.mark.parametrize("how", ["expired", "decided"])
+@pytest.mark.one_in(3)
 def test_runs_that_come_due_together_leave_room_and_are_all_done(desk, token, held, how):
     limits = Limits(wait=0.5 if how == "expired" else None)
     runs = [desk.library.run("Refund.", caller=caller_for(token.format(n)), limits=limits) for n in range(14)]

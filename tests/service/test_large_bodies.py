@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from pictures import blocks_in, image, pdf
 from PIL import Image
 from serving import until
-from support import quick_for_first
 
 from toolbound.service._chat_history import ChatTrimmer
 from toolbound.service._runs import Runs
@@ -44,7 +43,8 @@ def chat(api, *messages, **more):
     return api.post("/v1/chat", json={"id": "c", "messages": messages, "trigger": "submit-message", **more})
 
 
-@pytest.mark.parametrize("route", quick_for_first(1, ["runs", "chat"]))
+@pytest.mark.parametrize("route", ["runs", "chat"])
+@pytest.mark.one_in(2)
 def test_a_phones_photograph_reaches_the_model(chats, photograph, route):
     if route == "runs":
         assert chats.ask(prompt=[image(photograph, "image/jpeg")])["text"] == "Fine."
@@ -57,6 +57,7 @@ def test_a_phones_photograph_reaches_the_model(chats, photograph, route):
 
 
 @pytest.mark.parametrize("kind", ["image/heic", "image/jpeg", "application/octet-stream"])
+@pytest.mark.one_in(3)
 def test_heic_is_refused_by_name_and_the_chat_goes_on(chats, kind):
     data = base64.b64encode(b"\0\0\0\x18ftypheic".ljust(2 * MIB)).decode()
     first = said("m1", "Look.", data, kind=kind)
@@ -117,6 +118,7 @@ def test_the_default_limits_hold(chats, monkeypatch):
 
 
 @pytest.mark.parametrize("end", [b"", b"}", b",]}", b"]} x", b"}}"])
+@pytest.mark.one_in(3)
 def test_a_long_chat_that_is_not_json_is_refused(chats, end):
     body = json.dumps({"id": "c", "messages": [said("a", "x" * MIB), said("b")]}).encode()[:-2] + end
     assert chats.ann.post("/v1/chat", content=body, headers=JSON).status_code == 422

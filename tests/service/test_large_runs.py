@@ -59,6 +59,7 @@ def test_following_a_run_masks_each_result_once(shop, monkeypatch):
 
 
 @pytest.mark.parametrize("tail", ["", "/steps", "/timeline", "/events"])
+@pytest.mark.one_in(3)
 def test_a_request_masks_each_result_once_and_searches_none_for_secrets(shop, monkeypatch, tail):
     run = shop.read(8)
     masked, searched = counted(monkeypatch, masking, "mask"), counted(monkeypatch, sensitive, "hidden_values")

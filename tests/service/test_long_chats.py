@@ -90,7 +90,7 @@ def steps(agent, action):
         ("ops", "/v1/runs/{last}/events"),
     ],
 )
-@pytest.mark.slow
+@pytest.mark.one_in(6)
 def test_a_page_costs_the_page(chats, who, path):
     def cost(chat):
         with Api(chat.url, who) as api:

@@ -142,6 +142,7 @@ def test_deleting_a_busy_conversation_ends_its_streams_and_starts_nothing(chats)
 
 
 @pytest.mark.parametrize("if_busy", ["queue", "join"])
+@pytest.mark.one_in(2)
 def test_messages_that_are_each_sent_to_two_instances_at_once_are_each_read_once(chats, if_busy):
     def send(api, n):
         body = {"prompt": f"M{n}", "conversation": "c", "if_busy": if_busy}

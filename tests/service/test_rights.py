@@ -120,6 +120,7 @@ def test_a_reader_changes_nothing(chats):
 
 @pytest.mark.parametrize("is_inside", [False, True])
 @pytest.mark.parametrize(("then", "now"), [(True, True), (True, "caller"), ("caller", True), ("caller", "caller")])
+@pytest.mark.one_in(3)
 def test_the_owner_gives_a_result_only_if_todays_tool_is_for_the_caller(site, then, now, is_inside):
     def booking(external):
         book = noting("book", external=external)

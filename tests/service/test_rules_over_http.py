@@ -39,6 +39,7 @@ def test_an_operator_sees_every_reason_the_sources_and_who_used_a_cap(site):
 
 @pytest.mark.parametrize("hide_calls", [False, True])
 @pytest.mark.parametrize("token", ["ann", "bob"])
+@pytest.mark.one_in(3)
 def test_no_route_tells_a_caller_of_anothers_use(site, token, hide_calls):
     other, api = others_refund(site), site.serve(*TOOLS, hide_calls=hide_calls)
     own = api(token)

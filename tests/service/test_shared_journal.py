@@ -62,6 +62,7 @@ def submit(agent, **options):
 
 
 @pytest.mark.parametrize("named", [True, False], ids=["named", "unnamed"])
+@pytest.mark.one_in(2)
 def test_a_service_leaves_another_agents_runs_to_that_agent(site, serve, named, wait_for_sweeps, monkeypatch, caplog):
     ours, theirs = [], []
     shop = {"name": "shop"} if named else {}

@@ -71,6 +71,7 @@ def test_a_doubt_outlives_a_compaction_and_the_sub_agent_itself(one, journal, fi
 
 @doubts
 @pytest.mark.parametrize("turns", [1, 30])
+@pytest.mark.one_in(3)
 def test_a_doubt_that_was_copied_to_another_journal_reaches_its_histories(one, journal, first, doubt, turns):
     steps = iter([ASK, first])
     serve(one, 10**9, answer=lambda request: next(steps, "Done."))
@@ -85,6 +86,7 @@ def test_a_doubt_that_was_copied_to_another_journal_reaches_its_histories(one, j
 @ways
 @pytest.mark.parametrize("reader_waits", [False, True])
 @pytest.mark.parametrize(("settled", "reason"), [(1, "earlier_unknown"), (2, None)])
+@pytest.mark.one_in(3)
 def test_settling_a_passed_childs_writes_lifts_the_doubt(one, journal, way, reader_waits, settled, reason):
     free = tool(lambda n: 1 / 0, name="ship", description="Ship.", approval=False)
     agent = one.agent([helper(one, free, pay), pay], journal=journal)
@@ -115,6 +117,7 @@ def test_a_cancelled_childs_write_is_told_by_the_answer_after_its_late_report(on
 @pytest.mark.parametrize("way", ["conversation", "history", "after"])
 @pytest.mark.parametrize("is_cancelled", [False, True])
 @pytest.mark.parametrize(("step", "reason"), [("It was shipped.", None), (CUT_OFF, "repeated_write")])
+@pytest.mark.one_in(5)
 def test_a_childs_write_that_was_settled_as_made_is_held_until_an_answer(one, journal, way, is_cancelled, step, reason):
     agent = one.agent([helper(one, ship, pay), ship], journal=journal)
     first = chat(one, agent, ASK, SHIP, PAY)

@@ -131,6 +131,7 @@ def test_a_run_that_takes_an_erased_ones_id_after_the_check_is_left_alone(apis, 
     assert (response.status_code, [call.id for call in agent.get("r").pending]) == (404, ["p"])
 
 
+@pytest.mark.slow
 def test_tenants_come_from_the_token_file_and_two_instances_share_the_rate(tmp_path, journal):
     tokens = {"a": {"id": "ann", "tenant": "商店"}, "b": {"id": "ann", "tenant": None}}
     with FakeClaude(then=payer) as fake, Deployment(tmp_path, fake.url, journal) as deployment:

@@ -83,6 +83,7 @@ def test_recording_happens_only_when_asked_for(tmp_path):
     assert [request.headers["authorization"] for request in real.requests] == ["Bearer outer-key"] * 2
 
 
+@pytest.mark.slow
 def test_the_manuals_tests_pass(tmp_path):
     page = (ROOT / "docs" / "guides/testing.md").read_text("utf-8").partition("Outside pytest")[0]
     source = "\n".join(re.findall(r"^```py\w*\n(.*?)^```", page, re.DOTALL | re.MULTILINE))

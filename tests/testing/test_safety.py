@@ -29,6 +29,7 @@ def test_a_block_that_raises_records_nothing(one, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_two_tests_cannot_record_to_one_file(one, tmp_path):
     (tmp_path / "test_twice.py").write_text(TWICE)
     env = os.environ | {"ANTHROPIC_BASE_URL": one.fake.url, "ANTHROPIC_API_KEY": "dummy-key"}

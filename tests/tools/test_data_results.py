@@ -172,6 +172,7 @@ def test_values_keep_their_names_and_show_no_address(shown, value, data):
     assert shown(lambda: value) == data
 
 
+@pytest.mark.slow
 def test_objects_that_all_refer_to_each_other_are_cut(shown):
     nodes = [Plain(n=n) for n in range(40)]
     for node in nodes:

@@ -132,6 +132,7 @@ ENDLESS, NEARLY = r"^(a|aa)+$", "a" * 99 + "!"
     ],
     ids=["under not", "many texts", "a key", "quadratic"],
 )
+@pytest.mark.one_in(3)
 def test_a_pattern_that_would_not_end_refuses_the_call(one, schema, value):
     made = sent(one, schema, value)
     assert (made.outcome, "takes too long" in made.result) == ("invalid", True)

@@ -54,6 +54,7 @@ def play(function, **options):
         lambda: {"stock": STOCK, "more": lazily(1)},
     ],
 )
+@pytest.mark.one_in(3)
 def test_an_async_tools_large_result_is_not_worked_on_by_the_event_loop(make, monkeypatch):
     def watch(owner, name):
         real = getattr(owner, name)

@@ -76,6 +76,7 @@ def test_each_caller_has_notes_of_their_own(chat, other):
         7,
     ],
 )
+@pytest.mark.one_in(5)
 def test_no_path_leads_to_the_notes_of_another(chat, caller, path):
     chat(memo("create", file_text="margin 31%"))
     run = chat(memo("view", path), memo("delete", path), rename(path, "/memories/loot"), caller=caller)
