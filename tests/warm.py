@@ -104,12 +104,13 @@ def _serve(listener):
             importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         with listener.accept()[0] as line:
             if os.fork() == 0:
                 listener.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 streams = socket.recv_fds(line, 1, 3)[1]
                 with line.makefile("rb") as request:
                     args, environment, folder = marshal.load(request)
