@@ -17,8 +17,9 @@ IMPORTED = [
     "anthropic.resources",
     "anyio._backends._asyncio",
     "genai_prices.data",
+    "httpcore2",
     "jsonschema_rs",
-    "mcp.server",
+    "mcp.server.mcpserver",
     "rich.markdown",
     "toolbound._journal.sqlite",
     "toolbound._model.direct",
@@ -29,13 +30,13 @@ IMPORTED = [
     "toolbound.service",
     "toolbound.testing",
     "typer.rich_utils",
-    "uvicorn",
+    "uvicorn.protocols.http.httptools_impl",
 ]
 # These would come too late for a process that has started, so a program that sets one gets a new interpreter.
 _READ_AT_START = ("PYTHON", "LC_ALL", "LANG", "LD_")
 _ENVIRONMENT = {name: value for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
 _ENVIRONMENT.pop("PYTHONDONTWRITEBYTECODE", None)
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM)
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 @cache
@@ -103,12 +104,13 @@ def _serve(listener):
             importlib.import_module(name)
     gc.freeze()
     gc.enable()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         with listener.accept()[0] as line:
             if os.fork() == 0:
                 listener.close()
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 streams = socket.recv_fds(line, 1, 3)[1]
                 with line.makefile("rb") as request:
                     args, environment, folder = marshal.load(request)

@@ -51,6 +51,7 @@ def test_what_cannot_work_is_refused_at_once(url, secret):
     assert "t0ken" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_serve_delivers_through_a_503_and_a_kill(tmp_path, journal, monkeypatch):
     monkeypatch.setenv("TOOLBOUND_WEBHOOK_SECRET", SECRET)
     with (
@@ -79,6 +80,7 @@ def test_serve_says_what_a_webhook_lacks(tmp_path):
     assert done.returncode and "TOOLBOUND_WEBHOOK_SECRET" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_feishu_example_posts_a_signed_card_until_feishu_takes_it(tmp_path, monkeypatch):
     with (
         FakeClaude(call("refund", order="A-101", yuan=300)) as fake,

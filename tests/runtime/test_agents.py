@@ -196,6 +196,7 @@ def test_a_tool_may_run_the_agent_that_called_it(one):
 
 
 @pytest.mark.parametrize("client", ["None", "anthropic.Anthropic(max_retries=0)"])
+@pytest.mark.slow
 def test_an_agent_works_after_a_fork(client):
     source = f"""
         import os, anthropic
@@ -250,6 +251,7 @@ def test_agents_that_are_dropped_leave_no_connection_and_no_warning_and_never_im
 
 
 @pytest.mark.parametrize("journal", [None, "runs.db"])
+@pytest.mark.one_in(2)
 def test_a_finished_run_frees_its_history_without_the_garbage_collector(journal, tmp_path):
     source = f"""
         import asyncio, gc
@@ -278,6 +280,7 @@ def test_a_finished_run_frees_its_history_without_the_garbage_collector(journal,
 
 
 @pytest.mark.parametrize("run", ["Agent('m', [hang]).run('Go.')", "asyncio.run(AsyncAgent('m', [hang]).run('Go.'))"])
+@pytest.mark.one_in(2)
 def test_a_hung_tool_does_not_block_the_interpreters_exit(run):
     source = f"""
         import asyncio, time

@@ -61,6 +61,7 @@ def pay(amount: int) -> str:
 @pytest.mark.parametrize("deploy", [False, True], ids=["same tools", "renamed tools"])
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("story", STORIES)
+@pytest.mark.one_in(5)
 def test_every_route_gives_the_journals_verdict(one, tmp_path, story, route, deploy):
     turns, write, doubt = STORIES[story]
 

@@ -170,6 +170,7 @@ def desk(request, place, journal, monkeypatch):
 
 
 @pytest.mark.parametrize(("token", "held"), [("batch/a", 8), ("batch", 8), ("u{}/a", 9)])
+@pytest.mark.one_in(3)
 def test_new_runs_leave_room_for_another_tenant(desk, token, held):
     desk.serve()
     statuses = [desk.post(token.format(number), prompt="Report.") for number in range(12)]
@@ -179,6 +180,7 @@ def test_new_runs_leave_room_for_another_tenant(desk, token, held):
 
 @pytest.mark.parametrize(("token", "held"), [("batch/a", 8), ("u{}/a", 9)])
 @pytest.mark.parametrize("how", ["expired", "decided"])
+@pytest.mark.one_in(3)
 def test_runs_that_come_due_together_leave_room_and_are_all_done(desk, token, held, how):
     limits = Limits(wait=0.5 if how == "expired" else None)
     runs = [desk.library.run("Refund.", caller=caller_for(token.format(n)), limits=limits) for n in range(14)]

@@ -41,6 +41,7 @@ def test_the_queue_is_bounded_and_a_retry_is_not_queued_twice(chats, monkeypatch
     assert [response.status_code for response in sent] == [202, 200, 202, 429, 200] and sent[3].headers["retry-after"]
 
 
+@pytest.mark.slow
 def test_a_queued_run_survives_a_kill(journal, tmp_path):
     with FakeClaude(call("pay", amount=5), then="Fine.") as fake, Deployment(tmp_path, fake.url, journal) as deployment:
         deployment.hold()
@@ -141,6 +142,7 @@ def test_deleting_a_busy_conversation_ends_its_streams_and_starts_nothing(chats)
 
 
 @pytest.mark.parametrize("if_busy", ["queue", "join"])
+@pytest.mark.one_in(2)
 def test_messages_that_are_each_sent_to_two_instances_at_once_are_each_read_once(chats, if_busy):
     def send(api, n):
         body = {"prompt": f"M{n}", "conversation": "c", "if_busy": if_busy}
