@@ -378,3 +378,15 @@ def test_reads_go_on_while_a_write_waits_for_a_rewrite(one, file, monkeypatch, e
         asyncio.run(store_of(agent).forget(conversation="chat"))
         assert seen == [([200] * 3, False)]
         assert chats.ann.rest(writes[0].result())["text"] == "Fine."
+
+
+def test_an_owners_file_is_kept_between_runs_and_a_dead_ones_is_cleared_away(one, file):
+    dead = Path(f"{file}-owner-{'0' * 32}")
+    dead.touch()
+    one.fake.add("One.", "Two.")
+    agent, files = one.agent(journal=file), []
+    for _ in range(2):
+        agent.run("Go.")
+        files += file.parent.glob("*-owner-*")
+    agent.close()
+    assert (len(files), len(set(files)), dead in files, list(file.parent.iterdir())) == (2, 1, False, [file])

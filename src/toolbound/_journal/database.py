@@ -156,8 +156,8 @@ class Database(ABC):
         if self.lock_row:
             execute(f"SELECT 1 FROM conversations WHERE number = ?{self.lock_row}", [number])
 
-    def on_idle(self) -> None:  # noqa: B027 (optional)
-        """Called when this process releases its last lease."""
+    def disown(self) -> None:  # noqa: B027 (optional)
+        """Stop looking alive under our present name. Without pulses, a database may do so by itself."""
 
     def on_pulse(self) -> None:  # noqa: B027 (optional)
         """Called at regular intervals while this process holds leases."""

@@ -8,6 +8,7 @@ import asyncio
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -70,10 +71,13 @@ class Lease:
 
 
 class Leases:
-    """The leases of one store. While it has any, it shows other processes that it is alive."""
+    """The leases of one store. They count for as long as the database shows this process as alive."""
 
     def __init__(self, database: Database) -> None:
         self.database = database
+        self._was_closed = False
+        # This also runs at exit, so that a script that closes nothing leaves no file behind.
+        weakref.finalize(self, _close, weakref.ref(self))
         self.after_fork(in_child=True)
         watch_forks(self)
 
@@ -190,8 +194,16 @@ class Leases:
             self._queued.discard(lease.ticket)
             if lease.run is not None and self._by_run.get(lease.run) is lease:
                 del self._by_run[lease.run]
+            # A lease that could not be released must not look alive for as long as this process.
+            if (self._unreleased or self._was_closed) and not self._held:
+                self.database.disown()
+
+    def close(self) -> None:
+        """From now on, look alive only while there is a lease."""
+        with self.database.lock:
+            self._was_closed = True
             if not self._held:
-                self.database.on_idle()
+                self.database.disown()
 
     def _beat(self) -> None:
         """Renew leases and check for cancellations. This has its own thread, so a busy event loop cannot delay it."""
@@ -209,3 +221,8 @@ class Leases:
                 for (run,) in cancelled:
                     if (lease := self._by_run.get(run)) and lease.on_cancel:
                         lease.on_cancel()
+
+
+def _close(reference: "weakref.ref[Leases]") -> None:
+    if leases := reference():
+        leases.close()

@@ -163,13 +163,13 @@ class Sqlite(Database):
                 now = time.monotonic()
                 if now - looked > BUSY_SECONDS / 10:
                     looked = now
-                    excused = now if any(map(is_locked, self._signs_of_upkeep())) else excused
+                    excused = now if any(map(is_locked, self._beside("upkeep"))) else excused
                 if now - excused > BUSY_SECONDS or now - began > _UPKEEP_SECONDS:
                     raise
                 time.sleep(min(0.001 + (now - began) / 10, 0.02))
 
-    def _signs_of_upkeep(self) -> list[Path]:
-        return [path for path in self._path.parent.iterdir() if path.name.startswith(f"{self._path.name}-upkeep-")]
+    def _beside(self, kind: str) -> list[Path]:
+        return [path for path in self._path.parent.iterdir() if path.name.startswith(f"{self._path.name}-{kind}-")]
 
     def _announce_upkeep(self) -> closing[OwnerLock]:
         """Tell waiting processes that slow maintenance is under way.
@@ -177,7 +177,7 @@ class Sqlite(Database):
         Call this only while holding the write lock. Otherwise two waiting processes could each keep waiting for the
         other.
         """
-        for path in self._signs_of_upkeep():
+        for path in self._beside("upkeep"):
             if not is_locked(path):
                 path.unlink(missing_ok=True)
         return closing(OwnerLock(Path(f"{self._path}-upkeep-{uuid.uuid4().hex}")))
@@ -364,7 +364,11 @@ class Sqlite(Database):
         return Path(f"{self._path}-owner-{owner}")
 
     def owner(self, execute: Execute) -> str:
+        """The file is kept from run to run. Making it also clears away those of dead processes."""
         if self._life is None:
+            # This is a write transaction, so no other process is between making its file and locking it.
+            for path in self._beside("owner"):
+                self.is_alive(execute, path.name.rpartition("-")[2])
             owner = uuid.uuid4().hex
             self._life = owner, OwnerLock(self._life_path(owner))
         return self._life[0]
@@ -378,7 +382,7 @@ class Sqlite(Database):
             self._life_path(owner).unlink(missing_ok=True)
         return False
 
-    def on_idle(self) -> None:
+    def disown(self) -> None:
         if self._life:
             (_, sign), self._life = self._life, None
             sign.close()

@@ -10,6 +10,7 @@ import sqlite3
 import struct
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
@@ -149,24 +150,32 @@ class OwnerLock:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
         path.touch(0o600)
-        self._close: Callable[[], None]
+        unlock: Callable[[], None]
         if (descriptor := hold_exclusively(path)) is not None:
-            self._close = partial(os.close, descriptor)
+            unlock = partial(os.close, descriptor)
         else:
             connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             connection.executescript("PRAGMA journal_mode = OFF; BEGIN EXCLUSIVE")
-            self._close = connection.close
+            unlock = connection.close
+        self._unlock = unlock
+        self._remove = weakref.finalize(self, _remove, path, unlock)
+        # At exit a run may still be at work, so `Leases` decides.
+        self._remove.atexit = False
 
     def close(self) -> None:
-        self._close()
-        with suppress(OSError):
-            self._path.unlink()
+        self._remove()
 
     def leave_to_parent(self) -> None:
         """Close a forked child's copy of the lock, so that the child does not make a dead parent look alive."""
-        self._close()
+        self._remove.detach()
+        self._unlock()
+
+
+def _remove(path: Path, unlock: Callable[[], None]) -> None:
+    unlock()
+    with suppress(OSError):
+        path.unlink()
 
 
 def is_locked(path: Path) -> bool:

@@ -75,6 +75,7 @@ class Store:
         """Close the connections. This blocks, and the next use connects again."""
         self._forget_readings()
         self.database.close()
+        self._leases.close()
 
     def _forget_readings(self) -> None:
         self._reader.forget()

@@ -14,7 +14,7 @@ from toolbound._core.errors import DefinitionError, JournalError, RunNotFound
 from toolbound._core.state import State
 from toolbound._core.values import Caller, Identity
 from toolbound._journal.leases import Lease, RunHeld
-from toolbound._journal.reading import Stored
+from toolbound._journal.reading import Stored, Summary
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
@@ -55,6 +55,8 @@ class Worker:
         self.runner = runner
         self.hub = LiveHub(runner.store.broadcast())
         self.has_deps = deps is not None
+        # The rows of the runs that are at work here, as they were when taken up.
+        self.at_work: dict[str, Summary] = {}
         self._deps = deps
         self._failures: Counter[str] = Counter()
         self._on_rest = on_rest
@@ -128,10 +130,13 @@ class Worker:
         try:
             await asyncio.shield(job.begun())
             if job.was_running:
+                self.at_work[run_id] = stored.summary._replace(status="running")
                 await self._follow(job, events)
         except asyncio.CancelledError:
             await job.stop(suspend=True)
             raise
+        finally:
+            self.at_work.pop(run_id, None)
         for queued in await self.runner.store.next_in(state.position.conversation) if job.has_queue else ():
             await wake(queued, stored.summary.identity)
         return _expiry(job.state)

@@ -3,13 +3,15 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cache, lru_cache
-from typing import Any
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from toolbound._core.text import parse_container, to_json
 from toolbound._tools.known_secrets import KnownSecrets
 from toolbound._tools.secret_patterns import CREDENTIALS, KEYS, Labelled, Span, is_secret_name, is_telling
 
+K = TypeVar("K")
+V = TypeVar("V")
 MASK = "***"
 # Anything nested deeper is masked whole. JSON inside a string halves the remaining depth, because each level of
 # re-encoding doubles its backslashes.
@@ -42,19 +44,11 @@ def mask(value: Any, sensitive: Collection[str], known: Known = (), *, keep_keys
         # Both in one pass. A label may cover only the first word of a known value, which would then not be found.
         return sorted([*fields.labelled(text), *secrets.spans(text)])
 
-    # The rows of a result repeat their keys. Setting up `functools.cache` would cost more than masking a short text.
-    texts: dict[str, str] = {}
-    hidden: dict[object, bool] = {}
-
+    @_remembering
     def scrubbed(text: str) -> str:
-        if text not in texts:
-            texts[text] = text and _without(text, sensitive_spans, *CREDENTIALS)
-        return texts[text]
+        return text and _without(text, sensitive_spans, *CREDENTIALS)
 
-    def hides(key: object) -> bool:
-        if key not in hidden:
-            hidden[key] = fields.hides(key)
-        return hidden[key]
+    hides = _remembering(fields.hides)
 
     def walk(value: Any, depth: int, keep_keys: bool) -> Any:
         if isinstance(value, dict | list) and depth <= 0:
@@ -72,6 +66,18 @@ def mask(value: Any, sensitive: Collection[str], known: Known = (), *, keep_keys
         return scrubbed(value) if parsed is None else to_json(walk(parsed, depth // 2, False))
 
     return walk(value, _DEPTH, keep_keys)
+
+
+def _remembering(function: Callable[[K], V]) -> Callable[[K], V]:
+    """The rows of a result repeat their keys. Setting up `functools.cache` would cost more than a short text does."""
+    known: dict[K, V] = {}
+
+    def remembered(key: K) -> V:
+        if key not in known:
+            known[key] = function(key)
+        return known[key]
+
+    return remembered
 
 
 def _gathered(known: Known) -> KnownSecrets:
@@ -154,7 +160,7 @@ def without_fields(value: Any, sensitive: Collection[str], is_text: Callable[[st
 def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:
     """What `mask` would hide, so that it can also be found where prose repeats it."""
     fields = _fields(frozenset(sensitive))
-    hides, found = cache(fields.hides), set[str]()
+    hides, found = _remembering(fields.hides), set[str]()
     left = [(value, False, _DEPTH)]
     while left:
         value, is_hidden, depth = left.pop()

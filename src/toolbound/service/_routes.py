@@ -41,7 +41,9 @@ def run_routes(runs: Runs, streams: Streams) -> APIRouter:
     )
     async def follow_run(run_id: str, who: Who, last_event_id: Annotated[int, Header(ge=0)] = 0) -> StreamingResponse:
         """The run's events, until it ends or waits. The last is `run`, which holds the whole run."""
-        run = await reading.find(run_id, who)
+        run = runs.worker.at_work.get(run_id)
+        if not (run and who.sees(run.identity)):
+            run = await reading.find(run_id, who)
         streams.require_room(who)
 
         async def chunks() -> AsyncIterator[str]:
