@@ -14,7 +14,18 @@ from benchmarks.plot import bars
 from benchmarks.server import serving
 from benchmarks.work import Plan
 
-NAMES = [c.FLOOR, c.OURS, c.OURS_SYNC, c.OURS_SDK, c.SDK_AIOHTTP, c.SDK, c.SDK_UNTHREADED, c.LANGCHAIN, c.PYDANTIC]
+NAMES = [
+    c.FLOOR,
+    c.OURS,
+    c.OURS_SYNC,
+    c.FLOOR_SDK,
+    c.OURS_SDK,
+    c.SDK_AIOHTTP,
+    c.SDK,
+    c.SDK_UNTHREADED,
+    c.LANGCHAIN,
+    c.PYDANTIC,
+]
 REPEATS = {10: 61, 100: 21}
 LONG = Plan(1000)
 LONG_REPEATS = 5

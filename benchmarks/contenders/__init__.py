@@ -24,7 +24,8 @@ SDK, SDK_UNTHREADED, SDK_AIOHTTP = (
 PYDANTIC, PYDANTIC_AIOHTTP = "pydantic-ai", "pydantic-ai, aiohttp"
 LANGCHAIN, LANGCHAIN_AIOHTTP = "LangChain", "LangChain, aiohttp"
 FLOOR = "Floor: aiohttp, no SDK, no checks"
-FLOOR_JOURNAL = "Floor, with five bare commits"
+FLOOR_JOURNAL = "Floor, with four bare commits"
+FLOOR_SDK = "Floor: the SDK's client, no checks"
 
 _CLASSES = {
     OURS: ("ours", "Async", "own"),
@@ -39,6 +40,7 @@ _CLASSES = {
     LANGCHAIN: ("langchain", "LangChain", "default"),
     LANGCHAIN_AIOHTTP: ("langchain", "LangChain", "aiohttp"),
     FLOOR: ("floor", "Floor", "bare"),
+    FLOOR_SDK: ("floor", "ThroughSdk", "default"),
     FLOOR_JOURNAL: ("floor", "Journalled", "bare"),
 }
 

@@ -30,6 +30,10 @@ class Floor:
         # aiohttp warns of a body over 1 MB unless it is wrapped.
         return self._session.post("/v1/messages", data=io.BytesIO(body) if len(body) > 2**20 else body, headers=HEADERS)
 
+    async def _ask(self, messages: list[bytes]) -> bytes:
+        async with self._post(messages) as response:
+            return await response.read()
+
     async def _result(self, call: dict[str, Any]) -> dict[str, Any]:
         return {"type": "tool_result", "tool_use_id": call["id"], "content": await self._read(**call["input"])}
 
@@ -40,11 +44,9 @@ class Floor:
         messages = [_encoded("user", prompt)]
         await self._record(messages[0], flush=True)
         while True:
-            async with self._post(messages) as response:
-                reply = json.loads(body := await response.read())
-            await self._record(body)
+            reply = json.loads(body := await self._ask(messages))
+            await self._record(body, flush=reply["stop_reason"] != "tool_use")
             if reply["stop_reason"] != "tool_use":
-                await self._record(b"answered", flush=True)
                 return reply["content"][0]["text"]
             results = await asyncio.gather(*map(self._result, reply["content"]))
             messages += [_encoded("assistant", reply["content"]), _encoded("user", results)]
@@ -58,6 +60,16 @@ class Floor:
                 events = (json.loads(line[6:]) for line in whole.decode().split("\n") if line.startswith("data: "))
                 texts += [event["delta"]["text"] for event in events if event["type"] == "content_block_delta"]
             return texts
+
+
+class ThroughSdk(Floor):
+    """The same loop on the `post` of an SDK client, which is the least that `client=` can cost."""
+
+    async def _ask(self, messages: list[bytes]) -> bytes:
+        import httpx2
+
+        body = b'%s,"messages":[%s]}' % (HEAD, b",".join(messages))
+        return (await self._session.post("/v1/messages", content=body, cast_to=httpx2.Response)).content
 
 
 class Journalled(Floor):
