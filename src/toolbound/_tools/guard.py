@@ -11,7 +11,7 @@ from toolbound._core import wording
 from toolbound._core.charges import Charge
 from toolbound._core.entries import CallFinished
 from toolbound._core.errors import JournalError, PermissionDenied, message_of
-from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints, spellings
+from toolbound._core.fingerprints import fingerprint_as_sent, fingerprints
 from toolbound._core.gate import Candidate
 from toolbound._core.loading import SEARCH_TOOL
 from toolbound._core.recorder import Rates
@@ -197,7 +197,7 @@ class Guard:
         rule = tool.rules.approval
         approval = (bool(await self.ask(rule, tool, context, arguments)) or None) if callable(rule) else rule
         given, is_write = self.state.calls.inputs[call.id], tool.facts.is_write
-        spelled = spellings(given, arguments.sent, arguments.for_guards) if is_write else ()
+        spelled = arguments.spellings(given) if is_write else ()
         may_wait = not is_write and (approval or tool.facts.external or tool.facts.delegates)
         is_capped = tool.caps and is_write and call.id not in self.state.calls.writes
         return Candidate(

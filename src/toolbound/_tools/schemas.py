@@ -81,13 +81,10 @@ class Schema:
                 node = _inside(node, [keyword, name])
                 continue
             name = None if keyword in _FOR_UNNAMED else name
-            node = self._referred_to(_inside(node, [keyword])) if keyword == "$ref" else _inside(node, [keyword])
+            node = _inside(node, [keyword])
+            node = referred_to(self._source, node) if keyword == "$ref" else node
         is_required = name in (_inside(holder, ["required"]) or ())
         return name is not None and error.instance_path[-1:] == [name] and not is_required
-
-    def _referred_to(self, reference: object) -> Any:
-        parts = unquote(str(reference)).partition("#")[2].split("/")[1:]
-        return _inside(self._source, [part.replace("~1", "/").replace("~0", "~") for part in parts])
 
     def _compile(self, data: Any, matcher: Matcher) -> "Validator":
         from jsonschema_rs import RegexOptions, validator_for
@@ -108,6 +105,19 @@ class Schema:
             mask=VALUE,
             offline=True,
         )
+
+
+def referred_to(root: Json, reference: object) -> Any:
+    """The part of a schema that a `$ref` names by a pointer, an `$anchor` or an `$id`, or None."""
+    base, _, fragment = unquote(str(reference)).partition("#")
+    start = next((node for node in nodes(root) if node.get("$id") == base), root) if base else root
+    if fragment and not fragment.startswith("/"):
+        return next((node for node in nodes(start) if node.get("$anchor") == fragment), None)
+    node: Any = start
+    for part in fragment.split("/")[1:]:
+        key = part.replace("~1", "/").replace("~0", "~")
+        node = _inside(node, [int(key) if isinstance(node, list) and key.isdecimal() else key])
+    return node
 
 
 def _inside(node: Any, path: list[Any]) -> Any:

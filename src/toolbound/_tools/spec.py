@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
 from toolbound._core.entries import InputSchema, Preview, ToolFacts
 from toolbound._core.errors import DefinitionError
-from toolbound._core.fingerprints import any_call_of, fingerprints, spellings
+from toolbound._core.fingerprints import Spelling, any_call_of, fingerprints, meaning, spellings
 from toolbound._core.text import digest
 from toolbound._core.values import Effect, Json, names, require_number
 from toolbound._threads import Hung
 from toolbound._tools.caps import Cap, identities
 from toolbound._tools.context import Context
+from toolbound._tools.numbers import Numbers
 from toolbound._tools.preview import as_shown, kept_as_shown
 from toolbound._tools.signature import Parameters, TypedInput, read_docstring, unwrapped
 from toolbound._tools.strict import strict_schema
@@ -133,6 +134,14 @@ class Arguments:
     sent: Json
     for_guards: dict[str, Any]
     for_function: dict[str, Any]
+    # For a tool with a JSON Schema: `for_guards` before its numbers were made exact. Often it is the same object.
+    as_json: Json | None = None
+
+    def spellings(self, asked: Json) -> tuple[Spelling, ...]:
+        if self.as_json is None or self.as_json is self.for_guards:
+            return spellings(asked, self.sent, self.for_guards)
+        # Stored runs may know a write only by its JSON.
+        return (*spellings(asked, self.sent, self.as_json), ("got", meaning(self.for_guards)))
 
 
 @contextmanager
@@ -226,6 +235,7 @@ class Spec:
         self.hung = Hung()
         self.held_to = InputSchema(schema, self.typed is not None)
         self._validator = Validator(schema, typed=self.typed is not None)
+        self._numbers = Numbers(schema)
         if definition.get("strict") and is_custom(definition):
             definition["input_schema"] = strict_schema(schema)
             _refuse_faults(definition)
@@ -275,7 +285,8 @@ class Spec:
         if self.typed:
             converted = self.typed.convert(data)
             return Arguments(data, dict(converted), converted)
-        return Arguments(data, self._with_defaults(data), {self._parameters.given[0].name: data})
+        filled = self._with_defaults(data)
+        return Arguments(data, self._numbers.exact(filled), {self._parameters.given[0].name: data}, filled)
 
     def _with_defaults(self, data: Json) -> Json:
         properties = (self._schema.get("properties") or {}).items()
@@ -286,7 +297,7 @@ class Spec:
         self._validator.validate(data)
 
     def preview(self, arguments: Arguments) -> Preview:
-        return Preview(as_shown(arguments.for_guards), self._schema_digest)
+        return Preview(as_shown(arguments.as_json or arguments.for_guards), self._schema_digest)
 
     @cached_property
     def _schema_digest(self) -> str:
@@ -316,7 +327,7 @@ class Spec:
             arguments = self.validate(data)
         except InvalidInput:
             return ()
-        return fingerprints(self.name, spellings(data, arguments.sent, arguments.for_guards))
+        return fingerprints(self.name, arguments.spellings(data))
 
     def bind(self, arguments: Arguments, context: Context) -> Callable[[], Any]:
         args, kwargs = self._parameters.bind(arguments.for_function, context)

@@ -45,7 +45,6 @@ from toolbound.cli._terminal import WAITING, exit_status, reserved_stdout
 from toolbound.cli._watching import Watcher
 
 IfBusy = StrEnum("IfBusy", ["queue", "refuse", "join"])
-_CALLER = "cli"
 
 
 def run(
@@ -73,6 +72,8 @@ def run(
     untrusted: Annotated[
         bool, typer.Option("--untrusted", help="The question holds outsiders' text, such as an email.")
     ] = False,
+    caller: Annotated[str, typer.Option(metavar="ID", help="The user for whom the run acts.")] = "cli",
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The caller's tenant, if they have one.")] = None,
     scope: Annotated[list[str] | None, typer.Option(help="Give the caller this scope. May be repeated.")] = None,
     journal: Annotated[
         str | None,
@@ -101,6 +102,7 @@ def run(
         raise DefinitionError("--untrusted goes with a question that is given as an argument.")
     wait = None if max_wait is None else seconds_in("--max-wait", max_wait)
     cost = None if max_cost is None else as_dollars("--max-cost", max_cost, zero=False)
+    user = Caller(caller, scope or (), tenant)
     api = OpenapiFlags(openapi, openapi_url, openapi_allow, openapi_header, openapi_auth)
     with reserved_stdout() as stdout, loaded_settings(tools, agent, mcp, model, base_url, max_tokens, api) as settings:
         recorded = open_store(journal) if journal else settings.journal
@@ -123,7 +125,7 @@ def run(
             journal=recorded,
         )
         busy: Any = if_busy.value if if_busy else "queue"
-        options: RunOptions = {"caller": Caller(_CALLER, scope or ()), "conversation": conversation, "if_busy": busy}
+        options: RunOptions = {"caller": user, "conversation": conversation, "if_busy": busy}
         options["untrusted"] = untrusted
         prompts = keyboard.questions() if question is None else [readable(question)]
         with _able_to_hand_out(settings) as settings:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from toolbound._core.errors import TransientError
 from toolbound._core.values import Effect, Json, names
 from toolbound._tools.context import Context
+from toolbound._tools.numbers import Numbers
 from toolbound._tools.renamed import RenamedSpec
 from toolbound._tools.spec import Arguments
 from toolbound._tools.validation import Validator
@@ -48,6 +49,7 @@ class ServerSpec(RenamedSpec):
         definition = {"name": name, "description": description, "input_schema": shown}
         super().__init__(call, definition, {**options, "sensitive": sensitive})
         self._original = None if shown == schema else Validator(schema, typed=False)
+        self._original_numbers = Numbers(schema)
 
     def validate(self, data: Json) -> Arguments:
         arguments = super().validate(data)
@@ -57,7 +59,8 @@ class ServerSpec(RenamedSpec):
         # The server's schema may have mended more, so go by what it made of the input.
         legal = {original: key for key, original in self._originals.items()}
         sent = {legal.get(key, key): value for key, value in restored.items()}
-        return Arguments(sent, self._restore(self._with_defaults(sent)), {"input": restored})
+        filled = self._restore(self._with_defaults(sent))
+        return Arguments(sent, self._original_numbers.exact(filled), {"input": restored}, filled)
 
 
 def is_for_model(listed: "Listed") -> bool:

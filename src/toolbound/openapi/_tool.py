@@ -10,6 +10,7 @@ from toolbound._core.errors import ToolError
 from toolbound._core.text import random_id
 from toolbound._core.values import Json, names
 from toolbound._tools.context import Context, prepared
+from toolbound._tools.numbers import Numbers
 from toolbound._tools.renamed import RenamedSpec
 from toolbound._tools.spec import Arguments
 from toolbound._tools.validation import InvalidInput, Validator
@@ -53,6 +54,7 @@ class OperationSpec(RenamedSpec):
         definition = {"name": name, "description": _description(operation), "input_schema": inputs.schema}
         super().__init__(call, definition, {"effect": effect, **options, "sensitive": sensitive})
         self.prepare = backend.headers
+        self._body_numbers = Numbers(inputs.body.rules) if inputs.body and inputs.body.rules else None
 
     @cached_property
     def _body_validator(self) -> Validator | None:
@@ -68,7 +70,18 @@ class OperationSpec(RenamedSpec):
         validator = self._body_validator if has_body else None
         if validator and (problems := list(validator.problems(body_fields(self._inputs, restored)))):
             raise InvalidInput(problems)
-        return Arguments(arguments.sent, self._restore(arguments.for_guards), arguments.for_function)
+        filled = exact = self._restore(arguments.as_json or {})
+        if arguments.for_guards is not arguments.as_json:
+            exact = self._restore(arguments.for_guards) | self._exact_in_body(filled)
+        return Arguments(arguments.sent, exact, arguments.for_function, filled)
+
+    def _exact_in_body(self, data: Json) -> Json:
+        """The tool's schema merges the branches of a body, so only the body's own says which type a field has."""
+        if not self._body_numbers:
+            return {}
+        fields = self._body_numbers.exact(body_fields(self._inputs, data))
+        named = self._inputs.arguments.items()
+        return {key: fields[each.name or ""] for key, each in named if each.place == "body" and key in data}
 
     def _require_no_alias(self, sent: Json) -> None:
         """An extra field would pass unchecked under an argument's own name. Go and .NET read that in any case."""
