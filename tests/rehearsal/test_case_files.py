@@ -335,6 +335,7 @@ agent = Agent("{MODEL}", [refund], context=lambda ctx: str(id(object())))
 '''
 
 
+@pytest.mark.slow
 def test_the_guides_line_of_pytest_runs_a_case_offline(stage, one, desk, journal, tmp_path):
     def run_pytest(url, *flags):
         env = os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy-key"}
