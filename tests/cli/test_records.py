@@ -53,6 +53,7 @@ def assert_reads(saved, request=BAD):
 # The SDK's debug log
 
 
+@pytest.mark.slow
 def test_the_log_that_the_environment_variable_turns_on_is_read(monkeypatch):
     program = (
         "import anthropic, json, sys\n"

@@ -100,7 +100,10 @@ def comparable(run, *, is_decided):
 
 def test_every_run_reads_back_the_same(agent, then):
     now = read_back(agent)
-    assert (len(then["runs"]), list(now["runs"]), now["unsettled"]) == (46, list(then["runs"]), then["unsettled"])
+    # That release did not yet list the writes whose process had died: one of the library's, and one of the service's.
+    cut_off = ["killed-writing", "run_2b133a53af0f4a604b15c5a41f680370"]
+    assert (len(then["runs"]), list(now["runs"])) == (46, list(then["runs"]))
+    assert now["unsettled"] == [*then["unsettled"], *cut_off]
     for run_id in then["runs"]:
         old, new = (comparable(reading["runs"][run_id], is_decided=run_id in DECIDED) for reading in (then, now))
         assert (as_far_as(old, new), list(new["children"])) == (old, list(old["children"])), run_id

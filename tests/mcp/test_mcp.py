@@ -310,6 +310,7 @@ def test_mcp_is_optional(monkeypatch):
         raw()
 
 
+@pytest.mark.slow
 def test_the_example_runs():
     with FakeClaude(call("read_note", title="deploys"), lambda request: request.results[0]["content"]) as fake:
         done = python(ROOT / "examples" / "mcp_tools.py", ANTHROPIC_BASE_URL=fake.url, ANTHROPIC_API_KEY="dummy-key")

@@ -30,7 +30,10 @@ def test_a_reply_with_large_outputs_can_be_approved(tmp_path):
         reply["parts"][-1] |= {"state": "approval-responded"}
         reply["parts"][-1]["approval"]["approved"] = True
         chunks = chunks_of(shop.bob.post("/v1/chat", json={"id": "c", "messages": [asked, reply]}))
-        outputs = [chunk["output"] for chunk in chunks if chunk["type"] == "tool-output-available"]
+        # The reads ran together, so their outputs may come in any order.
+        order = [part.get("toolCallId") for part in reply["parts"]]
+        given = [chunk for chunk in chunks if chunk["type"] == "tool-output-available"]
+        outputs = [chunk["output"] for chunk in sorted(given, key=lambda chunk: order.index(chunk["toolCallId"]))]
         assert (shop.writes, outputs, chunks[-1]["finishReason"]) == ([5], [*dropped, {"amount": 5}], "stop")
         # The browser's own results are read, so their limit stays.
         for part in echoes:

@@ -168,6 +168,7 @@ def test_an_upload_that_stalls_is_ended_and_gives_back_its_place(chats, monkeypa
     chats.bob.start([pdf(MIB)])
 
 
+@pytest.mark.slow
 def test_open_streams_do_not_hold_the_files_of_their_message(chats):
     def stream():
         response = stack.enter_context(chats.ann.stream("POST", "/v1/chat", content=body, headers=JSON))

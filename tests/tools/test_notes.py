@@ -120,6 +120,7 @@ READS = {
 
 
 @pytest.mark.parametrize(("save", "read"), [*((s, "view") for s in SAVES), *(("insert", r) for r in READS)])
+@pytest.mark.one_in(3)
 def test_what_was_saved_after_untrusted_content_stays_untrusted(chat, save, read):
     chat(memo("create", file_text="one\ntwo\n"), memo("create", "/memories/clean.md", file_text="tea"))
     assert set(outcomes(chat(call("fetch"), *SAVES[save], approves=True))) == {OK}

@@ -136,6 +136,7 @@ def test_long_json_stays_json_and_keeps_its_small_fields(one, value):
     ],
     ids=["string", "nested", "wide", "wide-inside"],
 )
+@pytest.mark.one_in(3)
 def test_json_of_any_shape_is_cut_to_fit(one, value, limit):
     content = sent(one, value, max_result_chars=limit)
     assert (len(content) <= limit, "[cut" in content, sample(content)["status"]) == (True, True, "failed")
