@@ -21,6 +21,8 @@ from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
 _TAKE_BYTES = (anthropic.Anthropic, anthropic.AsyncAnthropic)
+# The last two are the SDK's defaults, of which it would otherwise make deep copies for every request.
+_OPTIONS: Json = {"max_retries": 0, "timeout": anthropic.not_given, "post_parser": anthropic.not_given}
 
 
 class SdkClient:
@@ -47,7 +49,7 @@ class SdkClient:
             )
 
     def _arguments(self, request: ModelRequest, headers: dict[str, str]) -> Json:
-        sdk, options = self._sdk, dict[str, Any](max_retries=0, headers=headers)
+        sdk, options = self._sdk, _OPTIONS | {"headers": headers}
         arguments: Json = {"path": PATH, "options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if type(sdk) in _TAKE_BYTES and not sdk.middleware:
             return arguments | {"path": _whole_url(sdk.base_url), "content": request.as_bytes()}
