@@ -81,7 +81,7 @@ class Pool(ThreadPoolExecutor):
         return done
 
 
-class Line:
+class ThreadQueue:
     """Runs functions in order of arrival, on at most `most` daemon threads, at half the cost of an executor.
 
     Every step of a run crosses to one of these. A function whose caller is cancelled before it starts is dropped.
@@ -112,7 +112,7 @@ class Line:
         return value
 
     def _add_thread(self) -> None:
-        # The thread must not refer to `self`, or a line that is dropped would never end.
+        # The thread must not refer to `self`, or a queue that is dropped would never end.
         work = partial(_work_through, self._jobs, self._free, self._most)
         thread = threading.Thread(target=work, name=self._name, daemon=True)
         thread.start()

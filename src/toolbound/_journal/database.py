@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from toolbound._core.errors import JournalError
 from toolbound._journal.at_fork import watch_forks
-from toolbound._threads import Line
+from toolbound._threads import ThreadQueue
 
 T = TypeVar("T")
 _is_blocking: ContextVar[bool] = ContextVar("toolbound_blocking", default=False)
@@ -62,12 +62,12 @@ def blocking(operation: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("The operation needs an event loop.")
 
 
-async def off_loop(line: Line | None, function: Callable[..., T], *args: Any) -> T:
-    """Call a function in a thread of `line`, or of the loop's default pool. Under `blocking`, call it directly."""
+async def off_loop(threads: ThreadQueue | None, function: Callable[..., T], *args: Any) -> T:
+    """Call a function in a thread of `threads`, or of the loop's default pool. Under `blocking`, call it directly."""
     if _is_blocking.get():
         return function(*args)
     return await (
-        line.run(function, *args) if line else asyncio.get_running_loop().run_in_executor(None, function, *args)
+        threads.run(function, *args) if threads else asyncio.get_running_loop().run_in_executor(None, function, *args)
     )
 
 
@@ -104,8 +104,10 @@ class Database(ABC):
         self._new_pools()
 
     def _new_pools(self) -> None:
-        self._executor = Line(self.threads, "toolbound-journal")
-        self._readers = Line(self.reading_threads, "toolbound-journal") if self.reading_threads else self._executor
+        self._executor = ThreadQueue(self.threads, "toolbound-journal")
+        self._readers = (
+            ThreadQueue(self.reading_threads, "toolbound-journal") if self.reading_threads else self._executor
+        )
 
     @abstractmethod
     def transaction(self, *, write: bool, flush: bool = True) -> AbstractContextManager[Execute]:
