@@ -183,6 +183,7 @@ def test_an_approval_is_edited_until_it_is_valid(terminal, fake, tmp_path):
 @pytest.mark.parametrize(
     ("asked", "cue"), [(call("refund", amount=1), "Run it?"), (call("ask_user", question="?"), "Result (")]
 )
+@pytest.mark.one_in(2)
 def test_an_answer_after_max_wait_does_not_count(terminal, fake, asked, cue):
     fake.add(asked, "Too late.")
     with terminal("--max-wait", "1s", "--json", "Go.") as person:

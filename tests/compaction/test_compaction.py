@@ -220,6 +220,7 @@ def test_the_server_can_run_no_tool_for_a_summary_and_no_format_applies(one):
     assert asked["tool_choice"] == {"type": "none"} and not {"output_config", "stop_sequences"} & asked.keys()
 
 
+@pytest.mark.slow
 def test_an_outage_or_a_slow_summary_does_not_cost_the_conversation(one):
     model, agent = serve(one, NO_WINDOW), one.agent(limits=SMALL)
     run = talk(one, one.agent(), 12)

@@ -221,6 +221,7 @@ def test_only_a_refusal_says_that_a_write_did_not_happen(one, code, outcome):
 @pytest.mark.parametrize(
     ("name", "reason", "starts"), [("die", "transient", 2), ("hang", "timeout", 2), ("ignore", "timeout", 1)]
 )
+@pytest.mark.one_in(2)
 def test_an_unanswered_write_is_unknown_and_the_next_call_works(both, monkeypatch, name, reason, starts):
     if name == "hang":
         monkeypatch.setattr("toolbound.mcp._session._PROBE_SECONDS", 0.1)

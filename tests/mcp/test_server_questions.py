@@ -90,6 +90,7 @@ def test_several_questions_come_one_after_another(connect, person):
     assert (made.result, done()) == ("moved a to attic: old", ["a"])
 
 
+@pytest.mark.one_in(3)
 def test_a_declined_question_fails_the_call(connect, person):
     ana = person(connect())
     ana.ask(call("move", name="a"))
@@ -97,6 +98,7 @@ def test_a_declined_question_fails_the_call(connect, person):
     assert (made.outcome, "declined" in made.result, done()) == ("failed", True, [])
 
 
+@pytest.mark.one_in(3)
 def test_with_nobody_to_ask_the_write_is_failed_and_the_next_one_runs(connect, one):
     run = one.play(call("delete", name="a"), call("optional"), "Done.", tools=connect().tools)
     assert (outcomes(run), done()) == ([("failed", "tool_error"), ("ok", None)], [])
@@ -117,6 +119,7 @@ def test_a_write_that_the_server_makes_without_an_answer_is_ok(connect, one):
     assert "nobody to ask" in made.result and made.result.endswith("a: cancel")
 
 
+@pytest.mark.one_in(3)
 def test_after_a_restart_only_a_call_that_was_turned_back_goes_on(connect, person, request, journal):
     server = connect()
     ana = person(server)

@@ -300,6 +300,7 @@ def test_a_cookie_goes_back(compare, hop):
 
 
 @pytest.mark.parametrize("hanging", [Answer(None, then="hang"), replace(STREAM, data=STREAM.data[:200], length=9999)])
+@pytest.mark.one_in(2)
 def test_a_timeout(compare, hop, monkeypatch, hanging):
     monkeypatch.setattr(direct, "_READ_SECONDS", 0.2)
     run = compare(hop(hanging), streamed=True, sdk={"timeout": httpx2.Timeout(60, read=0.2)}).run

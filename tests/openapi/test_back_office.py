@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import Annotated
 
 import httpx2
+import pytest
 from fastapi import FastAPI, Form, Query
 from serving import Api, in_thread, until
 from support import ROOT
@@ -26,6 +27,7 @@ def refunder(request):
     return call("refund", order=order, amount=amount)
 
 
+@pytest.mark.slow
 def test_the_example_keeps_permissions_an_approval_and_a_cap(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -125,6 +125,7 @@ def test_the_outcome_is_what_can_be_known(one, api, name, answer, read, reads, w
     assert "inner workings" not in one.told()
 
 
+@pytest.mark.one_in(2)
 def test_a_write_that_times_out_is_unknown(both, api):
     api.answers = ["hang"]
     run = play(both, api, "put", options={"put": {"timeout": 1.5}})

@@ -90,6 +90,7 @@ def test_a_waiting_run_is_free_to_be_decided_when_it_is_reported(one, journal):
     assert outcomes(one.resume(agent, one.ask(agent))) == [("ok", None)]
 
 
+@pytest.mark.slow
 def test_a_slow_observer_holds_up_neither_the_steps_nor_the_return_past_the_deadline(one):
     go, seen = threading.Event(), []
     run = one.play(

@@ -114,6 +114,7 @@ def test_a_write_that_finishes_during_its_run_is_told_with_the_next_request(one,
     assert outcomes(run) == [("ok", "settled"), ("ok", None)] and "receipt 4711" in said(late_results(one.requests[-1]))
 
 
+@pytest.mark.slow
 def test_an_async_write_that_outlives_the_deadline_settles_itself(one, journal):
     go = threading.Event()
 

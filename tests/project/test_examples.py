@@ -35,6 +35,7 @@ def example(folder, *args):
     return subprocess.run(command(*args), cwd=folder, env=env, capture_output=True, encoding="utf-8", timeout=150)
 
 
+@pytest.mark.slow
 def test_the_sql_assistant_can_only_read_and_within_bounds(fake, tmp_path):
     path = tmp_path / "my shop#1.db"
     with closing(sqlite3.connect(path)) as db:

@@ -204,6 +204,7 @@ def test_a_backup_does_not_hand_out_a_write_that_the_original_may_have(tmp_path)
 
 
 @pytest.mark.parametrize("hide_calls", [False, True])
+@pytest.mark.one_in(2)
 def test_an_approval_request_has_the_arguments_and_the_cause(journal, hide_calls):
     def asked(sent):
         return [chunk.get("approvalDescriptor") for chunk in sent if chunk["type"] == "tool-approval-request"]

@@ -27,6 +27,7 @@ def test_a_workflow_that_an_earlier_release_started_replays(name):
     assert replayed.replay_failure is None
 
 
+@pytest.mark.slow
 def test_no_timer_starts_a_run_after_the_drain(journal):
     async def main(fake):
         async with AsyncAgent(MODEL, Desk().tools, client=fake.async_client(), journal=journal) as agent:

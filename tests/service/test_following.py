@@ -133,6 +133,7 @@ def test_idle_streams_share_one_poll_and_count_against_the_limit(chats, monkeypa
     until(lambda: "toolbound_event_streams 0.0" in chats.root.get("/metrics").text)
 
 
+@pytest.mark.slow
 def test_a_stream_ends_cleanly_at_shutdown(tmp_path, journal):
     with FakeClaude() as fake, Deployment(tmp_path, fake.url, journal) as deployment:
         process, api = deployment.serve()

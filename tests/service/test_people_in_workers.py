@@ -64,6 +64,7 @@ def test_a_call_expires_after_a_restart(host):
     assert len(host.fake.requests) == 2
 
 
+@pytest.mark.slow
 def test_a_call_that_the_library_left_waiting_and_passed_expires(host):
     host.fake.add(REFUND, "It waits.")
     run = host.library.run("Refund.", conversation="c", limits=Limits(wait=2))
@@ -146,6 +147,7 @@ def test_a_shutdown_lets_the_approver_be_notified(host):
     assert notified[-1:] == [Finished]
 
 
+@pytest.mark.slow
 def test_a_result_and_an_edit_from_another_process_are_taken_up(host):
     # With a wait, the workflow is asleep on its timer, and nobody signals it.
     host.start(limits=Limits(wait=3600))

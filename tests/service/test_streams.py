@@ -5,6 +5,7 @@ import threading
 from contextlib import ExitStack, closing
 from itertools import islice
 
+import pytest
 from callers import counted
 from serving import until
 from support import sql
@@ -60,6 +61,7 @@ def test_text_is_live_on_another_instance_and_is_erased_with_its_conversation(ch
     )
 
 
+@pytest.mark.slow
 def test_an_idle_stream_reads_nothing(chats, monkeypatch):
     run_id = chats.busy()
     chats.serve()

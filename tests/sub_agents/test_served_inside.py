@@ -41,6 +41,7 @@ def test_its_call_is_decided_by_its_tenants_approver_and_shown_as_any_call_is(on
             assert f"toolbound_cost_dollars_total {run['cost'][:6]}" in root.get("/metrics").text
 
 
+@pytest.mark.slow
 def test_an_instance_that_shuts_down_hands_the_run_back_inside_the_child(one, journal):
     slow = Pause("Lost.")
     one.fake.add(ASK, call("order"), slow, "Made.", "Done.")
