@@ -61,6 +61,11 @@ def test_a_backlog_counts_for_no_more_than_it_can_hold():
         assert (places.has_room(RIVAL), any(map(places.has_room, wanted))) == (True, False)
 
 
+def test_no_number_of_one_callers_due_runs_keeps_another_tenant_out():
+    assert [count for count in range(30) if not SharedPlaces.dealt(10, {BATCH: count}).has_room(RIVAL)] == []
+    assert not SharedPlaces.dealt(100, dict.fromkeys(staff(None, 100), 1)).has_room(RIVAL)
+
+
 def test_the_sweep_takes_tenants_and_their_callers_in_turns():
     due = {"a1": BATCH, "a2": BATCH, "a3": BATCH, "c1": COLLEAGUE, "b1": RIVAL, "b2": RIVAL}
     assert _in_turns(due) == ["a1", "b1", "c1", "b2", "a2", "a3"]

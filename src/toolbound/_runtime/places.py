@@ -34,12 +34,10 @@ class SharedPlaces:
     @classmethod
     def dealt(cls, most: int, wanted: Mapping[Identity, int]) -> Self:
         """The places that these numbers of runs would hold. If they are too many, their callers take turns."""
-        places = cls(most)
-        if sum(wanted.values()) <= most:
-            for caller, count in wanted.items():
-                places.take(caller, count)
-            return places
-        turns = deque(wanted)
+        # Runs that come due together may be just enough to fill every place, which one caller can never do.
+        if sum(wanted.values()) < most:
+            return cls._holding(most, wanted)
+        places, turns = cls(most), deque(wanted)
         while turns:
             caller = turns.popleft()
             if places._by_caller[caller] < wanted[caller] and places.has_room(caller):
@@ -47,8 +45,15 @@ class SharedPlaces:
                 turns.append(caller)
         return places
 
-    def copy(self) -> "SharedPlaces":
-        return SharedPlaces.dealt(self.most, self._by_caller)
+    @classmethod
+    def _holding(cls, most: int, held: Mapping[Identity, int]) -> Self:
+        places = cls(most)
+        for caller, count in held.items():
+            places.take(caller, count)
+        return places
+
+    def copy(self) -> Self:
+        return self._holding(self.most, self._by_caller)
 
     def held_by(self, caller: Identity) -> tuple[int, int]:
         """How many places the caller's group holds, and how many of those are its own."""
