@@ -336,8 +336,35 @@ def test_an_erased_run_does_not_lead_into_the_run_that_took_its_ids(one, journal
     anns = agent.run("a", conversation="c", run_id="r", caller=ANN)
     agent.forget(caller=ANN)
     agent.run("a", conversation="c", run_id="r", caller=BOB)
-    with pytest.raises(RunConflict, match="another caller"):
+    with pytest.raises(RunNotFound, match="erased"):
         agent.run("b", after=anns)
+
+
+@pytest.mark.parametrize("held", ["as returned", "read back", "pickled", "continued in memory"])
+@pytest.mark.parametrize("how", ["forget", "DELETE"])
+def test_a_run_that_is_held_does_not_bring_back_what_was_erased(one, journal, held, how):
+    agent = one.agent(journal=journal)
+    one.fake.add("Noted.", *["Yes."] * (held == "continued in memory"))
+    run = agent.run("A secret.", conversation="c")
+    run = {
+        "as returned": lambda: run,
+        "read back": lambda: agent.get(run.id),
+        "pickled": lambda: pickle.loads(pickle.dumps(run)),
+        "continued in memory": lambda: one.agent().run("And?", after=run),
+    }[held]()
+    agent.forget(conversation="c") if how == "forget" else blocking(store_of(agent).delete("c"))
+    with pytest.raises(RunNotFound, match="erased"):
+        one.agent(journal=journal).run("Go on.", after=run)
+    assert sql(agent, "SELECT count(*) FROM entries") == [(0,)]
+
+
+def test_a_run_that_was_pruned_or_is_another_journals_is_still_continued(one, journal, tmp_path):
+    agent = one.agent(journal=journal)
+    one.fake.add(*["Done."] * 5)
+    agent.forget(conversation=agent.run("a", run_id="r").conversation)
+    namesake, pruned = one.agent(journal=tmp_path / "other.db").run("b", run_id="r"), agent.run("c")
+    assert blocking(store_of(agent).prune(time.time() + 100)) == 1
+    assert [prompts(agent.run("on", after=run).messages) for run in (namesake, pruned)] == [["b", "on"], ["c", "on"]]
 
 
 def test_a_run_that_waits_for_a_worker_keeps_its_conversation_busy_for_a_while(one, journal):

@@ -6,7 +6,7 @@ import pytest
 from samples import command
 from support import cli, use
 
-from toolbound import Caller, Context, RunConflict, tool
+from toolbound import Caller, Context, RunConflict, RunNotFound, tool
 
 A, B, PLAIN = Caller("ann", tenant="shop-a"), Caller("ann", tenant="商店 b"), Caller("ann")
 PAIRS = pytest.mark.parametrize(("owner", "other"), list(permutations([A, B, PLAIN], 2)), ids=lambda c: ascii(c.tenant))
@@ -68,7 +68,7 @@ def test_a_run_that_was_erased_is_not_taken_for_the_namesakes_run_that_has_its_i
     agent.forget(caller=A)
     one.fake.add("For b only.", "Yes.")
     agent.run("Go.", run_id="a", conversation="a", caller=B)
-    with pytest.raises(RunConflict, match="another caller"):
+    with pytest.raises(RunNotFound, match="erased"):
         agent.run("And?", after=held)
     assert ids(agent.conversation("a").runs) == ["a"]
 

@@ -80,6 +80,7 @@ _TABLES = (
     "news",
     "redactions",
     "notices",
+    "erased",
 )
 _OWN_TABLES = (
     "CREATE TABLE owners (name TEXT PRIMARY KEY, until TIMESTAMPTZ NOT NULL)",

@@ -14,6 +14,7 @@
 | `notices`       | notice that is still to be delivered                      |
 | `news`          | message between processes, for half a minute              |
 | `rates`         | use of a rate or a cap, while it is in its window         |
+| `erased`        | run that was erased: only its number and when it began    |
 """
 
 from collections.abc import Callable
@@ -147,6 +148,8 @@ def _format_3(execute: Execute, dialect: Dialect) -> None:
             created {real} NOT NULL, due {real} NOT NULL, attempts INTEGER NOT NULL DEFAULT 0,
             ticket TEXT, owner TEXT) {only_key}""",
         "CREATE INDEX notices_by_run ON notices (run, call_id)",
+        """CREATE TABLE erased (
+            number {big} NOT NULL, created {real} NOT NULL, PRIMARY KEY (number, created)) {only_key}""",
     )
 
 

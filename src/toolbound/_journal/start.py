@@ -14,7 +14,7 @@ from toolbound._core.errors import RunConflict, RunNotFound
 from toolbound._core.inbox import InboxItem
 from toolbound._core.state import Position, State
 from toolbound._core.values import Content, Identity
-from toolbound._journal import append, inbox, queue, redactions
+from toolbound._journal import append, inbox, queue, redactions, upkeep
 from toolbound._journal.append import Commits
 from toolbound._journal.database import Database, Execute, Stale, off_loop
 from toolbound._journal.leases import Arrival, Lease, Leases, RunHeld
@@ -62,6 +62,9 @@ class Submission(Protocol):
 
     def end_among(self, found: State | None) -> State | None:
         """The run to continue, given what the journal has for it. Raises if it cannot be continued."""
+
+    def copied_run(self) -> State | None:
+        """The last run of any journal whose history it would copy, if it continues none of this journal."""
 
     def opening(self, end: State | None, items: list[InboxItem]) -> tuple[str, Started]:
         """The run's conversation, and its first entry."""
@@ -279,6 +282,8 @@ class Creator:
         if found and found.summary.id == new.named_id and new.queues_in:
             raise Stale
         end = append.closing(found) if new.end_among(found.state if found else None) and found else None
+        if not end and (copied := new.copied_run()):
+            await self._database.read(upkeep.require_not_erased, copied)
         items: list[InboxItem] = []
         if end and end.run.summary.has_unread:
             before = arrival.number if arrival else None

@@ -3,7 +3,8 @@
 import time
 from collections.abc import Sequence
 
-from toolbound._core.errors import RunConflict
+from toolbound._core.errors import RunConflict, RunNotFound
+from toolbound._core.state import State
 from toolbound._core.values import Identity
 from toolbound._journal import rates
 from toolbound._journal.database import Database, Execute
@@ -41,7 +42,7 @@ def count_kept(execute: Execute, before: float) -> int:
 
 def prune(database: Database, before: float) -> int:
     """Delete the conversations in which all runs ended before a time and no write is unsettled, and count the runs."""
-    deleted = _delete_where(database, _IS_OLD, [before], with_queue=False)
+    deleted = _delete_where(database, _IS_OLD, [before], is_erasure=False)
     rates.prune(database)
     database.erase_traces(thorough=False)
     return deleted
@@ -74,14 +75,21 @@ def delete_caller(database: Database, caller: Identity, force: bool) -> int:
     return deleted
 
 
+def require_not_erased(execute: Execute, run: State) -> None:
+    """A run's number and time tell it from a pruned run and from another journal's, and say nothing of anyone."""
+    position = run.position
+    if execute("SELECT 1 FROM erased WHERE number = ? AND created = ?", [position.number, position.began]).fetchone():
+        raise RunNotFound(f"Run {run.id} was erased. Continuing it would store its conversation again.")
+
+
 def _erase(database: Database, test: str, values: Sequence[object], *, force: bool) -> int:
     """Delete the conversations that pass the test. Without `force`, raise if one has a write without an outcome."""
     if not all(map(can_be_stored, values)):
         return 0
     if force:
-        return _delete_where(database, test, values, with_queue=True)
+        return _delete_where(database, test, values, is_erasure=True)
     _require_no_open_write(database, test, values)
-    deleted = _delete_where(database, f"{test} AND NOT {_HAS_OPEN_WRITE}", values, with_queue=True)
+    deleted = _delete_where(database, f"{test} AND NOT {_HAS_OPEN_WRITE}", values, is_erasure=True)
     # A write may have started meanwhile, and kept its conversation.
     _require_no_open_write(database, test, values)
     return deleted
@@ -97,7 +105,7 @@ def _require_no_open_write(database: Database, test: str, values: Sequence[objec
         )
 
 
-def _delete_where(database: Database, test: str, values: Sequence[object], *, with_queue: bool) -> int:
+def _delete_where(database: Database, test: str, values: Sequence[object], *, is_erasure: bool) -> int:
     deleted, last = 0, 0
     while True:
         with database.transaction(write=True) as execute:
@@ -108,17 +116,19 @@ def _delete_where(database: Database, test: str, values: Sequence[object], *, wi
                 # Test again, because a run may have been added before we took the lock.
                 query = f"SELECT c.id FROM conversations c WHERE c.number = ? AND {test}"
                 if row := execute(query, [last, *values]).fetchone():
-                    deleted += _delete(execute, database, last)
-                    if with_queue:
+                    deleted += _delete(execute, database, last, is_erasure=is_erasure)
+                    if is_erasure:
                         execute("DELETE FROM queue WHERE conversation = ?", [row[0]])
         if len(batch) < _BATCH:
             return deleted
         time.sleep(_PAUSE_SECONDS)
 
 
-def _delete(execute: Execute, database: Database, number: int) -> int:
+def _delete(execute: Execute, database: Database, number: int, *, is_erasure: bool) -> int:
     # Lock the runs first, so that their owners cannot add an entry that we would miss.
     runs = execute(f"SELECT number FROM runs WHERE conversation = ?{database.lock_row}", [number]).fetchall()
+    if is_erasure:
+        execute("INSERT INTO erased SELECT number, created FROM runs WHERE conversation = ?", [number])
     execute("DELETE FROM entries WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])
     execute("DELETE FROM tallies WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])
     execute("DELETE FROM notices WHERE run IN (SELECT number FROM runs WHERE conversation = ?)", [number])

@@ -25,6 +25,11 @@ Opening = Callable[[State | None, list[InboxItem]], tuple[str, Started]]
 _ABOVE_ANY_JOURNAL = 2**62
 
 
+def last_stored(run: State) -> State | None:
+    """The run itself if a journal has stored it, or else the last such run before it."""
+    return next((each for each in reversed(run.top.ancestry()) if each.position.number < _ABOVE_ANY_JOURNAL), None)
+
+
 class MemoryStore:
     """The ledger and the inbox that the runs of one conversation share, across threads, where there is no journal."""
 

@@ -17,7 +17,7 @@ from toolbound._model.markers import unmarked
 from toolbound._runtime.credentials import with_credentials, without_credentials
 from toolbound._runtime.histories import inherit_from
 from toolbound._runtime.log import log_repair
-from toolbound._runtime.memory import MemoryStore
+from toolbound._runtime.memory import MemoryStore, last_stored
 from toolbound._runtime.quirks import ModelQuirks
 from toolbound._runtime.run import Run, continue_in_memory, handover_of, state_of
 from toolbound._runtime.screening import Screen
@@ -174,6 +174,9 @@ class RunRequest:
         if found is None and self._after is not None:
             raise RunNotFound(f"There is no run {printable(str(self.after_id))} in the journal.")
         return self._continuable(found) if found else None
+
+    def copied_run(self) -> State | None:
+        return last_stored(state_of(self._after)) if isinstance(self._after, Run) else None
 
     def place_in_memory(self) -> tuple[MemoryStore, State | None]:
         """The store and the parent of a run that has no journal."""
