@@ -25,6 +25,8 @@ _UPKEEP_SECONDS = 3600.0
 _OLDEST_SQLITE = (3, 25)
 # A larger file would take too long to check when it is opened. Its damage is found when that part is read.
 _MOST_BYTES_CHECKED = 4 * 2**20
+# The log's size at a checkpoint. What it grew by behind a long read is never overwritten, and may hold deleted rows.
+_LOG = 32 + 1000 * (24 + 4096)
 _DIALECT = {"key": "INTEGER PRIMARY KEY AUTOINCREMENT", "big": "INTEGER", "real": "REAL", "only_key": "WITHOUT ROWID"}
 
 
@@ -226,7 +228,7 @@ class Sqlite(Database):
         if not (found := self._format(connection)):
             self._path.chmod(0o600)
         self._flushing = True
-        for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON"):
+        for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON", f"journal_size_limit = {_LOG}"):
             connection.execute(f"PRAGMA {setting}")
         # WAL mode needs write access. A backup has no log yet, so it can still be read from a read-only place.
         can_write = self._can_write() and not self.is_read_only
@@ -295,7 +297,7 @@ class Sqlite(Database):
                     with closing(Sqlite(str(self._path), create=False)) as other:
                         other.rewrite()
                 else:
-                    self._patiently(self._try_emptying_log)
+                    self._empty_log_in_time()
         except JournalError as error:
             if thorough:
                 raise JournalError(
@@ -306,6 +308,9 @@ class Sqlite(Database):
         """Rewrite the file. `secure_delete` misses the copies of rows that moved between pages while they lived."""
         with self._connected() as connection:
             self._patiently(lambda: self._rewrite(connection))
+        self._empty_log_in_time()
+
+    def _empty_log_in_time(self) -> None:
         give_up = time.monotonic() + BUSY_SECONDS
         # The log still holds the deleted rows. The file is free between tries, so that runs go on.
         while not self._patiently(self._try_emptying_log):
