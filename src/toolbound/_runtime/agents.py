@@ -423,10 +423,12 @@ class Agent(BaseAgent[OutputT]):
 
         Args:
             conversation: The id of one conversation to erase.
-            caller: Erase all of this caller's conversations instead. A bare id, or a `Caller` without a tenant, never
-                matches the runs of a tenant.
+            caller: Erase all of this caller's conversations instead, and their notes in this agent's memory tools. A
+                bare id, or a `Caller` without a tenant, never matches the runs of a tenant.
             force: Erase the record of such a write too.
         """
+        if caller is not None and self._stored.keeps_notes:
+            return self._portal.thread.call(self._stored.forget, conversation, caller, force)
         return blocking(self._stored.forget(conversation, caller, force))
 
     def resume(self, run_id: str, *, deps: Any = None, caller: Caller | None = None) -> Run[OutputT]:

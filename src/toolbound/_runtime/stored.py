@@ -17,6 +17,7 @@ from toolbound._runtime.histories import as_user_saw, whole_transcript
 from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.run import OutputT, Run, state_of
 from toolbound._runtime.runner import Runner
+from toolbound._tools.notes import erase_notes, memories_in
 
 
 class Conversation(Generic[OutputT]):
@@ -105,10 +106,18 @@ class StoredRuns:
         self._runner.notifier.wake(state_of(run))
         return run
 
+    @property
+    def keeps_notes(self) -> bool:
+        return any(memories_in(self._runner.settings.toolbox.tools))
+
     async def forget(self, conversation: str | None, caller: Caller | str | None, force: bool) -> int:
-        return await self._runner.store.forget(
-            conversation=conversation, caller=_identity_of(caller), force=bool(force)
-        )
+        runner, whose, runs = self._runner, _identity_of(caller), 0
+        # The runs go first: that may be refused, and afterwards none of them can save another note.
+        if runner.settings.journal or conversation is not None or not (whose and self.keeps_notes):
+            runs = await runner.store.forget(conversation=conversation, caller=whose, force=bool(force))
+        if whose:
+            await erase_notes(runner.settings.toolbox.tools, whose, runner.threads)
+        return runs
 
 
 def _identity_of(caller: Caller | str | None) -> Identity | None:

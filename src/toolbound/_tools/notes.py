@@ -4,17 +4,20 @@ A note that is saved after untrusted content gets a line with a mark. The line i
 journal, and it stays with the note through a rename or a backup.
 """
 
+import asyncio
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 from urllib.parse import unquote
 
 from toolbound._core.blocks import text_block
-from toolbound._core.errors import ToolError
+from toolbound._core.errors import ToolboundError, ToolError
 from toolbound._core.text import digest, text_of
-from toolbound._core.values import Caller, Identity, Json
+from toolbound._core.values import Identity, Json
 from toolbound._core.wording import UNTRUSTED_NOTE
+from toolbound._threads import Threads
 from toolbound._tools.context import Context, is_after_untrusted
+from toolbound._tools.spec import Spec
 
 Store = Callable[[Json], Awaitable[Any]]
 
@@ -28,9 +31,57 @@ _MARK = "⟦⚠⟧"
 _SAYS_MISSING = re.compile("not exist|n't exist|not found|no such|不存在|找不到", re.IGNORECASE)
 
 
+class _Erasure(dict[str, Any]):
+    """The command that deletes a caller's folder. No input of the model's has this type."""
+
+
+def memories_in(tools: Mapping[str, Spec]) -> Iterator[Spec]:
+    """The tools whose commands go through `run_command`, also those of sub-agents."""
+    for tool in tools.values():
+        # One with a handler of the application's own keeps its notes where it likes.
+        is_adapted = getattr(tool.function, "__module__", None) == f"{__package__}.sdk"
+        if is_adapted and str(tool.definition.get("type")).startswith("memory_"):
+            yield tool
+        yield from memories_in(tool.inner)
+
+
+async def erase_notes(tools: Mapping[str, Spec], caller: Identity, threads: Threads) -> None:
+    for tool in memories_in(tools):
+        try:
+            async with asyncio.timeout(tool.rules.timeout):
+                await threads.call(tool.function, _Erasure(command="delete", path=_folder_of(caller)))
+        except Exception as error:
+            raise ToolboundError(f"The notes of the tool `{tool.name}` could not be erased. Try again.") from error
+
+
+async def _erase(store: Store, folder: str) -> None:
+    async def unless_missing(command: str, path: str) -> Any:
+        try:
+            return await store({"command": command, "path": path})
+        except Exception as error:
+            if not _is_missing(error):
+                raise
+            return ""
+
+    await unless_missing("delete", folder)
+    # A storage that keeps notes by their paths may know no folders, and still lists them.
+    for listed in (folder, _ROOT):
+        for path in re.findall(f"{re.escape(folder)}/.+", text_of(await unless_missing("view", listed))):
+            await unless_missing("delete", path)
+
+
+def _is_missing(error: Exception) -> bool:
+    if isinstance(error, ToolError):
+        return bool(_SAYS_MISSING.search(str(error)))
+    return isinstance(error, FileNotFoundError | LookupError)
+
+
 async def run_command(store: Store, command: Json, context: Context) -> Any:
     """`store` runs a command on the memory tool itself."""
-    folder, is_untrusted = _folder_of(context.caller), is_after_untrusted(context)
+    if isinstance(command, _Erasure):
+        return await _erase(store, command["path"])
+    folder = _folder_of(Identity.of(context.caller)) if context.caller else _ROOT
+    is_untrusted = is_after_untrusted(context)
     name = "new_path" if command.get("command") == "rename" else "path"
     if is_untrusted and command.get("command") in ("create", "rename"):
         _require_short(str(command.get(name)))
@@ -41,8 +92,7 @@ async def run_command(store: Store, command: Json, context: Context) -> Any:
         return _as_seen_from(folder, await _run(store, inside, is_untrusted))
     except (ToolError, FileNotFoundError, LookupError) as error:
         # A caller's folder appears with their first note.
-        is_missing = not isinstance(error, ToolError) or _SAYS_MISSING.search(str(error))
-        if is_missing and folder != _ROOT and inside.get("path") == folder:
+        if _is_missing(error) and folder != _ROOT and inside.get("path") == folder:
             return f"{_ROOT} is empty."
         if isinstance(error, ToolError):
             raise type(error)(_as_seen_from(folder, str(error))) from error
@@ -97,8 +147,8 @@ def _as_untrusted(shown: Any) -> Any:
     return f"{UNTRUSTED_NOTE}\n{shown}" if isinstance(shown, str) else [text_block(UNTRUSTED_NOTE), *shown]
 
 
-def _folder_of(caller: Caller | None) -> str:
-    return f"{_ROOT}/{_CALLERS}/{digest(*Identity.of(caller))}" if caller else _ROOT
+def _folder_of(caller: Identity) -> str:
+    return f"{_ROOT}/{_CALLERS}/{digest(*caller)}"
 
 
 def _within(folder: str, path: object) -> str:

@@ -1,5 +1,6 @@
 """Looking after a journal: `toolbound runs prune`, `forget` and `backup`."""
 
+import asyncio
 import sys
 import time
 from contextlib import closing, nullcontext
@@ -11,12 +12,16 @@ import typer
 from toolbound._core.errors import DefinitionError
 from toolbound._core.text import counted
 from toolbound._core.values import Identity
-from toolbound._runtime import OpenWrite, blocking, open_store
+from toolbound._runtime import OpenWrite, blocking, open_store, runner_of
+from toolbound._tools.notes import erase_notes
+from toolbound.cli._loading import load_agent
 from toolbound.cli._options import (
     DEFAULT_JOURNAL,
+    AgentsJournalOption,
     JournalOption,
     JsonOption,
     existing_journal,
+    journal_of,
     journal_to_look_at,
     seconds_in,
 )
@@ -48,7 +53,10 @@ def forget(
     caller: Annotated[str | None, typer.Option(metavar="ID", help="Erase all of this caller's conversations.")] = None,
     tenant: Annotated[str | None, typer.Option(metavar="NAME", help="The caller's tenant, if they have one.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Erase even a write that is running or unsettled.")] = False,
-    journal: JournalOption = DEFAULT_JOURNAL,
+    agent: Annotated[
+        str | None, typer.Option(metavar="MODULE:NAME", help="Erase the caller's notes in this agent's memory too.")
+    ] = None,
+    journal: AgentsJournalOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Erase one conversation, or all of a caller's conversations, including waiting and running runs."""
@@ -57,10 +65,14 @@ def forget(
     if tenant is not None and caller is None:
         raise DefinitionError("--tenant goes with --caller.")
     whose = None if caller is None else Identity(caller, tenant)
+    runner = runner_of(load_agent(agent)) if agent else None
+    store = journal_of(runner.settings if runner else None, journal)
     try:
-        count = blocking(existing_journal(journal).forget(conversation=conversation, caller=whose, force=force))
+        count = blocking(store.forget(conversation=conversation, caller=whose, force=force))
     except OpenWrite as refusal:
         raise OpenWrite(str(refusal).replace("`force`", "--force")) from None
+    if runner and whose:
+        asyncio.run(erase_notes(runner.settings.toolbox.tools, whose, runner.threads))
     if as_json:
         print_json({"runs": count})
     else:
