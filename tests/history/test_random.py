@@ -184,7 +184,8 @@ def test_trim_keeps_its_promises(messages, budget, model):
     assert (messages, errors(trimmed)) == (before, [])
     assert estimate_tokens(trimmed) <= budget or trimmed == least
     remaining = iter(unthinking(messages))
-    kept = [entry for entry in unthinking(trimmed) if "Earlier messages were dropped" not in entry[1].get("text", "")]
+    notes = "[Automatic note] Earlier messages were dropped", "[Automatic note] Some earlier calls are not shown"
+    kept = [entry for entry in unthinking(trimmed) if not entry[1].get("text", "").startswith(notes)]
     assert all(entry in remaining for entry in kept)
     assert unthinking(trimmed)[-1] == unthinking(messages)[-1]
     assert trim(trimmed, max_tokens=budget, model=model) == trimmed

@@ -61,7 +61,7 @@ def test_the_notes_of_what_was_dropped_stand_behind_the_summary(one, opening):
     one.fake.add(use("again", "order"), "No.")
     run = one.ask(one.agent([fetch, one.shop.order]), history=trim(history, max_tokens=0))
     first, second, *_ = one.requests[0]["messages"]
-    assert (first, len(second["content"]), one.shop.orders) == (opening, 2, [])
+    assert (first, len(second["content"]), one.shop.orders) == (opening, 3, [])
     assert "untrusted content" in str(run.messages[-1])
     assert trim(run.messages, max_tokens=0)[0] == opening
 

@@ -43,4 +43,5 @@ def test_a_long_tool_loop_keeps_its_prompt_and_its_newest_rounds():
 
 def test_a_prompt_that_shares_a_message_with_results_can_open_the_history():
     history = [*turn(1)[:2], user(result("t1"), "Next."), assistant("Done.")]
-    assert trim(history, max_tokens=0) == [user(text("Next.")), assistant("Done.")]
+    note = text("[Automatic note] Some earlier calls are not shown. Their tools: `lookup`.")
+    assert trim(history, max_tokens=0) == [user(note, text("Next.")), assistant("Done.")]

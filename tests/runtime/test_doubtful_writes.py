@@ -124,7 +124,7 @@ def lost():
     [
         (call("send"), "earlier_unknown", saved),
         ([SEARCHING, FOUND, call("lookup")], "untrusted_content", saved),
-        (call("fetch"), "untrusted_content", lambda messages: messages),
+        (call("fetch"), "untrusted_content", saved),
     ],
 )
 def test_what_a_trim_drops_leaves_its_doubt_behind(one, reply, doubt, between):

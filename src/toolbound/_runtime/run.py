@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import cached_property
@@ -26,6 +26,7 @@ from toolbound._runtime.memory import MemoryStore
 from toolbound._runtime.wholes import find_whole
 from toolbound._tools.output import Output, WrongOutput
 from toolbound.history._repairs.doubts import Seen, note_of_lost, with_carried
+from toolbound.history._repairs.secret_places import note_of_secrets
 
 OutputT = TypeVar("OutputT", default=Any)
 
@@ -150,11 +151,11 @@ class Run(Generic[OutputT]):
         late, doubts, lasting = self._memory.handover(self._state)
         history = with_late_results(self._state, late)
         # The note goes last, because changing an earlier message would invalidate the thinking signatures after it.
-        if note := note_of_lost(lasting, history, wording.UNSHOWN):
+        note = note_of_lost(lasting, history, wording.UNSHOWN)
+        if note := note + note_of_secrets(summarised_secrets(self._state, history), history):
             history.append({"role": "user", "content": note})
         messages = [copied(message) for message in history]
-        carried = Seen(secrets=summarised_secrets(self._state, history))
-        return with_carried(messages, carried if doubts == lasting else replace(carried, plain=doubts))
+        return messages if doubts == lasting else with_carried(messages, Seen(plain=doubts))
 
     @property
     def _whole(self) -> State:

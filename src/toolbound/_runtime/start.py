@@ -27,6 +27,7 @@ from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
 from toolbound.history._repairs.doubts import Seen, carried_by, loaded_in, seen_in
+from toolbound.history._repairs.secret_places import noted_secrets
 from toolbound.history._rules.content import is_ordinary
 from toolbound.history._rules.declined import declined
 from toolbound.history._rules.media import LIMIT_CODES
@@ -223,7 +224,7 @@ class RunRequest:
             body = _mended(self._settings, body, self._id)
         from_outside = seen_in(body["messages"][len(history) if before else 0 :], self._carried)
         if not before and history:
-            base = Checkpoint(self._carried.secrets) if self._carried.secrets else None
+            base = Checkpoint(tuple(sorted(secrets))) if (secrets := noted_secrets(history)) else None
             inherited = Inherited(base=base, loaded=loaded_in(body["messages"], self._settings.toolbox.reader))
         doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 from toolbound._core import wording
 from toolbound._core.blocks import WEB_RESULTS, as_blocks, connector_tool, text_block
 from toolbound._core.entries import Doubts, ToolFacts
-from toolbound._core.fingerprints import ANY_WRITE, fingerprint_as_sent
+from toolbound._core.fingerprints import ANY_WRITE, any_call_of, fingerprint_as_sent
 from toolbound._core.loading import BUILT_IN, SEARCH_TOOL, Loaded
 from toolbound._core.text import parse_container, text_of
 from toolbound._core.values import Json
@@ -30,6 +30,13 @@ _SUB_AGENTS_WRITE = re.compile(r"^- `([^`]+)` (.*) (was made|has an unknown outc
 _MOST_REFERENCES = 120
 # The tool name for output whose call is lost. Any tool may have written it.
 _ANY_TOOL = ""
+# Only an agent knows which tools write or are untrusted, so `trim` names them all. These words must not change.
+_LEFT_OUT = f"{wording.NOTE} Some earlier calls are not shown."
+_READ_FROM = "Their tools:"
+_UNTOLD = {False: "Ran since the last answer:", True: "Failed since the last answer:"}
+_NOTED_CALLS = re.compile(rf"({'|'.join([_READ_FROM, *_UNTOLD.values()])}) ((?:`[^`]*`(?:, )?)+)")
+# Any other name is no tool's, and may be a sentence that an attacker had the model write.
+_TOOL_NAME = re.compile(rf"({connector_tool('')}[^`]{{1,128}}|[\w.:-]{{0,128}})", re.ASCII)
 _UNDECLARED = ToolFacts("write")
 
 
@@ -50,16 +57,19 @@ class Seen:
     Attributes:
         plain: The doubts that show without knowing any tool: those in notes, unknown outcomes, and the web's results.
         read_from: The tools whose results the model has read.
-        untold: The calls that ran since the last answer, by their fingerprints.
+        untold: The calls that ran since the last answer, by their fingerprints. One that only a note names has no
+            input, and stands for any call of its tool.
         cleared: As in `Doubts`.
-        secrets: Values of sensitive fields that a summary repeats. These are only ever carried.
     """
 
     plain: Doubts = field(default_factory=Doubts)
     read_from: set[str] = field(default_factory=set)
     untold: dict[str, _Ran] = field(default_factory=dict)
     cleared: set[str] = field(default_factory=set)
-    secrets: tuple[str, ...] = ()
+
+    def has_untold(self, name: str, failed: bool) -> bool:
+        """A call that was made also stands for one that failed."""
+        return any(call.name == name and call.failed in (False, failed) for call in self.untold.values())
 
     def add(self, doubts: Doubts) -> None:
         self.plain |= doubts
@@ -84,8 +94,8 @@ class Seen:
 class _Carrier(dict[str, Any]):
     """A message with facts for an agent that have no place in it. They survive a copy of its list, but not JSON.
 
-    `trim` adds the calls that it dropped, since only an agent knows which tools write. `Run.messages` adds what later
-    turns have done. All else that the guard needs is in a note.
+    `trim` adds the input of the calls that it dropped, which spares approvals. `Run.messages` adds what later turns
+    have done. All else that the guard needs is in a note.
     """
 
     carried: Seen
@@ -105,7 +115,7 @@ def carried_by(messages: Iterable[object]) -> Seen:
 
 def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
     """What the messages show. `dropped` is what their list carries besides."""
-    seen = Seen(read_from=set(dropped.read_from), untold=dict(dropped.untold)) if dropped else Seen()
+    seen = Seen(untold=dict(dropped.untold)) if dropped else Seen()
     answered = {str(block.get("tool_use_id")) for message in messages for block in _blocks(message)}
     calls: dict[str, Json] = {}
     results = _Results()
@@ -242,6 +252,13 @@ def _read_text(seen: Seen, text: str) -> None:
             restored=wording.RESTORED in text,
         )
         seen.add(noted)
+    elif text.startswith(_LEFT_OUT):
+        for label, listed in _NOTED_CALLS.findall(text):
+            for name in re.findall("`([^`]*)`", listed):
+                if label == _READ_FROM:
+                    seen.read_from.add(name)
+                elif not seen.has_untold(name, failed := label == _UNTOLD[True]):
+                    seen.untold[any_call_of(name)] = _Ran(name, None, failed)
 
 
 def is_from_outside(message: Json) -> bool:
@@ -282,11 +299,27 @@ def _references(sentence: str, fingerprints: Iterable[str], shown: set[str]) -> 
     )
 
 
-def carrying(kept: list[Json], before: Seen, carried: Seen) -> list[Json]:
-    """`kept`, with the facts from the dropped messages attached, and what the whole list `carried`."""
+def note_of_calls(before: Seen, kept: list[Json]) -> list[Json]:
+    """A text block that names the tools of the dropped calls, if a doubt may come of any."""
+    if not (before.read_from or before.untold):
+        return []
     after = seen_in(kept)
-    untold = {fingerprint: call for fingerprint, call in before.untold.items() if fingerprint not in after.untold}
-    return with_carried(kept, replace(carried, read_from=before.read_from - after.read_from, untold=untold))
+    listed = {_READ_FROM: set[str]() if before.plain.untrusted else before.read_from - after.read_from}
+    known = {*before.plain.writes, *before.plain.elsewhere}
+    for fingerprint, call in before.untold.items():
+        shown = after.untold.get(fingerprint) or after.untold.get(any_call_of(call.name))
+        if fingerprint not in known and not (shown and shown.failed in (False, call.failed)):
+            listed.setdefault(_UNTOLD[call.failed], set()).add(call.name)
+    quoted = {label: [f"`{n}`" for n in sorted(names) if _TOOL_NAME.fullmatch(n)] for label, names in listed.items()}
+    sentences = [f"{label} {', '.join(names)}." for label, names in quoted.items() if names]
+    return [text_block(" ".join([_LEFT_OUT, *sentences]))] if sentences else []
+
+
+def carrying(kept: list[Json], before: Seen, carried: Seen) -> list[Json]:
+    """`kept`, with the calls that its note stands for attached, and what the whole list `carried`."""
+    after = seen_in(kept).untold
+    untold = {key: call for key, call in before.untold.items() if call.input is None or after.get(key) != call}
+    return with_carried(kept, replace(carried, untold=untold))
 
 
 class PastWrite(NamedTuple):

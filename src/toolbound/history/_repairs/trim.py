@@ -11,8 +11,9 @@ from toolbound._core.text import text_of
 from toolbound._core.values import Json, require_number
 from toolbound._core.wording import DROPPED, NOTE, TOOL_OUTPUT
 from toolbound.history._models import restrictions
-from toolbound.history._repairs.doubts import carried_by, carrying, note_of_lost, seen_in, with_carried
+from toolbound.history._repairs.doubts import carried_by, carrying, note_of_calls, note_of_lost, seen_in, with_carried
 from toolbound.history._repairs.orphans import without_orphans
+from toolbound.history._repairs.secret_places import note_of_secrets, noted_secrets
 from toolbound.history._repairs.summaries import blocks_of, joined, parted, without_summarised
 from toolbound.history._rules.pairing import id_of
 from toolbound.history._values import plain
@@ -66,7 +67,7 @@ def trim(
     If the newest turn alone is too long, its oldest rounds of calls are dropped too. Its prompt and its last round
     always stay, even if they exceed `max_tokens`. So does a summary of earlier turns.
 
-    If the dropped part held a reason to doubt a later write, such as an unknown outcome, a note at the start keeps it.
+    A note at the start names the tools of the dropped calls, and keeps any other reason to doubt a later write.
     Citations of the dropped part are removed, and the others are renumbered.
 
     Args:
@@ -88,13 +89,14 @@ def trim(
     if not cuts or count(history) <= max_tokens:
         return with_carried(history, dropped)
 
-    before = seen_in(history, dropped)
+    before, secrets = seen_in(history, dropped), noted_secrets(history)
 
     def rest(cut: _Cut) -> list[Json]:
         kept = [*tail[cut.prompt : cut.gap], *tail[cut.resume :]]
         if cut.prompt and any(map(_is_result, blocks := blocks_of(kept[0]))):
             kept[0] = kept[0] | {"content": [block for block in blocks if not _is_result(block)]}
-        note = note_of_lost(before.plain, [*head, *kept], DROPPED)
+        left = [*head, *kept]
+        note = note_of_lost(before.plain, left, DROPPED) + note_of_calls(before, left) + note_of_secrets(secrets, left)
         kept = without_orphans(history, joined(head, note, kept))
         return kept if restrictions(model).binds is False else without_thinking(kept)
 
