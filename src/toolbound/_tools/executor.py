@@ -28,6 +28,7 @@ _FIRST_BACKOFF_SECONDS = 0.2
 _REASONS = {QuotaExceeded: "quota_exceeded", PermissionDenied: "permission_denied", TransientError: "transient"}
 # After these failures a write may have happened. With any other, the tool itself has said that it did not.
 _UNCERTAIN = ("timeout", "deadline", "cancelled", "transient", "exception")
+_NO_FIELDS = "The tool returned objects whose fields are not sent. Return a dict of those that the model may see."
 
 
 class Returned(NamedTuple):
@@ -222,6 +223,9 @@ def _success(this: _Try, value: Any) -> Returned | Awaitable[Returned]:
     def read(rendering: Rendering) -> Returned:
         if must_end and rendering.is_partly_read:
             raise ValueError("It gave more than can be read.")
+        # A model that is told of success would make the fields up. A write has been made, whatever it returned.
+        if cleared.tool.facts.effect == "read" and rendering.shows_nothing:
+            raise TypeError(_NO_FIELDS)
         return Returned("ok", None, rendering.whole(), is_output=True)
 
     async def read_later(rendering: Rendering) -> Returned:

@@ -20,7 +20,7 @@ from uuid import UUID
 
 from toolbound._core.text import to_json
 from toolbound._core.values import Json
-from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, is_a, unwrapped
+from toolbound._tools.records import RowOfPairs, attributes, declared_fields, has, holds_data, is_a, unwrapped
 
 UNREAD = "[cut: more items were not read]"
 _REST = r"\[cut: (?:more items were not read|\d[\d,]{0,30} more items)\]"
@@ -105,6 +105,18 @@ def is_picture(item: Any) -> bool:
         case {"type": "image" | "document", "source": {"type": "base64"}}:
             return True
     return False
+
+
+class _Opaque(str):
+    """Stands for an object of which only the class is shown."""
+
+
+def shows_nothing(data: Any) -> bool:
+    """Whether converted data is only objects whose fields are not shown."""
+    if not isinstance(data, dict | list):
+        return type(data) is _Opaque
+    items = data.values() if isinstance(data, dict) else data
+    return bool(data) and all(shows_nothing(item) or (place and is_rest(item)) for place, item in enumerate(items))
 
 
 class _Waiting(NamedTuple):
@@ -374,6 +386,10 @@ def _standard(value: Any) -> Any:
 
 def _text(value: Any) -> str:
     """An object's text without its memory address, which tells the model nothing and makes equal results differ."""
+    name = type(value).__name__
     if (text := str(value)) == object.__repr__(value):
-        return f"<{type(value).__name__}>"
+        text = f"<{name}>"
+    # The second is Django's default. Nobody chose such an object's fields for the model, so they are not sent.
+    if (text == f"<{name}>" or text.startswith(f"{name} object (")) and holds_data(value):
+        return _Opaque(f"[fields not shown: {text}]")
     return re.sub(rf"(?i) at 0x[0-9a-f]{{6,}}(?=[>;,:])|(?: at)? ?0x0*{id(value):x}", "", text)

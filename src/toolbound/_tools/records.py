@@ -152,9 +152,16 @@ def attributes(value: Any) -> RowOfPairs:
     kind: Any = type(value)
     if not isinstance(value, SimpleNamespace) and (kind.__str__, kind.__repr__) != (object.__str__, object.__repr__):
         return RowOfPairs()
-    slots = (name for base in kind.__mro__ for name, member in vars(base).items() if ismemberdescriptor(member))
-    found = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return _public((found | getattr(value, "__dict__", {})).items())
+    return _public(_held(value).items())
+
+
+def holds_data(value: Any) -> bool:
+    return bool(_held(value))
+
+
+def _held(value: Any) -> dict[str, Any]:
+    slots = (name for base in type(value).__mro__ for name, member in vars(base).items() if ismemberdescriptor(member))
+    return {name: getattr(value, name) for name in slots if hasattr(value, name)} | getattr(value, "__dict__", {})
 
 
 def _public(pairs: Iterable[tuple[str, Any]]) -> RowOfPairs:

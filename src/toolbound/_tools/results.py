@@ -22,6 +22,7 @@ from toolbound._tools.jsonable import (
     is_large,
     is_picture,
     is_rest,
+    shows_nothing,
 )
 from toolbound._tools.sample import MOST_SHOWN, note, sample
 from toolbound._tools.search_results import unmixed
@@ -74,6 +75,10 @@ class Rendering:
     @property
     def is_partly_read(self) -> bool:
         return isinstance(self._data, list) and self._data[-1:] == [UNREAD]
+
+    @property
+    def shows_nothing(self) -> bool:
+        return shows_nothing(self._data)
 
     def whole(self) -> Whole:
         if self._may_be_blocks and are_blocks(self._data):
