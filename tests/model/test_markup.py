@@ -1,7 +1,9 @@
 """A call written as text, and answers that only speak of one."""
 
 import pytest
+from support import Harness
 
+from toolbound import tool
 from toolbound._core.markup import writes_call_as_text
 
 TOOLS = ["cancel_booking", "lookup"]
@@ -115,3 +117,61 @@ def test_the_edges(text, expected):
 
 def test_without_tools_nothing_is_a_call():
     assert not writes_call_as_text(HERMES, [])
+
+
+NAMED = [
+    tool(lambda sku: 7, name="lookup_stock", description="Read.", effect="read"),
+    tool(lambda query: "", name="search", description="Read.", effect="read"),
+    tool(lambda thought: "", name="think", description="Think.", effect="read"),
+    tool(lambda order: "", name="order_summary", description="Read.", effect="read"),
+]
+
+
+@pytest.fixture(scope="module")
+def answer_to():
+    with Harness("sync-json") as one:
+        agent = one.agent(NAMED)
+        one.fake._then = "Asked again."
+
+        def answer_to(written):
+            one.fake.add(written)
+            return agent.run("Go.").text
+
+        yield answer_to
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "<lookup_stock>\n<sku>A</sku>\n</lookup_stock>",
+        'Let me check: <lookup_stock>{"sku": "A"}</lookup_stock>',
+        '<lookup_stock sku="A"/>',
+        "<lookup_stock>DEMO-001</lookup_stock>",
+        "<lookup_stock></lookup_stock>",
+        '<search><parameter name="query">desks</parameter></search>',
+        "<search>\nquery: desks\n</search>\nThere are seven.",
+        "I'll look.\n<search>oak desks</search>",
+        "<think>It needs a tool.</think>\n<search><query>des",
+    ],
+)
+def test_a_call_in_a_tag_named_after_its_tool_is_no_answer(answer_to, written):
+    assert answer_to(written) == "Asked again."
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "<think>They want the stock</think>\nThere are seven.",
+        "<think>\n\n</think>\n\nThere are seven.",
+        '<search><form action="/find"></form></search>',
+        "<order_summary>Two desks are on their way.</order_summary>",
+        "<order_summary><item>Desk</item></order_summary>",
+        "There are <lookup_stock>7</lookup_stock>",
+        "<lookup_stock> is the tag that it wrote.",
+        "It wrote `<lookup_stock><sku>A</sku></lookup_stock>`",
+        "A call looks like this:\n<lookup_stock><sku>A</sku></lookup_stock>",
+        "<stock><sku>A</sku></stock>",
+    ],
+)
+def test_other_tags_with_such_a_name_are_an_answer(answer_to, written):
+    assert answer_to(written) == written

@@ -5,9 +5,10 @@ time is linear.
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from toolbound._core.text import parse_container
+from toolbound._core.values import Json
 
 # DeepSeek's "|" delimiters may be single or double, narrow or full-width, and may have spaces.
 _VENDOR = r"(?:[|\uff5c ]{0,6}DSML[|\uff5c ]{0,6}|\w{1,20}:)"
@@ -22,7 +23,9 @@ _OPENING = (
     r"|<(?:minimax:|[|\uff5c]{1,2}(?:DSML|tool))[^<>\n]{0,40}+\Z"
 )
 _NEXT = re.compile(
-    r"(?P<fence>`{3,}+|~{3,}+)|``[^\n]+?``|`(?:[^`\n]|\n(?!\n))*+`|^[ ]{0,3}>[^\n]*+" rf"|(?P<opening>{_OPENING})",
+    r"(?P<fence>`{3,}+|~{3,}+)|``[^\n]+?``|`(?:[^`\n]|\n(?!\n))*+`|^[ ]{0,3}>[^\n]*+"
+    rf"|(?P<opening>{_OPENING})"
+    r"|<(?P<tag>[\w-]{1,128}+)(?P<attributes>(?:\s[^<>]{0,2000}+|/)?)>",
     re.MULTILINE,
 )
 _CLOSING = re.compile(
@@ -46,14 +49,20 @@ _ANNOUNCES_A_CALL = re.compile(
     r"|我(?!.{0,3}(?:举|解释|说明|演示))",
     re.IGNORECASE,
 )
+_FIRST_ARGUMENT = re.compile(r"""\s*+(?:<(?:param\w*+(?: name)?=["']?)?([\w-]++)|\{?\s*+"?([\w-]++)"?\s*+[:=])""")
+_BARE_VALUE = re.compile(r"\s*+[^<\n]{0,200}+(?<![.!?。\uff01\uff1f])\s*+")
 _NEARBY = 200
 
 
-def writes_call_as_text(text: str, tools: Collection[str]) -> bool:
-    """Whether `text` holds a call that was meant to run. `tools` are the names that the model was offered."""
+def writes_call_as_text(text: str, tools: Collection[str], definitions: Iterable[Json] = ()) -> bool:
+    """Whether `text` holds a call that was meant to run.
+
+    `tools` are the names that the model was offered, and `definitions` are those that the request had.
+    """
     if not tools or ("<" not in text and "[TOOL_CALL]" not in text):
         return False
     names, at, may_close = set(tools), 0, True
+    schemas, unclosed = {each.get("name"): each.get("input_schema") or {} for each in definitions}, set[str]()
     while found := _NEXT.search(text, at):
         at = found.end()
         if fence := found["fence"]:
@@ -65,7 +74,33 @@ def writes_call_as_text(text: str, tools: Collection[str]) -> bool:
             if _is_meant(text, found.start(), closing.end() if closing else None, names):
                 return True
             at = closing.end() if closing else at
+        elif (name := found["tag"]) in names:
+            end = -1 if name in unclosed else at if found[0].endswith("/>") else text.find(f"</{name}>", at)
+            if end < 0:
+                unclosed.add(name)
+            if _is_named_call(found, end, schemas.get(name, {}).get("properties") or ()):
+                return True
+            at = max(at, end)
     return False
+
+
+def _is_named_call(tag: re.Match[str], end: int, parameters: Collection[str]) -> bool:
+    """Whether a tag with a tool's name is a call. Its body runs to `end`, which is negative if it is cut off.
+
+    The name alone proves little: a tool may be called `think` or `summary`, as a part of an answer may.
+    """
+    text, name, start = tag.string, tag["tag"], tag.start()
+    body = text[tag.end() : end if end >= 0 else tag.end() + _NEARBY]
+    after = None if end < 0 else end if tag[0].endswith("/>") else end + len(f"</{name}>")
+    first = _FIRST_ARGUMENT.match(tag["attributes"].strip() or body)
+    if first and (first[1] or first[2]) in parameters:
+        return _is_meant(text, start, after, {name})
+    if after is None or not (_NOTHING_MORE.match(text, after) and _BARE_VALUE.fullmatch(body)):
+        return False
+    before = text[max(0, start - _NEARBY) : start]
+    is_a_tools_name = not (name.isalpha() and name.islower())
+    has_sign = _ANNOUNCES_A_CALL.search(before) or (is_a_tools_name and _SENTENCE_ENDED.search(before))
+    return bool(has_sign) and _is_meant(text, start, after, {name})
 
 
 def is_json_call(text: str, tools: Collection[str]) -> bool:

@@ -44,6 +44,7 @@ class ModelRequest:
         self.needs_stream = stream or fixed["max_tokens"] > _MOST_TOKENS_UNSTREAMED
         self.stream = self.needs_stream
         self.has_format = "output_format" in fixed or "format" in (fixed.get("output_config") or {})
+        self.tools: list[Json] = fixed.get("tools") or []
         self._given = dict(fixed)
         self._container = self._given.pop("container", None)
         if state.settings.system:

@@ -33,8 +33,13 @@ class Model:
         self._call_ids = call_ids
         call_ids.update(block["id"] for block in blocks_in(state.messages()) if block["type"] == "tool_use")
 
-    async def ask(self, request: ModelRequest, emit: Emit | None = None) -> Replied | Adjusted | Failure | Interruption:
-        """Get a reply. Otherwise returns an adjustment that the request needs, or the reason why there is no reply."""
+    async def ask(
+        self, request: ModelRequest, emit: Emit | None = None, *, is_quiet: bool = False
+    ) -> Replied | Adjusted | Failure | Interruption:
+        """Get a reply. Otherwise returns an adjustment that the request needs, or the reason why there is no reply.
+
+        With `is_quiet` a retry is not announced, since that would withdraw the text of another request's reply.
+        """
         clock = self._clock
         began, attempts = time.monotonic(), 0
         while True:
@@ -45,21 +50,24 @@ class Model:
                 return expired.interruption
             outcome = self._read(response, attempts, began) if isinstance(response, Response) else response
             if isinstance(outcome, Replied):
-                return outcome if request.has_format else self._noting_json_call(outcome)
+                return self._noting_call_as_text(outcome, request)
             if adjusted := self._adjustment(outcome, request):
                 return adjusted
             delay = outcome.delay(attempts)
             may_retry = outcome.retry or (outcome.renews_token and attempts == 1)
             if not may_retry or attempts > self._transport.max_retries or delay >= clock.left:
                 return replace(outcome.failure, attempts=attempts)
-            self._on_retry(str(outcome.failure))
+            if not is_quiet:
+                self._on_retry(str(outcome.failure))
             await clock.sleep(delay)
             if interruption := clock.interruption:
                 return interruption
 
-    def _noting_json_call(self, reply: Replied) -> Replied:
-        is_call = is_json_call(text_of(reply.content), self._state.settings.policy.tools)
-        if is_call and all(block["type"] != "tool_use" for block in reply.content):
+    def _noting_call_as_text(self, reply: Replied, request: ModelRequest) -> Replied:
+        if calls_in(reply.content):
+            return reply
+        text, tools = text_of(reply.content), self._state.settings.policy.tools
+        if writes_call_as_text(text, tools, request.tools) or (not request.has_format and is_json_call(text, tools)):
             return replace(reply, call_as_text=True)
         return reply
 
@@ -103,7 +111,6 @@ class Model:
             stop_reason=None if stop_reason is None else whole_characters(str(stop_reason)),
             content=[block for block in content if block not in unsigned] if unsigned else content,
             unsigned=unsigned,
-            call_as_text=not call_ids and writes_call_as_text(text_of(content), self._state.settings.policy.tools),
             usage=usage,
             cost=response.cost,
             size=_size(counts, content),
