@@ -8,7 +8,7 @@ from toolbound._answers.grounds import Grounds
 from toolbound._core.text import parse_container, shorten
 
 _MOST_NAMED = 3
-_FATES = {"failed": "did not succeed", "waiting": "still waits"}
+_FATES = {"failed": "did not succeed", "waiting": "still waits", "ok": "was for another amount"}
 
 
 def untrue(answer: str, grounds: Grounds) -> str | None:

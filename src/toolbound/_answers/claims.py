@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from toolbound._answers.actions import ACTIONS, ANY_ACTION, NOUNS, RECORDS, Action
+from toolbound._answers.amounts import misstates_amount
 from toolbound._answers.grounds import SOME_READ, Grounds, PastCall
 from toolbound._answers.sentences import Claim, claims_in, has, pattern
 from toolbound._core.text import to_json
@@ -65,17 +66,27 @@ class _Judge:
         if missed and not self._admits:
             return None if self._is_true_despite(claim, missed, made) else FalseClaim(claim.sentence, missed[-1])
         # To deny a write that was made would invite the model to make it again.
-        if (
-            any(self._may_do(step, claim) for step in made)
-            or claim.force == "past"
-            or (missed and has(_ATTEMPTED, claim.clause))
-        ):
+        if done := [step for step in made if self._may_do(step, claim)]:
+            return FalseClaim(claim.sentence, done[-1]) if self._has_wrong_amount(claim, done) else None
+        if claim.force == "past" or (missed and has(_ATTEMPTED, claim.clause)):
             return None
         if not (claim.names_a_record or (claim.is_the_users and not claim.action.is_vague)):
             return None
         if self._has_support(claim) or self._was_given(claim):
             return None
         return FalseClaim(claim.sentence, missed[-1] if missed else None)
+
+    def _has_wrong_amount(self, claim: Claim, done: list[PastCall]) -> bool:
+        own = self._grounds.own
+        since = own[own.index(done[0]) :]
+        # The history is slow to read, so that is left for an amount that the run itself does not explain.
+        if not misstates_amount(claim, self._answer, done, since):
+            return False
+        made = (step for step in self._grounds.earlier if step.is_write and step.fate == "ok")
+        earlier = [step for step in made if self._may_do(step, claim)]
+        # "You were charged $200" may only report what was read, even though a refund's tool could have charged.
+        is_ours = claim.force != "past" or any(_is_named_for(step, claim.action) for step in done)
+        return is_ours and misstates_amount(claim, self._answer, [*earlier, *done], [*earlier, *since])
 
     def _is_true_despite(self, claim: Claim, missed: list[PastCall], made: list[PastCall]) -> bool:
         """A write that could have done it did not succeed, and the answer hides that. This takes better evidence."""
