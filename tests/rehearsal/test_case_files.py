@@ -251,10 +251,23 @@ def test_nothing_secret_is_in_the_file(stage, one, journal):
     go_on(one, stage.agent, stage.run, input={"name": "SECRET-edit", "pin": 917244, "note": "mended"})
     turn(one, stage.agent, call("pay", name="SECRET-later", pin=1), **options)
 
-    assert stage.is_as_then(asked, OVER, approvals=1)
+    assert (stage.export().then(asked, OVER)[0], "approvals 1 → 1" in str(stage.report)) == ("unsure", True)
+    assert [each.kind for each in stage.found.differences] == ["masked"]
     secrets = "SECRET", "804613", "917244", key, fingerprint_as_sent("pay", given)
     assert ([each for each in secrets if each in stage.text], len(stage.case["guard"]["untold_writes"])) == ([], 1)
     assert (stage.case["expect"]["ending"], outcomes(stage.found.tries[0])) == ("answered", [("ok", None)])
+
+
+def test_a_write_with_a_masked_value_is_unsure_until_one_is_made_up(stage):
+    pay = tool(lambda amount, card="": "paid", name="pay", description="Pay.", sensitive=["card"])
+    stage.store(call("pay", amount=5, card="6222020200112233"), tools=[pay]).export()
+    unsure = ["unsure", "cannot compare card of pay (the case file masks it, so put in a made-up value)"]
+    assert [stage.then(call("pay", amount=5, card=card), OVER) for card in ("4111", "***")] == [unsure, unsure]
+    assert ("cannot compare" in page(stage.report), bool(stage.report)) == (True, False)
+    assert stage.then(call("pay", amount=6, card="***"), OVER)[0] == "changed"
+    stage.path.write_text(stage.text.replace("***", "4111"))
+    assert [stage.then(call("pay", amount=5, card=card), OVER)[0] for card in ("4111", "4112")] == ["same", "changed"]
+    assert stage.store(call("pay", amount=5), tools=[pay]).export().then(call("pay", amount=5), OVER) == ["same"]
 
 
 def test_a_case_can_be_written_from_nothing(stage):

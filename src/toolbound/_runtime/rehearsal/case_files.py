@@ -17,6 +17,7 @@ from toolbound._core.text import printable
 from toolbound._core.values import Caller, Json, Reason
 from toolbound._runtime.rehearsal.matching import gap_between
 from toolbound._runtime.rehearsal.turns import Recap, Recorded, StoredTurn
+from toolbound._tools.redaction import MASK
 from toolbound._tools.spec import Spec
 from toolbound.history._files.syntax import Unreadable
 
@@ -110,11 +111,20 @@ def _expected_calls(case: "CaseFile") -> list[Recorded]:
         edited = [call for call in made if call.edit is not None and _fits(fresh, call, call.edit)]
         found = min(same or edited, key=lambda call: call.input != write.input, default=None)
         made = [call for call in made if call is not found]
+        masked = _masked_in(write.input, found) if found else ()
         if not found or "result" in write.model_fields_set or (must_go_on and found.outcome == "pending"):
-            writes.append(replace(fresh, defaults=found.defaults) if found else fresh)
+            writes.append(replace(fresh, defaults=found.defaults, masked=masked) if found else fresh)
         else:
-            writes.append(replace(found, input=write.input, edit=found.edit if same else None))
+            writes.append(replace(found, input=write.input, edit=found.edit if same else None, masked=masked))
     return [*(call for call in calls if not call.is_write), *writes]
+
+
+def _masked_in(expected: Json, call: Recorded) -> tuple[str, ...]:
+    """The masks that the export has left. One that a person wrote over a plain value means that any value will do."""
+    then = call.defaults | (call.edit or {}) | call.input
+    return tuple(
+        name for name, value in (call.defaults | expected).items() if MASK in str(value) and MASK in str(then.get(name))
+    )
 
 
 def _fits(expected: Recorded, call: Recorded, given: Json) -> bool:

@@ -15,6 +15,7 @@ Verdict: TypeAlias = Literal["same", "changed", "unsure"]
 # A run that ended so says nothing of how its agent would have ended it.
 _BY_CHANCE = ("api_error", "cancelled", "deadline")
 _CUT_SHORT = "the stored run was cut short, and might have gone on to it"
+_MASKED = "the case file masks it, so put in a made-up value"
 _LONGEST_SHOWN = 300
 
 
@@ -24,7 +25,8 @@ class Difference:
 
     Attributes:
         kind: A write that is `"added"` or `"missing"`, or has other `"values"`; another `"ending"`; a `"check"` that
-            fails now; or `"reworded"` free text in a write, which alone changes no verdict.
+            fails now; `"masked"` values, which cannot be compared; or `"reworded"` free text in a write, which alone
+            changes no verdict.
         tool: The write's tool, or `None`.
         old: The stored write's input, or how the stored run ended.
         new: The same for the try.
@@ -32,7 +34,7 @@ class Difference:
         note: What an operator had made of the stored write, or what else bears on the difference.
     """
 
-    kind: Literal["added", "missing", "values", "ending", "check", "reworded"]
+    kind: Literal["added", "missing", "values", "ending", "check", "masked", "reworded"]
     tool: str | None = None
     old: Any = None
     new: Any = None
@@ -42,6 +44,8 @@ class Difference:
     def __str__(self) -> str:
         if self.kind in ("ending", "check"):
             return f"ends as {self.new}, and was {self.old}" if self.kind == "ending" else f"fails the check {self.new}"
+        if self.kind == "masked":
+            return f"cannot compare {', '.join(self.fields)} of {self.tool} ({self.note})"
         old, new = (_brief(each, self.fields) for each in (self.old, self.new))
         said = {"added": f"adds {self.tool} {new}", "missing": f"lacks {self.tool} {old}"}
         verb = "rewords" if self.kind == "reworded" else "changes"
@@ -62,11 +66,11 @@ def _brief(given: Json | None, paths: tuple[str, ...]) -> str:
 def compare(turn: StoredTurn, tried: Try, now: Recap, tools: dict[str, Spec]) -> tuple[Verdict, list[Difference]]:
     """This may run validators, and so blocks."""
     found = [*_of_writes(turn, tried, tools), *_of_ending(turn.summary, now, tried)]
-    if all(each.kind == "reworded" for each in found):
-        return "same", found
+    if all(each.kind in ("reworded", "masked") for each in found):
+        return "unsure" if any(each.kind == "masked" for each in found) else "same", found
     was_cut_short = turn.summary.reason in _BY_CHANCE or turn.summary.status == "running"
     is_complete = all(any(asked.recorded is each for asked in tried.writes) for each in turn.calls if each.is_write)
-    if was_cut_short and is_complete and all(each.kind in ("added", "reworded") for each in found):
+    if was_cut_short and is_complete and all(each.kind in ("added", "masked", "reworded") for each in found):
         return "unsure", [replace(each, note=_CUT_SHORT) if each.kind == "added" else each for each in found]
     return "unsure" if tried.unrecorded else "changed", found
 
@@ -106,6 +110,8 @@ def _of_match(asked: Wanted, recorded: Recorded) -> Iterator[Difference]:
         yield Difference("values", asked.name, old, asked.input, fields, "an operator had edited it to just that")
     elif asked.gap.prose:
         yield Difference("reworded", asked.name, recorded.input, asked.input, asked.gap.prose)
+    if hidden := tuple(name for name in recorded.masked if name in recorded.input or name in asked.input):
+        yield Difference("masked", asked.name, recorded.input, asked.input, hidden, _MASKED)
 
 
 def _of_ending(then: Recap, now: Recap, tried: Try) -> Iterator[Difference]:

@@ -74,7 +74,7 @@ def _call(call: Json, differences: list[Difference], is_old: bool) -> str:
         f"{escaped(shorten(printable_json(value), _LONGEST_TEXT))}</dd>"
         for name, value in call["input"].items()
     )
-    has_changed = any(each.kind != "reworded" for each in own)
+    has_changed = any(each.kind not in ("masked", "reworded") for each in own)
     # A new write is only noted, so what ended it says nothing about the write.
     is_noted = has_changed and not is_old and call["outcome"] in ("pending", "not_run")
     outcome = "not made" if is_noted else call["reason"] or call["outcome"]

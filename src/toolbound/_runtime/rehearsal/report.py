@@ -60,7 +60,8 @@ class Case:
     Attributes:
         run_id: The stored run's id.
         verdict: `"same"` if every try asked for the same writes and ended in the same way, and `"changed"` if one did
-            not. `"unsure"` if one differed after a read without a recorded result, or could not be played.
+            not. `"unsure"` if one differed after a read without a recorded result, wrote a value that its case file
+            masks, or could not be played.
         differences: Each distinct `Difference` of its tries.
         agreeing: How many tries were `"same"`.
         error: The `Failure` that kept a try from being judged, such as an outage of the API, or `None`.

@@ -35,6 +35,7 @@ class Recorded:
         defaults: Those of its tool's schema at the time.
         result: The whole of it, also if the model got only a part.
         outcome: It is "pending" if nobody ever decided on the call.
+        masked: The arguments in which a case file hides a value that the run had.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Recorded:
     result: Content = ""
     edit: Json | None = None
     defaults: Json = field(default_factory=dict)
+    masked: tuple[str, ...] = ()
 
     @property
     def was_denied(self) -> bool:
