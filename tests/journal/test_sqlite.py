@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import sqlite3
+import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -173,7 +174,29 @@ def test_a_sqlite_that_is_too_old_is_named(one, file, monkeypatch):
 
 # A process that reads its own journal's files
 
-on_linux = pytest.mark.skipif(not sqlite_locks.AVAILABLE, reason="only Linux has locks that withstand this")
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="these tests need Linux's locks and /proc")
+
+
+@pytest.fixture(params=["linux", "darwin"])
+def either_system(request, monkeypatch):
+    """For macOS, its commands and its `struct flock` are read as its kernel would, and passed on to Linux."""
+    if request.param == "linux":
+        return
+    import fcntl
+
+    commands = {90: fcntl.F_OFD_SETLK, 91: fcntl.F_OFD_SETLKW, 92: fcntl.F_OFD_GETLK}
+    kinds, real = [None, fcntl.F_RDLCK, fcntl.F_UNLCK, fcntl.F_WRLCK], fcntl.fcntl
+
+    def darwin(descriptor, command, *given):
+        if not (given and isinstance(given[0], bytes)):
+            return real(descriptor, command, *given)
+        start, length, pid, kind, whence = struct.unpack("qqihh", given[0])
+        answer = real(descriptor, commands[command], struct.pack("hhqqi4x", kinds[kind], whence, start, length, pid))
+        kind, whence, start, length, pid = struct.unpack("hhqqi4x", answer)
+        return struct.pack("qqihh", start, length, pid, kinds.index(kind), whence)
+
+    monkeypatch.setattr(fcntl, "fcntl", darwin)
+    monkeypatch.setattr(sqlite_locks, "_SYSTEM", sqlite_locks._SYSTEMS["darwin"])
 
 
 def read_folder(file):
@@ -192,6 +215,7 @@ def elsewhere(file, statement):
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 @pytest.mark.parametrize("meanwhile", ["nothing", "another agent closes", "a fork"])
 def test_a_run_does_not_vanish_after_its_process_copied_the_files(one, file, meanwhile):
     one.fake.add("One.", "Two.")
@@ -215,6 +239,7 @@ def test_a_run_does_not_vanish_after_its_process_copied_the_files(one, file, mea
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 def test_an_owner_whose_tool_reads_the_folder_stays_alive(one, file):
     seen = []
 
@@ -228,6 +253,7 @@ def test_an_owner_whose_tool_reads_the_folder_stays_alive(one, file):
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 def test_a_copy_in_mid_transaction_lets_no_second_writer_in(one, file):
     fill(one, file)
     with store_of(one.agent(journal=file)).database.transaction(write=True):
@@ -237,6 +263,7 @@ def test_a_copy_in_mid_transaction_lets_no_second_writer_in(one, file):
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 def test_closing_an_agent_leaves_the_locks_of_other_connections_and_leaks_nothing(one, file):
     def descriptors():
         return sum(str(file) in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
@@ -348,6 +375,7 @@ def during_the_rewrite(monkeypatch, act):
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 def test_a_writer_waits_for_a_rewrite_however_long(one, file, monkeypatch):
     def linger():
         writers.append(start(write_impatiently, str(file), said, looks))
@@ -362,6 +390,7 @@ def test_a_writer_waits_for_a_rewrite_however_long(one, file, monkeypatch):
 
 
 @on_linux
+@pytest.mark.usefixtures("either_system")
 @pytest.mark.parametrize("eraser", ["the service's agent", "another"])
 def test_reads_go_on_while_a_write_waits_for_a_rewrite(one, file, monkeypatch, eraser):
     def read():

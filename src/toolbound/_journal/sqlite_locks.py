@@ -2,7 +2,7 @@
 
 SQLite uses POSIX locks, and a process loses all of those on a file when it closes any descriptor of that file, as
 `shutil.copy` does. Another process would then take itself for the only user, and delete the write-ahead log. Linux
-also has locks that belong to one descriptor and conflict with SQLite's, so we hold those beside them.
+and macOS also have locks that belong to one descriptor and conflict with SQLite's, so we hold those beside them.
 """
 
 import os
@@ -15,6 +15,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from toolbound._journal.at_fork import watch_forks
 
@@ -26,22 +27,38 @@ _INDEX_IN_USE = 128, 1
 _WRITING = 2**30 + 512, 1
 _WHOLE_FILE = 0, 0
 _READ, _WRITE, _UNLOCK = range(3)
-_TEST, _TAKE, _WAIT_FOR = "F_OFD_GETLK", "F_OFD_SETLK", "F_OFD_SETLKW"
-_FLOCK = struct.Struct("hhqqi4x")
-AVAILABLE = sys.platform == "linux"
+_TEST, _TAKE, _WAIT_FOR = range(3)
 
 
-def _lock(descriptor: int, kind: int, span: tuple[int, int], command: str = _TAKE) -> int:
+class _System(NamedTuple):
+    """A system's numbers for our commands and kinds, and its `struct flock`. Many builds of Python lack the names."""
+
+    commands: tuple[int, int, int]
+    kinds: tuple[int, int, int]
+    flock: struct.Struct
+    has_kind_first: bool
+
+
+_SYSTEMS = {
+    "linux": _System((36, 37, 38), (0, 1, 2), struct.Struct("hhqqi4x"), has_kind_first=True),
+    "darwin": _System((92, 90, 91), (1, 3, 2), struct.Struct("qqihh"), has_kind_first=False),
+}
+_SYSTEM = _SYSTEMS.get(sys.platform)
+AVAILABLE = _SYSTEM is not None
+
+
+def _lock(descriptor: int, kind: int, span: tuple[int, int], command: int = _TAKE) -> int:
     """Lock a byte range, or raise `BlockingIOError` if it is taken.
 
     With `_TEST`, return the conflicting lock's kind.
     """
     import fcntl
 
-    if not hasattr(fcntl, command):
-        raise OSError("This Python was built without such locks.")
-    answer = fcntl.fcntl(descriptor, getattr(fcntl, command), _FLOCK.pack(kind, os.SEEK_SET, *span, 0))
-    return int(_FLOCK.unpack(answer)[0])
+    assert _SYSTEM
+    commands, kinds, flock, has_kind_first = _SYSTEM
+    how, where = (kinds[kind], os.SEEK_SET), (*span, 0)
+    answer = fcntl.fcntl(descriptor, commands[command], flock.pack(*(how + where if has_kind_first else where + how)))
+    return kinds.index(flock.unpack(answer)[0 if has_kind_first else len(where)])
 
 
 def hold_exclusively(path: Path) -> int | None:
@@ -107,7 +124,7 @@ def prepare_for_forks() -> None:
 
 
 class WalLock:
-    """Locks that show that a connection has the journal open. Does nothing on systems other than Linux."""
+    """Locks that show that a connection has the journal open. Does nothing on systems without such locks."""
 
     def __init__(self) -> None:
         self._descriptors: list[int] = []
