@@ -5,9 +5,11 @@ import asyncio
 import pytest
 from anthropic.lib.tools import BetaAbstractMemoryTool
 from anthropic.tools.memory import BetaAsyncLocalFilesystemMemoryTool, BetaLocalFilesystemMemoryTool
+from serving import Api, in_thread
 from support import MODEL, cli
 
 from toolbound import Agent, AsyncAgent, Caller, RunConflict, Tool, ToolboundError, TransientError, tool
+from toolbound.service import create_app
 from toolbound.testing import call
 
 ANN = Caller("ann", tenant="shop-a")
@@ -102,3 +104,11 @@ def test_the_command_erases_the_notes_of_the_agent_that_it_is_given(one, memory,
         "runs", "forget", "--caller", "ann", "--tenant", "shop-a", "--agent", "noting:agent", cwd=tmp_path
     ).stdout
     assert (said, kept(tmp_path)) == ("Erased 1 run.\n", set())
+
+
+def test_the_service_erases_a_callers_notes(one, memory, tmp_path, journal):
+    save(one, one.agent([memory], journal=journal), "ann", ANN)
+    agent = AsyncAgent(MODEL, [memory], client=one.fake.async_client(), journal=journal)
+    app = create_app(agent, authenticate={"ops": Caller("ops", ["runs:approve"], tenant="shop-a")}.get)
+    with in_thread(app) as url, Api(url, "ops") as ops:
+        assert (ops.delete("/v1/callers/ann").json(), kept(tmp_path)) == ({"runs": 1}, set())

@@ -60,7 +60,7 @@ class Runs:
     def __init__(self, worker: Worker, dispatcher: Dispatcher, metrics: Metrics, rate: RateLimitItem) -> None:
         self.worker, self.dispatcher, self.metrics = worker, dispatcher, metrics
         self.store = worker.runner.store
-        self._eraser = Eraser(self.store)
+        self._eraser = Eraser(worker.runner)
         self.reading = Reading(self.store, worker.runner.settings)
         self._slots, self._rate = RunSlots(dispatcher.places), rate
 
