@@ -9,7 +9,7 @@ from mcp_servers import SERVERS, eventually, http_server, use_sessions
 from support import Harness, outcomes
 from warm import warm_python
 
-from toolbound import Caller, DefinitionError
+from toolbound import Caller, DefinitionError, Limits
 from toolbound.mcp import MCPServer
 from toolbound.testing import call
 
@@ -246,3 +246,33 @@ def test_the_answer_goes_out_with_the_callers_newest_token(connect, person):
     assert ana.answer({"why": "old"}).outcome == "ok"
     posts = [line for line in Path("requests").read_text().splitlines() if "POST" in line and "token" in line]
     assert posts and all("second-token" in line for line in posts)
+
+
+@pytest.mark.parametrize("connect", ["stdio", "stdio session"], indirect=True)
+@pytest.mark.parametrize("ending", ["cancel", "answer and cancel", "expire"])
+def test_a_write_that_is_given_up_at_its_question_is_unknown_if_the_server_had_begun_it(
+    connect, one, journal, request, ending
+):
+    limits = Limits(wait=1e-6) if ending == "expire" else Limits()
+    agent = one.agent(connect().tools, journal=journal, limits=limits)
+    one.fake.add(call("delete", name="a"), *["Done."] * (ending == "expire"))
+    run = agent.run("Go.", conversation="c")
+    if "answer" in ending:
+        agent.respond(run.id, run.calls[0].id, {"why": "old"}, by="ana")
+    run = agent.resume(run.id) if ending == "expire" else agent.cancel(run.id)
+    if "session" not in request.node.callspec.id:
+        assert run.calls[0].outcome == ("denied" if ending == "expire" else "not_run")
+        return
+    assert (run.calls[0].outcome, done()) == ("unknown", [])
+    agent = one.agent(connect().tools, journal=journal)
+    one.fake.add(call("delete", name="b"))
+    assert outcomes(agent.run("Again.", conversation="c")) == [("pending", "earlier_unknown")]
+    agent.settle(run.id, run.calls[0].id, happened=False, by="ops")
+    assert outcomes(agent.get(run.id)) == [("failed", "settled")]
+
+
+@OVER_STDIO
+def test_a_read_that_is_cancelled_at_its_question_is_not_run(connect, person):
+    ana = person(connect(options={"delete": {"effect": "read"}}))
+    run = ana.ask(call("delete", name="a"))
+    assert outcomes(ana.agent.cancel(run.id)) == [("not_run", "cancelled")]

@@ -46,6 +46,7 @@ class Calls:
         charges: What each write has charged to its tool's caps.
         repeatable: The writes whose tools were idempotent when they started.
         handed_out: The calls whose results come from outside.
+        begun: The fingerprints and charges of the writes that are open at their destination, and wait at a question.
         partial: The writes that failed, and may have taken effect all the same.
         shown: What the approver of each call was shown, and the input that it was made from.
         times_held: How often each call was held for approval. A call that was approved may be held again.
@@ -69,6 +70,7 @@ class Calls:
         self.charges: dict[str, tuple[Charge, ...]] = {}
         self.repeatable: set[str] = set()
         self.handed_out: set[str] = set()
+        self.begun: dict[str, tuple[tuple[str, ...], tuple[Charge, ...]]] = {}
         self.partial: set[str] = set()
         self.questions: dict[str, list[Asked]] = {}
         self.answers: dict[str, Answered] = {}
@@ -208,6 +210,7 @@ class Calls:
 
     def start(self, entry: WriteStarted | HandedOut, *, repeatable: bool) -> None:
         self.writes[entry.call_id] = entry.fingerprints
+        self.begun.pop(entry.call_id, None)
         self.starts[entry.call_id] += 1
         self.charges.setdefault(entry.call_id, entry.charges)
         if repeatable:
@@ -223,6 +226,8 @@ class Calls:
 
     def put_question(self, entry: Asked) -> None:
         call_id = entry.call_id
+        if entry.has_begun and call_id in self.writes:
+            self.begun[call_id] = self.writes[call_id], self.charges[call_id]
         self.know(call_id, self.writes.pop(call_id, ()))
         del self.starts[call_id]
         self.charges.pop(call_id, None)
@@ -256,6 +261,8 @@ class Calls:
         )
         self._note_cut(entry)
         del self.open[call.id]
+        if (begun := self.begun.pop(call.id, None)) and call.outcome == "unknown":
+            self.writes[call.id], self.charges[call.id] = begun
         # One skipped write can stand for those that follow it, which keeps the list short.
         follows_skipped = call.outcome == "not_run" and self.not_ok and self.all[self.not_ok[-1]].reason == call.reason
         if call.outcome != "ok" and not (follows_skipped and str(call.reason).startswith("earlier_")):

@@ -178,7 +178,10 @@ def _finishing(commit: Commit, state: State, entry: CallFinished) -> None:
         commit.removed.append(Row("waiting", each, *write))
     for each in calls.known.get(call.id, ()):
         commit.removed.append(Row("open", each, *write))
-    commit.can_be_got_again = call.id not in calls.writes
+    commit.can_be_got_again = call.id not in calls.writes and call.id not in calls.begun
+    if call.id in calls.begun and entry.outcome == "unknown":
+        prints, commit.charged = calls.begun[call.id]
+        commit.added += Row("unknown", call.name, *write), *(Row("written", each, *write) for each in prints)
     if call.id in calls.writes:
         commit.removed.append(Row("out" if call.id in calls.handed_out else "writing", call.name, *write))
         if entry.outcome == "unknown":

@@ -129,7 +129,7 @@ def expiring(state: State, now: float) -> Iterator[Entry]:
             result = wording.unknown("The call was handed out, and no result came in time.")
             yield owner.wrapped(CallFinished(call.id, "unknown", "expired", result, attempts=1))
         else:
-            yield owner.wrapped(CallFinished(call.id, "denied", "expired", wording.EXPIRED))
+            yield owner.wrapped(giving_up(owner, CallFinished(call.id, "denied", "expired", wording.EXPIRED)))
     for owner in state.family if overdue else ():
         yield from map(owner.wrapped, skipping(owner))
 

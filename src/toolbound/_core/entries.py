@@ -529,13 +529,14 @@ class HandedOut:
 class Asked:
     """A call's tool has a question. A write counts as not started, and the call as handed out.
 
-    `resume` is the tool's own, and is never shown.
+    `resume` is the tool's own, and is never shown. With `has_begun`, a write that is given up is of unknown outcome.
     """
 
     call_id: str
     question: Json
     resume: Any = None
     until: float | None = None
+    has_begun: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,10 +61,14 @@ class Question(ToolError):
     """The tool has done nothing yet, and needs someone's answer. With nobody to ask, the call fails with the message.
 
     `question` has a `message`, and the `schema` of the answer or a `url` to visit. `resume` comes back with the answer.
+    `has_begun` is the exception: the call is open at its destination, which may have acted.
     """
 
-    def __init__(self, message: str, *, question: dict[str, object], resume: object = None) -> None:
+    def __init__(
+        self, message: str, *, question: dict[str, object], resume: object = None, has_begun: bool = False
+    ) -> None:
         super().__init__(message)
+        self.has_begun = has_begun
         self.question, self.resume = {"message": "", "schema": None, "url": None} | question, resume
 
 

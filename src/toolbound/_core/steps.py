@@ -144,6 +144,8 @@ def giving_up(state: State, entry: CallFinished) -> Entry:
 
 def _unstarted(state: State, entry: CallFinished) -> CallFinished:
     """The result for a call that will not run now. It becomes "unknown" if an earlier process started the call."""
+    if entry.call_id in state.calls.begun:
+        return CallFinished(entry.call_id, "unknown", entry.reason, wording.unknown(wording.LEFT_AT_QUESTION), 1)
     if not (attempts := state.calls.starts[entry.call_id]):
         return entry
     if entry.call_id in state.calls.handed_out:
@@ -321,7 +323,7 @@ def skipping(state: State) -> Iterator[CallFinished]:
     for call in state.calls.unanswered:
         has_begun = call.id in state.calls.writes or call.id in state.calls.handed_out or call.id in state.children
         if not has_begun and (reason := reason_to_skip(state, call)):
-            yield CallFinished(call.id, "not_run", reason, wording.not_run(reason))
+            yield _unstarted(state, CallFinished(call.id, "not_run", reason, wording.not_run(reason)))
 
 
 def _writes_behind(state: State, call: Call) -> list[Call]:

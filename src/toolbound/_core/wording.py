@@ -74,6 +74,7 @@ SETTLED_INSIDE = (
     "In the earlier call of `{name}` ({id}), the sub-agent made a write whose outcome was unknown. "
     "The call is shown again with what became of that write, not made again."
 )
+LEFT_AT_QUESTION = "The tool's server had begun the call, and never got the answer to its question."
 EXPIRED = "Denied, so the tool was not run: it expired while it waited for a person."
 EDITED = f"{NOTE} The approver changed the input of call {{id}}. This is what counts, so tell the user: {{input}}"
 LATE_RESULT = (

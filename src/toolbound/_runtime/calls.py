@@ -272,7 +272,9 @@ class CallRunner:
             with suppress(Refused):
                 candidate = (await self._check(call)).candidate
                 step = await self._at_gate(candidate, partial(gate.hold_ahead, ahead=ahead))
-                if step:
+                if isinstance(step, CallFinished):
+                    await self._record(giving_up(state, step))
+                elif step:
                     await self._record(replace(step, until=self._until()) if isinstance(step, Held) else step)
                 if not isinstance(step, CallFinished):
                     ahead.append(candidate)

@@ -44,9 +44,8 @@ async def run_function(execution: Execution, cleared: Cleared) -> CallResult | N
     may_ask = can_ask(cleared.context) and len(questions) < _MOST_QUESTIONS and not execution.clock.interruption
     if (asking := returned.question) and returned.outcome == "failed" and may_ask:
         wait = state.started.limits.wait
-        await execution.record(
-            Asked(call_id, plain(asking.question), plain(asking.resume), wait and time.time() + wait)
-        )
+        until = wait and time.time() + wait
+        await execution.record(Asked(call_id, plain(asking.question), plain(asking.resume), until, asking.has_begun))
         return None
     if returned.going_on and cleared.tool.rules.reconcile:
         await _reconcile_afterwards(execution, cleared, returned.going_on, late)

@@ -59,7 +59,8 @@ def question_of(params: "ElicitRequestParams", credentials: Credentials) -> Json
 
 
 def asking(question: Json, resume: Json) -> Question:
-    return Question(unanswered(question), question=question, resume=resume)
+    """A parked call is still open on its server. One that was turned back has ended there."""
+    return Question(unanswered(question), question=question, resume=resume, has_begun="parked" in resume)
 
 
 def unanswered(question: Json) -> str:
