@@ -1,6 +1,5 @@
 """With a key and a token in the environment, each goes only to the host that it is for."""
 
-import anthropic
 import pytest
 from support import MODEL, cli
 from wire import DONE, Wire
@@ -56,37 +55,3 @@ def test_a_recording_is_made_with_the_token(vendor, monkeypatch, tmp_path):
     monkeypatch.setenv("ANTHROPIC_BASE_URL", vendor.url)
     with record(tmp_path / "chat.json") as fake, Agent(MODEL, client=fake.client()) as agent:
         assert agent.run("Go.").text == "Done."
-
-
-@pytest.fixture
-def sent_by(monkeypatch):
-    """The credential that a host gets from a client of the application's, in a process that has made no other."""
-    monkeypatch.setattr("anthropic.lib.credentials._auth._warn_once_seen", set())
-    monkeypatch.delenv("ANTHROPIC_BASE_URL")
-
-    def sent_by(kind=anthropic.Anthropic, **options):
-        with Wire(DONE) as wire, kind(base_url=wire.url, **options) as client, Agent(MODEL, client=client) as agent:
-            assert agent.run("Go.").text == "Done."
-        sent = str([*wire.headers[0].values()])
-        (found,) = [each for each in (KEY, TOKEN, "own-dummy") if each in sent]
-        return found
-
-    return sent_by
-
-
-@pytest.mark.parametrize("kind", [anthropic.Anthropic, type("Theirs", (anthropic.Anthropic,), {})])
-def test_a_client_that_found_the_key_by_itself_gives_a_vendor_the_token(sent_by, kind):
-    assert sent_by(kind) == TOKEN
-
-
-def test_a_relay_gets_the_key_that_it_was_given(sent_by):
-    assert sent_by(api_key=KEY) == KEY
-    assert (sent_by(), sent_by(api_key="own-dummy"), sent_by(auth_token=KEY)) == (TOKEN, "own-dummy", KEY)
-
-
-def test_a_relay_gets_the_key_if_the_token_is_for_another_host_or_there_is_none(sent_by, monkeypatch):
-    monkeypatch.setenv("ANTHROPIC_BASE_URL", "http://127.0.0.1:9")
-    assert sent_by() == KEY
-    monkeypatch.delenv("ANTHROPIC_BASE_URL")
-    monkeypatch.delenv("ANTHROPIC_AUTH_TOKEN")
-    assert sent_by() == KEY

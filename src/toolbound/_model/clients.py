@@ -2,13 +2,12 @@
 
 import asyncio
 import os
-import sys
 import threading
 from typing import Any
 
 from toolbound._core.errors import DefinitionError
 from toolbound._model.client import Client
-from toolbound._model.environment import DirectSettings, direct_settings, is_token_for_another, vendor_token
+from toolbound._model.environment import DirectSettings, direct_settings, vendor_token
 
 
 def is_async(client: Any) -> bool:
@@ -40,34 +39,10 @@ def from_environment(base_url: str | None = None) -> Any:
 
 def redirected(client: Any, base_url: str) -> Any:
     """A copy of the application's client for another base URL, with the token that the environment has for it."""
-    token = None if _is_a_clouds(client) else vendor_token(base_url)
-    return client.with_options(base_url=base_url, **({"auth_token": token} if token else {}))
-
-
-def _is_a_clouds(client: Any) -> bool:
-    """A cloud's client has credentials of its own kind."""
     kind = next(kind for kind in type(client).__mro__ if kind.__module__.startswith("anthropic"))
-    return kind.__name__ not in ("Anthropic", "AsyncAnthropic")
-
-
-def _with_its_hosts_credential(client: Any) -> Any:
-    """A copy of a client that has found Anthropic's key by itself, with the token if that is for the client's host."""
-    key = getattr(client, "api_key", None)
-    if not key or key != os.environ.get("ANTHROPIC_API_KEY") or not (token := vendor_token(str(client.base_url))):
-        return client
-    if is_token_for_another(str(client.base_url)) or _is_a_clouds(client) or _was_given_its_key(client):
-        return client
-    return client.with_options(auth_token=token)
-
-
-def _was_given_its_key(client: Any) -> bool:
-    """A client does not say where its key is from. But the SDK notes when any client passes over a token.
-
-    That note is private. Without it, we assume that the key was only found.
-    """
-    warned = getattr(sys.modules.get("anthropic.lib.credentials._auth"), "_warn_once_seen", None)
-    is_the_sdks = type(client).__module__.startswith("anthropic")
-    return is_the_sdks and warned is not None and not any("ANTHROPIC_AUTH_TOKEN" in each for each in warned)
+    # A cloud's client has credentials of its own kind.
+    token = vendor_token(base_url) if kind.__name__ in ("Anthropic", "AsyncAnthropic") else None
+    return client.with_options(base_url=base_url, **({"auth_token": token} if token else {}))
 
 
 def as_client(given: Any) -> Client:
@@ -78,7 +53,7 @@ def as_client(given: Any) -> Client:
         return DirectClient(given)
     from toolbound._model.sdk import SdkClient
 
-    return SdkClient(_with_its_hosts_credential(given))
+    return SdkClient(given)
 
 
 class Clients:

@@ -55,13 +55,6 @@ def vendor_token(base_url: str | None) -> str | None:
     return os.environ.get("ANTHROPIC_AUTH_TOKEN") or None
 
 
-def is_token_for_another(base_url: str) -> bool:
-    """Whether the environment names another vendor's server, which its token then belongs to."""
-    with suppress(ValueError):
-        return bool(vendor_token(None)) and urlsplit(_chosen_url(None)).netloc.lower() != urlsplit(base_url).netloc
-    return True
-
-
 def _chosen_url(base_url: str | None) -> str:
     return base_url or os.environ.get("ANTHROPIC_BASE_URL", _ANTHROPICS_URL)
 
