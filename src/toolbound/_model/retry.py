@@ -33,13 +33,8 @@ class Model:
         self._call_ids = call_ids
         call_ids.update(block["id"] for block in blocks_in(state.messages()) if block["type"] == "tool_use")
 
-    async def ask(
-        self, request: ModelRequest, emit: Emit | None = None, *, is_quiet: bool = False
-    ) -> Replied | Adjusted | Failure | Interruption:
-        """Get a reply. Otherwise returns an adjustment that the request needs, or the reason why there is no reply.
-
-        With `is_quiet` a retry is not announced, since that would withdraw the text of another request's reply.
-        """
+    async def ask(self, request: ModelRequest, emit: Emit | None = None) -> Replied | Adjusted | Failure | Interruption:
+        """Get a reply. Otherwise returns an adjustment that the request needs, or the reason why there is no reply."""
         clock = self._clock
         began, attempts = time.monotonic(), 0
         while True:
@@ -57,8 +52,7 @@ class Model:
             may_retry = outcome.retry or (outcome.renews_token and attempts == 1)
             if not may_retry or attempts > self._transport.max_retries or delay >= clock.left:
                 return replace(outcome.failure, attempts=attempts)
-            if not is_quiet:
-                self._on_retry(str(outcome.failure))
+            self._on_retry(str(outcome.failure))
             await clock.sleep(delay)
             if interruption := clock.interruption:
                 return interruption

@@ -10,7 +10,6 @@ from toolbound._model.markers import Field
 from toolbound._runtime.lost_cache import CacheWatch
 from toolbound._runtime.observers import Observer
 from toolbound._runtime.settings import Settings
-from toolbound._runtime.silent_cuts import CutWatch
 from toolbound.history._models import is_foreign, restrictions
 from toolbound.history._rules.settings import forcing_fault
 
@@ -28,7 +27,6 @@ class ModelQuirks(Observer):
         self.route = Route()
         self.refused_markers: dict[str, set[Field]] = {}
         self.cache_watch = CacheWatch()
-        self.cut_watch = CutWatch()
 
     def window(self, model: str) -> int | None:
         """The context window that the endpoint has reported for the model, if any."""

@@ -6,9 +6,8 @@ from itertools import dropwhile
 
 from toolbound._clock import Expired
 from toolbound._compaction.fitter import FitSettings, Fitter, Outcome
-from toolbound._core import money
 from toolbound._core.blocks import calls_in
-from toolbound._core.entries import FellBack, Flaw, Replied, Rewritten
+from toolbound._core.entries import FellBack, Flaw, Replied
 from toolbound._core.events import Progress, Retrying, TextDelta, ThinkingDelta
 from toolbound._core.steps import Ask, Obstacle
 from toolbound._core.values import Failure
@@ -99,11 +98,8 @@ class Rounds:
         with self._execution.observers.during(step):
             reply = await self._model.ask(self._request, hear)
             if isinstance(reply, Replied):
-                quirks, choice = self._execution.quirks, self._request.varying.get("tool_choice")
-                quirks.cache_watch.replied(self._state, self._setup, choice, reply)
-                reply, cut = await quirks.cut_watch.look_at(reply, self._request, messages, self._state, self._model)
-                if cut:
-                    return await self._after_cut(reply, cut)
+                choice = self._request.varying.get("tool_choice")
+                self._execution.quirks.cache_watch.replied(self._state, self._setup, choice, reply)
             obstacle = await self._record_or_return(reply)
         if not isinstance(obstacle, Failure):
             return obstacle
@@ -114,15 +110,6 @@ class Rounds:
             self._use(cured)
             return None
         return await self._record_or_return(await self._fitter.after(obstacle))
-
-    async def _after_cut(self, reply: Replied, cut: Failure) -> Obstacle | None:
-        """Drop a reply to a part of the history, and go on as if the request had been refused. It was paid for."""
-        _retrying(self._execution, str(cut))
-        outcome = await self._fitter.after(cut)
-        if isinstance(outcome, Rewritten):
-            cost = money.total([outcome.cost, reply.cost])
-            outcome = replace(outcome, usage=outcome.usage + reply.usage, cost=cost, model=outcome.model or reply.model)
-        return await self._record_or_return(outcome)
 
     async def _fall_back(self, failure: Failure) -> Failure | None:
         execution, tried = self._execution, {*self._state.settings.given_up, self._agent.model}
