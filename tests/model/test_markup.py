@@ -124,6 +124,9 @@ NAMED = [
     tool(lambda query: "", name="search", description="Read.", effect="read"),
     tool(lambda thought: "", name="think", description="Think.", effect="read"),
     tool(lambda order: "", name="order_summary", description="Read.", effect="read"),
+    tool(lambda language: "", name="code", description="Read.", effect="read"),
+    tool(lambda city: "", name="weather", description="Read.", effect="read"),
+    tool(lambda caption: "", name="table", description="Read.", effect="read"),
 ]
 
 
@@ -152,6 +155,9 @@ def answer_to():
         "<search>\nquery: desks\n</search>\nThere are seven.",
         "I'll look.\n<search>oak desks</search>",
         "<think>It needs a tool.</think>\n<search><query>des",
+        "Let me check.\n<weather><city>Paris</city></weather>",
+        '<weather><parameter name="city">Paris</parameter></weather>',
+        '<order_summary>{"order": 7}</order_summary>',
     ],
 )
 def test_a_call_in_a_tag_named_after_its_tool_is_no_answer(answer_to, written):
@@ -171,6 +177,13 @@ def test_a_call_in_a_tag_named_after_its_tool_is_no_answer(answer_to, written):
         "It wrote `<lookup_stock><sku>A</sku></lookup_stock>`",
         "A call looks like this:\n<lookup_stock><sku>A</sku></lookup_stock>",
         "<stock><sku>A</sku></stock>",
+        "Let me know if it fails. The command is <code>git status</code>",
+        "我建议运行 <code>ls -l</code>",
+        'Here is the script:\n<code language="python">print(1)</code>',
+        "<table><caption>Sales</caption><tr><td>1</td></tr></table>",
+        "<weather><city>Paris</city><temp>20</temp></weather>",
+        "<order_summary>shipped</order_summary>",
+        "<order_summary><order>7</order><total>20</total></order_summary>",
     ],
 )
 def test_other_tags_with_such_a_name_are_an_answer(answer_to, written):

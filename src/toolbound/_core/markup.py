@@ -51,6 +51,16 @@ _ANNOUNCES_A_CALL = re.compile(
 )
 _FIRST_ARGUMENT = re.compile(r"""\s*+(?:<(?:param\w*+(?: name)?=["']?)?([\w-]++)|\{?\s*+"?([\w-]++)"?\s*+[:=])""")
 _BARE_VALUE = re.compile(r"\s*+[^<\n]{0,200}+(?<![.!?。\uff01\uff1f])\s*+")
+_CHILD = re.compile(r"<([\w-]++)")
+_STARTS_WITH_A_VERB = re.compile(
+    r"(?i:search|lookup|fetch)\Z|(?i:get|look|lookup|search|find|list|fetch|read|check|query|run|execute|create|add"
+    r"|set|write|update|edit|delete|remove|cancel|send|book|place|refund|pay|transfer)[_A-Z-]"
+)
+_ANNOUNCES_A_LOOK = re.compile(
+    r"\b(?:let me|I.ll|I will|I.m going to|I need to) (?:\w++ )?(?:check|look|search|fetch|call|query)\b"
+    r"|(?:让我|我来|我先)[^。\n]{0,4}(?:查|搜|调用)",
+    re.IGNORECASE,
+)
 _NEARBY = 200
 
 
@@ -87,19 +97,22 @@ def writes_call_as_text(text: str, tools: Collection[str], definitions: Iterable
 def _is_named_call(tag: re.Match[str], end: int, parameters: Collection[str]) -> bool:
     """Whether a tag with a tool's name is a call. Its body runs to `end`, which is negative if it is cut off.
 
-    The name alone proves little: a tool may be called `think` or `summary`, as a part of an answer may.
+    An answer's own markup may have a tool's name and even its fields, as `<order id="7">` does. So this takes a name
+    that only an action would have, or another sign.
     """
-    text, name, start = tag.string, tag["tag"], tag.start()
+    text, name, start, attributes = tag.string, tag["tag"], tag.start(), tag["attributes"].strip()
     body = text[tag.end() : end if end >= 0 else tag.end() + _NEARBY]
     after = None if end < 0 else end if tag[0].endswith("/>") else end + len(f"</{name}>")
-    first = _FIRST_ARGUMENT.match(tag["attributes"].strip() or body)
+    before, first = text[max(0, start - _NEARBY) : start], _FIRST_ARGUMENT.match(attributes or body)
+    has_sign: object = _STARTS_WITH_A_VERB.match(name)
     if first and (first[1] or first[2]) in parameters:
-        return _is_meant(text, start, after, {name})
-    if after is None or not (_NOTHING_MORE.match(text, after) and _BARE_VALUE.fullmatch(body)):
+        has_more = (attributes and body.strip()) or any(child not in parameters for child in _CHILD.findall(body))
+        is_likely = "_" in name or _ANNOUNCES_A_LOOK.search(before)
+        has_sign = has_sign or body.lstrip().startswith("<parameter") or (is_likely and not has_more)
+    elif after is None or not (_NOTHING_MORE.match(text, after) and _BARE_VALUE.fullmatch(body)):
         return False
-    before = text[max(0, start - _NEARBY) : start]
-    is_a_tools_name = not (name.isalpha() and name.islower())
-    has_sign = _ANNOUNCES_A_CALL.search(before) or (is_a_tools_name and _SENTENCE_ENDED.search(before))
+    else:
+        has_sign = has_sign and _SENTENCE_ENDED.search(before)
     return bool(has_sign) and _is_meant(text, start, after, {name})
 
 
