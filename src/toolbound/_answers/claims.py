@@ -79,14 +79,15 @@ class _Judge:
     def _has_wrong_amount(self, claim: Claim, done: list[PastCall]) -> bool:
         own = self._grounds.own
         since = own[own.index(done[0]) :]
+        # Another tool's amount is of something else: a refund's tool could have charged, but not that.
+        if not any(_is_named_for(step, claim.action) for step in done):
+            return False
         # The history is slow to read, so that is left for an amount that the run itself does not explain.
         if not misstates_amount(claim, self._answer, done, since):
             return False
         made = (step for step in self._grounds.earlier if step.is_write and step.fate == "ok")
         earlier = [step for step in made if self._may_do(step, claim)]
-        # "You were charged $200" may only report what was read, even though a refund's tool could have charged.
-        is_ours = claim.force != "past" or any(_is_named_for(step, claim.action) for step in done)
-        return is_ours and misstates_amount(claim, self._answer, [*earlier, *done], [*earlier, *since])
+        return misstates_amount(claim, self._answer, [*earlier, *done], [*earlier, *since])
 
     def _is_true_despite(self, claim: Claim, missed: list[PastCall], made: list[PastCall]) -> bool:
         """A write that could have done it did not succeed, and the answer hides that. This takes better evidence."""
