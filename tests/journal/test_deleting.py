@@ -39,6 +39,21 @@ def test_deleting_outwaits_a_reader_and_holds_up_no_run(one, file, monkeypatch, 
         assert (deleting.result(), b"secret" in all_bytes(file)) == (1, False)
 
 
+def test_one_deletion_outwaits_a_reader_for_all_so_that_they_do_not_take_every_thread(one, file, monkeypatch):
+    one.fake.add("A secret.", "Another secret.")
+    agent = one.agent(journal=file)
+    for name in "ab":
+        agent.run("Go.", conversation=name)
+    store, tries = store_of(agent), counted(monkeypatch, Sqlite, "_empty_log")
+    with closing(sqlite3.connect(file, isolation_level=None)) as reader, ThreadPoolExecutor() as threads:
+        reader.executescript("BEGIN; SELECT count(*) FROM entries")
+        first = threads.submit(blocking, store.delete("a"))
+        until(lambda: tries)
+        assert (blocking(store.delete("b")), first.done()) == (1, False)
+        reader.commit()
+        assert (first.result(), b"secret" in all_bytes(file)) == (1, False)
+
+
 def test_a_log_that_grew_behind_a_long_reader_does_not_keep_what_was_deleted(one, file, monkeypatch):
     def write(megabytes):
         for _ in range(megabytes):

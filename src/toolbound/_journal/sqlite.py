@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import threading
 import time
 import uuid
 import weakref
@@ -54,6 +55,7 @@ class Sqlite(Database):
         self._log: os.stat_result | None = None
         self._life: tuple[str, OwnerLock] | None = None
         self._wal_lock = sqlite_locks.WalLock()
+        self._outwaiting = threading.Lock()
         weakref.finalize(self, self._wal_lock.release)
         sqlite_locks.prepare_for_forks()
         super().__init__()
@@ -296,8 +298,14 @@ class Sqlite(Database):
                     # Use another connection, which leaves this one free for reads.
                     with closing(Sqlite(str(self._path), create=False)) as other:
                         other.rewrite()
+                elif self._outwaiting.acquire(blocking=False):
+                    try:
+                        self._empty_log_in_time()
+                    finally:
+                        self._outwaiting.release()
                 else:
-                    self._empty_log_in_time()
+                    # The one that waits empties the log for all. More would use up the threads that runs need.
+                    self._patiently(self._try_emptying_log)
         except JournalError as error:
             if thorough:
                 raise JournalError(
