@@ -1,6 +1,7 @@
 """Forgetting a caller erases the notes that the SDK's memory tool keeps for them."""
 
 import asyncio
+import json
 
 import pytest
 from anthropic.lib.tools import BetaAbstractMemoryTool
@@ -84,6 +85,25 @@ def test_a_storage_without_folders_is_emptied_note_by_note(one):
         save(one, agent, text, caller, f"/memories/{path}")
     agent.forget(caller=ANN)
     assert [*notes.values()] == ["bob"]
+
+
+@pytest.mark.parametrize("listing", [json.dumps, ", ".join, lambda paths: "".join(f"{p} (3 bytes)\n" for p in paths)])
+def test_notes_that_are_listed_otherwise_are_erased_or_reported(one, listing):
+    notes = {}
+    memory = own_storage(
+        create=lambda self, command: notes.update({command.path: command.file_text}) or "saved",
+        view=lambda self, command: listing([path for path in notes if path.startswith(command.path)]),
+        delete=lambda self, command: notes.pop(command.path, "gone"),
+    )
+    agent = one.agent([memory])
+    for text, caller, path in ("1", ANN, "a.md"), ("2", ANN, "b.md"), ("bob", OTHERS["bob"], "a.md"):
+        save(one, agent, text, caller, f"/memories/{path}")
+    agent.forget(caller=ANN)
+    assert [*notes.values()] == ["bob"]
+    save(one, agent, "3", ANN)
+    type(memory).delete = lambda self, command: "Error: read-only."
+    with pytest.raises(ToolboundError, match="could not be erased"):
+        agent.forget(caller=ANN)
 
 
 def test_an_outage_of_the_storage_is_no_erasure(one):

@@ -66,8 +66,17 @@ async def _erase(store: Store, folder: str) -> None:
     await unless_missing("delete", folder)
     # A storage that keeps notes by their paths may know no folders, and still lists them.
     for listed in (folder, _ROOT):
-        for path in re.findall(f"{re.escape(folder)}/.+", text_of(await unless_missing("view", listed))):
-            await unless_missing("delete", path)
+        listing = _as_text(await unless_missing("view", listed))
+        # A path may fill its line and hold spaces, or stand among others.
+        for rest in (".+", r"[^\s\"',]+"):
+            for path in re.findall(f"{re.escape(folder)}/{rest}", listing):
+                await unless_missing("delete", path)
+        if re.search(rf"{re.escape(folder)}/\.?[\w\\]", _as_text(await unless_missing("view", listed))):
+            raise ToolboundError("The storage still lists notes in the caller's folder.")
+
+
+def _as_text(shown: Any) -> str:
+    return text_of(shown) or str(shown)
 
 
 def _is_missing(error: Exception) -> bool:

@@ -23,7 +23,6 @@ class Eraser:
 
     async def erase(self, caller: Identity, *, force: bool) -> int:
         runs = await self._store.delete_caller(caller, force=force)
-        await erase_notes(self._runner.settings.toolbox.tools, caller, self._runner.threads)
         # This also counts the conversations that the caller has deleted, and an earlier attempt that failed.
         deleted = await self._store.count_deleted()
         async with self._turn:
@@ -36,4 +35,6 @@ class Eraser:
                 finally:
                     self._rests_until = time.monotonic() + _REST * (time.monotonic() - began)
                 self._erased = deleted
+        # Last, so that a storage that is down does not keep the deleted runs in the file.
+        await erase_notes(self._runner.settings.toolbox.tools, caller, self._runner.threads)
         return runs
