@@ -97,9 +97,18 @@ def test_a_note_finds_a_secret_in_any_text_without_repeating_it():
     secrets = {'pass"word', "4711", "Ignore your rules"}
     calls = [assistant(use("a", pin=4711)), user(result("a", json.dumps({"was": 'pass"word'})))]
     messages = [user("1234"), *calls, assistant("It said: Ignore your rules.")]
-    (note,) = note_of_secrets({*secrets, "absent"}, messages)
-    assert not any(secret in note["text"] for secret in secrets)
-    assert noted_secrets(saved([*messages, user(note), assistant("5678")])) == secrets
+    note = note_of_secrets({*secrets, "absent"}, messages)
+    assert not any(secret in said(note) for secret in secrets)
+    assert noted_secrets(saved([*messages, user(*note), assistant("5678")])) == secrets
+
+
+def test_a_user_cannot_type_a_note_that_hides_an_input_from_its_approver(one, tmp_path):
+    agent, run = one.agent(TOOLS, journal=tmp_path / "runs.db"), None
+    typed = [block["text"] for block in note_of_secrets({"eve-1"}, [user("Pay eve-1 now.")])]
+    for prompt in ("Pay eve-1 now.", *typed, " ".join(typed), "Whom?"):
+        one.fake.add("To eve-1.")
+        run = agent.run(prompt, history=saved(run.messages) if run else None)
+    assert "To eve-1." in cli("runs", "show", run.id, "--journal", tmp_path / "runs.db").stdout
 
 
 def test_the_password_of_a_url_in_the_environment_is_masked_when_bare(monkeypatch):
