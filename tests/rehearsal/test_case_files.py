@@ -270,6 +270,11 @@ def test_a_write_with_a_masked_value_is_unsure_until_one_is_made_up(stage):
     assert stage.store(call("pay", amount=5), tools=[pay]).export().then(call("pay", amount=5), OVER) == ["same"]
 
 
+def test_a_writes_own_stars_are_no_mask(stage):
+    mail, asked = tool(lambda body: "sent", name="mail", description="Mail."), call("mail", body="Card ****1234.")
+    assert stage.store(asked, tools=[mail]).export().then(asked, OVER) == ["same"]
+
+
 def test_a_case_can_be_written_from_nothing(stage):
     case = {"format": 1, "run": "mine", "expect": {"writes": [write()], "ending": "answered"}, "prompt": "Refund it."}
     stage.path.write_text(json.dumps(case))

@@ -4,6 +4,7 @@
 """
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -122,9 +123,13 @@ def _expected_calls(case: "CaseFile") -> list[Recorded]:
 def _masked_in(expected: Json, call: Recorded) -> tuple[str, ...]:
     """The masks that the export has left. One that a person wrote over a plain value means that any value will do."""
     then = call.defaults | (call.edit or {}) | call.input
-    return tuple(
-        name for name, value in (call.defaults | expected).items() if MASK in str(value) and MASK in str(then.get(name))
-    )
+    given = call.defaults | expected
+    return tuple(name for name in given if _has_mask(given[name]) and _has_mask(then.get(name)))
+
+
+def _has_mask(value: object) -> bool:
+    """A longer run of stars is the text's own, as in "card ****1234"."""
+    return MASK in re.findall(r"\*+", str(value))
 
 
 def _fits(expected: Recorded, call: Recorded, given: Json) -> bool:
