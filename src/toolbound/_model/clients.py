@@ -45,15 +45,18 @@ def redirected(client: Any, base_url: str) -> Any:
     return client.with_options(base_url=base_url, **({"auth_token": token} if token else {}))
 
 
-def as_client(given: Any) -> Client:
-    """Wrap an SDK client or a direct client's settings. Both modules are slow to import, so we import one here."""
+def as_client(given: Any, kept: dict[str, Any] | None = None) -> Client:
+    """Wrap an SDK client or a direct client's settings. Both modules are slow to import, so we import one here.
+
+    `kept` is where the wrappers of one SDK client leave what the next can reuse.
+    """
     if isinstance(given, DirectSettings):
         from toolbound._model.direct import DirectClient
 
         return DirectClient(given)
     from toolbound._model.sdk import SdkClient
 
-    return SdkClient(given)
+    return SdkClient(given, {} if kept is None else kept)
 
 
 class Clients:
@@ -64,6 +67,7 @@ class Clients:
         self._is_theirs = given is not None and not isinstance(given, DirectSettings)
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._kept: dict[str, Any] = {}
         # Connections belong to the event loop that opened them.
         self._made: dict[asyncio.AbstractEventLoop, Client] = {}
 
@@ -72,7 +76,7 @@ class Clients:
             self._after_fork()
         # The application may change its client's settings between runs.
         if self._is_theirs:
-            return as_client(self._given)
+            return as_client(self._given, self._kept)
         loop = asyncio.get_running_loop()
         with self._lock:
             if loop not in self._made:

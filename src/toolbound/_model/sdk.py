@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import aclosing, closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
@@ -17,6 +17,7 @@ from toolbound._model.errors import ClientFailed, Disconnected, ErrorReply, Repl
 from toolbound._model.reading import Reader
 from toolbound._model.request import ModelRequest
 from toolbound._model.sdk_limit import limited
+from toolbound._model.sdk_resend import Resender, is_broken_off, lost
 from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
@@ -26,7 +27,7 @@ _OPTIONS: Json = {"max_retries": 0, "timeout": anthropic.not_given, "post_parser
 
 
 class SdkClient:
-    def __init__(self, sdk: Any) -> None:
+    def __init__(self, sdk: Any, kept: dict[str, Any]) -> None:
         self._sdk, self._is_async = sdk, hasattr(sdk, "__aenter__")
         self.endpoint = _endpoint(sdk)
         # Keep a User-Agent that the application has set, because a relay may accept only that one.
@@ -36,22 +37,22 @@ class SdkClient:
         self._headers = {"User-Agent": f"{sdk.user_agent} {USER_AGENT}"} if is_default and not is_set else {}
         # Given middleware, the SDK turns Bedrock's frames into server-sent events.
         self._has_frames = _is_a(sdk, "AnthropicBedrock") and not sdk.middleware
+        self._is_plain = type(sdk) in _TAKE_BYTES and not sdk.middleware
+        self._resender = Resender(sdk, kept, is_plain=self._is_plain)
 
     @property
     def secrets(self) -> list[str]:
         return [getattr(self._sdk, name, None) or "" for name in ("api_key", "auth_token")]
 
     async def post(self, request: ModelRequest, headers: Mapping[str, str], reader: Reader, threads: Threads) -> None:
-        arguments = self._arguments(request, {**self._headers, **headers})
+        sent = request, {**self._headers, **headers}, reader
         with translating(), limited(self._sdk, reader.note_headers):
-            await (
-                self._post_async(arguments, reader) if self._is_async else threads.run(self._post, arguments, reader)
-            )
+            await (self._post_async(*sent) if self._is_async else threads.run(self._post, *sent))
 
     def _arguments(self, request: ModelRequest, headers: dict[str, str]) -> Json:
         sdk, options = self._sdk, _OPTIONS | {"headers": headers}
         arguments: Json = {"path": PATH, "options": options, "cast_to": httpx2.Response, "stream": request.stream}
-        if type(sdk) in _TAKE_BYTES and not sdk.middleware:
+        if self._is_plain:
             return arguments | {"path": _whole_url(sdk.base_url), "content": request.as_bytes()}
         if sdk.middleware:
             # Middleware expects what `beta.messages.with_raw_response.create` would give it.
@@ -63,21 +64,36 @@ class SdkClient:
             arguments |= {"cast_to": BetaMessage, "stream_cls": stream[BetaRawMessageStreamEvent]}
         return arguments | {"body": request.as_dict()}
 
-    async def _post_async(self, arguments: Json, reader: Reader) -> None:
-        response = _begun(await self._sdk.post(**arguments), reader)
+    async def _post_async(self, request: ModelRequest, headers: dict[str, str], reader: Reader) -> None:
+        if again := self._resender.again(request, headers):
+            response = _begun(await self._resender.send_async(again), reader)
+        else:
+            with self._resender.learning(headers):
+                response = _begun(await self._sdk.post(**self._arguments(request, headers)), reader)
         if _is_read(response) and not reader.is_streaming:
             reader.feed(response.content)
             return
-        async with aclosing(response):
+        try:
             if self._has_frames and reader.is_streaming:
                 async for event in anthropic.AsyncStream[Any](cast_to=object, response=response, client=self._sdk):
                     reader.add(event)
             else:
                 async for chunk in response.aiter_bytes():
                     reader.feed(chunk)
+        except Exception as error:
+            if again and is_broken_off(error):
+                raise lost(again, error) from error
+            raise
+        finally:
+            await response.aclose()
 
-    def _post(self, arguments: Json, reader: Reader) -> None:
-        with closing(_begun(self._sdk.post(**arguments), reader)) as response:
+    def _post(self, request: ModelRequest, headers: dict[str, str], reader: Reader) -> None:
+        if again := self._resender.again(request, headers):
+            response = _begun(self._resender.send(again), reader)
+        else:
+            with self._resender.learning(headers):
+                response = _begun(self._sdk.post(**self._arguments(request, headers)), reader)
+        try:
             if self._has_frames and reader.is_streaming:
                 events = anthropic.Stream[Any](cast_to=object, response=response, client=self._sdk)
                 for event in takewhile(lambda _: not reader.is_abandoned, events):
@@ -85,6 +101,12 @@ class SdkClient:
             else:
                 for chunk in takewhile(lambda _: not reader.is_abandoned, response.iter_bytes()):
                     reader.feed(chunk)
+        except Exception as error:
+            if again and is_broken_off(error):
+                raise lost(again, error) from error
+            raise
+        finally:
+            response.close()
 
     async def close(self) -> None:
         await self._sdk.close()

@@ -39,7 +39,7 @@ def _limit(response: httpx2.Response) -> None:
     if on_headers is None:
         return
     # If the body breaks off while the SDK reads it, the SDK's error has none of these.
-    if response.is_success:
+    if 200 <= response.status_code < 300:
         on_headers(response.headers)
     # A wrapper of its `stream` would see the bytes before they are decompressed.
     if type(response) is httpx2.Response:
