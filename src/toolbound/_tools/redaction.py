@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from toolbound._core.text import parse_container, to_json
 from toolbound._tools.known_secrets import KnownSecrets
-from toolbound._tools.secret_patterns import CREDENTIALS, KEYS, Labelled, Span, is_secret_name, is_telling
+from toolbound._tools.secret_patterns import KEYS, Labelled, Span, finders_for, is_secret_name, is_telling
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -25,7 +25,7 @@ Known = KnownSecrets | Collection[str]
 
 def scrub(text: str, known: Known = ()) -> str:
     """Mask what looks like a credential, the values of secret environment variables, and those in `known`."""
-    return _without(text, _gathered(known).spans, *CREDENTIALS)
+    return _without(text, _gathered(known).spans, *finders_for(text))
 
 
 def scrub_keys(text: str) -> str:
@@ -38,34 +38,40 @@ def mask(value: Any, sensitive: Collection[str], known: Known = (), *, keep_keys
 
     `keep_keys` is for a value whose keys are ours or the API's, and will be looked up. It does not reach into strings.
     """
-    secrets, fields = _gathered(known), _fields(frozenset(sensitive))
+    return _Masking(_gathered(known), _fields(frozenset(sensitive))).walk(value, _DEPTH, keep_keys)
 
-    def sensitive_spans(text: str) -> list[Span]:
-        # Both in one pass. A label may cover only the first word of a known value, which would then not be found.
-        return sorted([*fields.labelled(text), *secrets.spans(text)])
 
-    @_remembering
-    def scrubbed(text: str) -> str:
-        return text and _without(text, sensitive_spans, *CREDENTIALS)
+class _Masking:
+    """One use of `mask`. Nested functions would make a reference cycle at each."""
 
-    hides = _remembering(fields.hides)
+    def __init__(self, secrets: KnownSecrets, fields: "_Fields") -> None:
+        self._secrets, self._fields = secrets, fields
+        self._hides = _remembering(fields.hides)
+        self._scrubbed: dict[str, str] = {}
 
-    def walk(value: Any, depth: int, keep_keys: bool) -> Any:
-        if isinstance(value, dict | list) and depth <= 0:
+    def walk(self, value: Any, depth: int, keep_keys: bool) -> Any:
+        if isinstance(value, str):
+            # A list or an object may arrive as a JSON string, and a result always does.
+            parsed = parse_container(value)
+            return self._scrub(value) if parsed is None else to_json(self.walk(parsed, depth // 2, False))
+        if not isinstance(value, dict | list):
+            return MASK if str(value) in self._secrets else value
+        if depth <= 0:
             return MASK
-        if isinstance(value, dict):
-            keys = value if keep_keys else _distinct(value, [scrubbed(k) if isinstance(k, str) else k for k in value])
-            items = [MASK if hides(key) else walk(item, depth - 1, keep_keys) for key, item in value.items()]
-            return dict(zip(keys, items, strict=True))
         if isinstance(value, list):
-            return [walk(item, depth - 1, keep_keys) for item in value]
-        if not isinstance(value, str):
-            return MASK if str(value) in secrets else value
-        # A list or an object may arrive as a JSON string, and a result always does.
-        parsed = parse_container(value)
-        return scrubbed(value) if parsed is None else to_json(walk(parsed, depth // 2, False))
+            return [self.walk(item, depth - 1, keep_keys) for item in value]
+        keys = value if keep_keys else _distinct(value, [self._scrub(k) if isinstance(k, str) else k for k in value])
+        items = [MASK if self._hides(key) else self.walk(item, depth - 1, keep_keys) for key, item in value.items()]
+        return dict(zip(keys, items, strict=True))
 
-    return walk(value, _DEPTH, keep_keys)
+    def _scrub(self, text: str) -> str:
+        if text not in self._scrubbed:
+            self._scrubbed[text] = text and _without(text, self._sensitive_spans, *finders_for(text))
+        return self._scrubbed[text]
+
+    def _sensitive_spans(self, text: str) -> list[Span]:
+        # Both in one pass. A label may cover only the first word of a known value, which would then not be found.
+        return sorted([*self._fields.labelled(text), *self._secrets.spans(text)])
 
 
 def _remembering(function: Callable[[K], V]) -> Callable[[K], V]:
@@ -185,7 +191,7 @@ def hidden_values(value: Any, sensitive: Collection[str]) -> set[str]:
 
 def credentials_in(value: Any) -> set[str]:
     """What `scrub` would find by its surroundings, such as a URL's password, so that it can also be found bare."""
-    found = (text[start:end] for text in texts_in(value) for find in CREDENTIALS for start, end in find(text))
+    found = (text[start:end] for text in texts_in(value) for find in finders_for(text) for start, end in find(text))
     return set(filter(is_telling, (each.strip("\"'") for each in found)))
 
 

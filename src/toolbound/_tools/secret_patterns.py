@@ -5,7 +5,7 @@ of characters, or consumes what it has read.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property
 from heapq import merge
 
@@ -42,7 +42,7 @@ class _Shape:
     """
 
     def __init__(self, label: str, secret: str, flags: int = re.ASCII, cue: str = "") -> None:
-        self._source, self._flags, self._cues = f"(?:{label})({secret})", int(flags), cue.split("|")
+        self._source, self._flags, self.cues = f"(?:{label})({secret})", int(flags), cue.split("|")
 
     @cached_property
     def _anywhere(self) -> re.Pattern[str]:
@@ -63,7 +63,7 @@ class _Shape:
 
     def __call__(self, text: str) -> list[Span]:
         spans: list[Span] = []
-        has_cue = any(map((text.lower() if self._flags & _IGNORES_CASE else text).__contains__, self._cues))
+        has_cue = any(map((text.lower() if self._flags & _IGNORES_CASE else text).__contains__, self.cues))
         while has_cue and (span := self.first(text, spans[-1][1] if spans else 0)):
             spans.append(span)
         return spans
@@ -97,7 +97,7 @@ PASSWORDS = (
     _Shape(r"://[^\s:/@]{0,200}+:", r"(?!\d{1,5}/)\S{1,200}(?=@)", cue="://"),
     _Shape(r"\b[\w.-]{1,64}+:", r"\S{1,200}(?=@tcp\()", cue="@tcp("),
 )
-CREDENTIALS = (
+_SHAPES = (
     _private_keys,
     *PASSWORDS,
     _Shape(
@@ -112,8 +112,14 @@ CREDENTIALS = (
     _Shape(r"(?:密码|密钥|秘钥|口令)[是为] ?", r"[!-~]{4,}", cue="密|秘|口令"),
     # pydantic cuts the middle out of a long value that it quotes, and what is left cannot be known as sensitive.
     _Shape(r"input_value=", r"[^\n]{1,30}\.\.\.[^\n]{1,30}?(?=, input_type=)", cue="input_value="),
-    _issued_keys,
 )
+_CUES = tuple({cue.lower() for shape in (*_SHAPES, _prefixed_keys, _web_tokens) for cue in shape.cues})
+
+
+def finders_for(text: str) -> tuple[Callable[[str], list[Span]], ...]:
+    """The finders of credentials that are worth running on a text. Most short texts have no cue of any."""
+    return (*_SHAPES, _issued_keys) if any(map(text.lower().__contains__, _CUES)) else ()
+
 
 _BARE = r"[^\s,;&，；。)}]"
 _bare_value = re.compile(f"{_BARE}*").match
