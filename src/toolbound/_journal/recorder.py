@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from toolbound._core.charges import Charge
 from toolbound._core.commit import Commit, Snapshot, commit_of
@@ -42,8 +42,7 @@ T = TypeVar("T")
 OUTAGE_SECONDS = 60.0
 
 
-@dataclass(frozen=True, slots=True)
-class _Append:
+class _Append(NamedTuple):
     seq: int
     commit: Commit
     body: str
@@ -78,6 +77,8 @@ class JournalRecorder:
     def __post_init__(self) -> None:
         self.has_unread = self.lease.has_unread
         self.interjected: set[str] = set()
+        # For each entry that it has appended, the rest of its `Record`.
+        self.stamps: list[tuple[float, float, int]] = []
         self._charging = asyncio.Lock()
         self._at_rest: Snapshot | None = None
         # Whether a queued run may be waiting for this one to end.
@@ -204,17 +205,21 @@ class JournalRecorder:
         """Raises `Stale` if someone has interjected an entry that we have not applied."""
         state = self.state
         state.check(entry)
-        body = encode(Record(entry, worked), settings_for(entry, state))
+        record = Record(entry, round(worked, 6))
+        body = encode(record, settings_for(entry, state))
+        stamp = record.worked, record.at, len(body)
         found = await decoding(len(body), lambda: redactions.found_in(state, entry))
         step = _Append(len(state.entries), commit_of(state, entry), body, found, worked, candidate, unless_joined)
         if isinstance(entry, Replied) and entry.stop_reason == "end_turn" and self._can_wait(step):
             state.apply_checked(entry)
+            self.stamps.append(stamp)
             self._answer = step
             if not isinstance(next_step(state), Ended):
                 await self._store_answer()
             return True
         if stored := await self._store(step):
             state.apply_checked(_without_whole(entry) if step.commit.cut else entry)
+            self.stamps.append(stamp)
         return stored
 
     def _can_wait(self, step: _Append) -> bool:

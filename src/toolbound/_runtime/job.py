@@ -1,7 +1,7 @@
 """Runs a run in its own task, so that cancelling the caller stops the run only between steps."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import anyio
@@ -22,11 +22,13 @@ class Job:
         state: The run's state. It is set when the run begins.
         was_running: Whether it then had anything to do.
         has_queue: Whether a queued run may be waiting for it to end.
+        stamps: As in its `JournalRecorder`, once it is let go.
     """
 
     state: State
     was_running = False
     has_queue = True
+    stamps: Sequence[tuple[float, float, int]] = ()
 
     def __init__(self, work: Callable[["Job"], Coroutine[Any, Any, Run]]) -> None:
         self.clock = Clock()

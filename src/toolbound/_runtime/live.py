@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 from toolbound._core.errors import JournalError
 from toolbound._core.events import Retrying, RoundFinished, TextDelta, ThinkingDelta, ToolProgress, ToolStarted
 from toolbound._journal.broadcast import KEPT_SECONDS, Broadcast
+from toolbound._journal.reading import Stored
 from toolbound._runtime.run import Event
 
 # A change to a `LiveState`, as JSON: its kind, and then its values.
@@ -36,22 +37,27 @@ class LiveState:
         self.pieces: list[str] = []
         self.activity: deque[tuple[int, str, str | None]] = deque(maxlen=_MOST_ACTIVITY)
         self._changed: asyncio.Event | None = None
-        self._gathering: set[asyncio.Event] = set()
+        self._gathering: set[asyncio.Future[Stored | None]] = set()
         self._length = 0
 
-    async def gather(self, seconds: float) -> None:
-        """Let changes pile up for so long, or until the run is let go here, since no more can then come."""
-        self._gathering.add(enough := asyncio.Event())
-        timer = asyncio.get_running_loop().call_later(seconds, enough.set)
+    async def gather(self, seconds: float) -> Stored | None:
+        """Let changes pile up for so long, or until the run is let go here, since no more can then come.
+
+        Returns the run if its worker has just handed it over, which spares reading it.
+        """
+        loop = asyncio.get_running_loop()
+        enough: asyncio.Future[Stored | None] = loop.create_future()
+        self._gathering.add(enough)
+        timer = loop.call_later(seconds, _end, enough, None)
         try:
-            await enough.wait()
+            return await enough
         finally:
             timer.cancel()
             self._gathering.discard(enough)
 
-    def let_go(self) -> None:
+    def let_go(self, run: Stored | None = None) -> None:
         for enough in self._gathering:
-            enough.set()
+            _end(enough, run)
 
     @property
     def changed(self) -> asyncio.Event:
@@ -100,6 +106,11 @@ class LiveState:
         if self._changed:
             self._changed.set()
             self._changed = None
+
+
+def _end(gathering: "asyncio.Future[Stored | None]", run: Stored | None) -> None:
+    if not gathering.done():
+        gathering.set_result(run)
 
 
 _TICK_SECONDS = 0.1

@@ -216,7 +216,7 @@ class Runner:
                     memory = recorder.memory
                 else:
                     memory = MemoryStore(await recorder.snapshot())
-                    job.has_queue = recorder.has_queue
+                    job.has_queue, job.stamps = recorder.has_queue, recorder.stamps
             run = Run(state, self.settings.output, outputs, memory, None if stand_in else self.settings.journal)
             finished = None if state.ended.status == "running" else Finished(run)
         finally:

@@ -15,6 +15,7 @@ from toolbound._core.state import State
 from toolbound._core.values import Caller, Identity
 from toolbound._journal.leases import Lease, RunHeld
 from toolbound._journal.reading import Stored, Summary
+from toolbound._journal.records import Record
 from toolbound._runtime import log
 from toolbound._runtime.job import Job
 from toolbound._runtime.live import LiveHub
@@ -128,10 +129,12 @@ class Worker:
                 run_id, deps, None, events, only_due=True, has_made_deps=self.has_deps, known=known
             )
         try:
-            await asyncio.shield(job.begun())
-            if job.was_running:
+            # A run that we have just stored is ours already, and its follower is on the way.
+            if not taken:
+                await asyncio.shield(job.begun())
+            if taken or job.was_running:
                 self.at_work[run_id] = stored.summary._replace(status="running")
-                await self._follow(job, events)
+                await self._follow(job, events, taken)
         except asyncio.CancelledError:
             await job.stop(suspend=True)
             raise
@@ -141,16 +144,28 @@ class Worker:
             await wake(queued, stored.summary.identity)
         return _expiry(job.state)
 
-    async def _follow(self, job: Job, events: EventRelay) -> None:
-        number, before = job.state.position.number, job.state.cost
-        with self.hub.holding(number, job.state.replies.rounds + 1) as live:
+    async def _follow(self, job: Job, events: EventRelay, taken: Taken | None) -> None:
+        state = taken.run.state if taken else job.state
+        number, before = state.position.number, state.cost
+        with self.hub.holding(number, state.replies.rounds + 1) as live:
             last = await events.pass_on(lambda event: self.hub.publish(number, live.updates_for(event)))
             run = last.run if isinstance(last, Finished) else await asyncio.shield(job.task)
+            live.let_go(_at_rest(taken.run, job) if taken else None)
             # The job now only waits for `on_event`, which must not hold up a decision or an expiry.
             self._reporting.add(job.task)
             job.task.add_done_callback(self._reporting.discard)
             if self._on_rest:
                 self._on_rest(run, None if run.cost is None or before is None else run.cost - before)
+
+
+def _at_rest(submitted: Stored, job: Job) -> Stored | None:
+    """The run as the journal now has it, if it is small, and nobody but the job has added to it."""
+    summary, state, records = submitted
+    added = state.entries[len(records) :]
+    if state.phase.status == "running" or len(added) != len(job.stamps):
+        return None
+    run = Stored(summary, state, [*records, *(Record(e, *stamp) for e, stamp in zip(added, job.stamps, strict=True))])
+    return run if run.is_small else None
 
 
 def _expiry(state: State) -> float | None:

@@ -53,6 +53,10 @@ def _drop_files(run: Stored) -> None:
             source["data"] = ""
 
 
+def _is_short(activity: list[tuple[int, str, str | None]]) -> bool:
+    return sum(len(text or "") for _, _, text in activity) <= _FEW_CHARACTERS
+
+
 class Streams:
     """Keeps the open streams within their limits."""
 
@@ -108,16 +112,20 @@ class EventStream:
     async def __aiter__(self) -> AsyncIterator[list[Event]]:
         live, steps = self._live, None
         while not self._at_rest:
-            if steps is not None or self._run.phase.status == "running":
-                await live.gather(_GATHER_SECONDS)
-            changed, events = live.changed, []
-            if live.steps != steps:
+            may_go_on = steps is not None or self._run.phase.status == "running"
+            handed_over = await live.gather(_GATHER_SECONDS) if may_go_on else None
+            changed, events = live.changed, list[Event]()
+            if handed_over or live.steps != steps:
                 # Take the activity before reading the journal, so that the journal has every call that the activity
                 # names.
                 steps, activity = live.steps, [each for each in live.activity if each[0] > self._activity_sent]
-                # A thread cannot be stopped, so keep the caller's place in the lane until it finishes, even if the
-                # client hangs up.
-                events += await asyncio.shield(self._in_lane(activity))
+                if handed_over and _is_short(activity):
+                    self._stored, self._masker = handed_over, Masker()
+                    events += self._news(activity)
+                else:
+                    # A thread cannot be stopped, so keep the caller's place in the lane until it finishes, even if
+                    # the client hangs up.
+                    events += await asyncio.shield(self._in_lane(activity))
             if not self._at_rest:
                 events += self._text_so_far()
             if events:
@@ -145,7 +153,7 @@ class EventStream:
             _drop_files(stored)
         self._stored, self._masker = stored, Masker() if is_new else self._masker
         news = self._news(activity)
-        is_small = stored.is_small and sum(len(text or "") for _, _, text in activity) <= _FEW_CHARACTERS
+        is_small = stored.is_small and _is_short(activity)
         return list(news) if is_small else await self._runs.reading.throttle.compute(lambda: list(news))
 
     def _news(self, activity: list[tuple[int, str, str | None]]) -> Iterator[Event]:
