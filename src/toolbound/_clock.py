@@ -11,7 +11,7 @@ import time
 from collections.abc import Coroutine, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 from toolbound._threads import Interrupt
 
@@ -129,6 +129,7 @@ class Clock:
 
         async def work_and_wake() -> T:
             # The task's callback would wake us a turn of the event loop later.
+            cast("asyncio.Task[T]", asyncio.current_task()).remove_done_callback(ended)
             try:
                 return await work
             finally:

@@ -58,6 +58,7 @@ from toolbound._core.values import Call, Json, Usage
 
 # In `State.crashes`, the key for a crash that came while no call was open.
 NO_CALL = ""
+_RUNNING = Ended("running")
 
 
 class Position(NamedTuple):
@@ -98,7 +99,7 @@ class State(Tree):
         self.started = started
         self.position = position
         self.entries: list[Entry] = [started]
-        self.ended = Ended("running")
+        self.ended = _RUNNING
         self.settings: RunSettings = RunSettings(started, parent.settings if parent else None)
         self.transcript = Transcript(started.messages, started.footing.inserted)
         if started.untrusted:
@@ -472,7 +473,7 @@ class State(Tree):
         if entry.crashed:
             suspects = islice(self.next_calls(), self.started.limits.parallel)
             self.crashes.update([call.id for call in suspects] or [NO_CALL])
-        self.ended = Ended("running")
+        self.ended = _RUNNING
         self.settings.resume(entry)
 
     def _backed_up(self) -> None:

@@ -176,7 +176,7 @@ def _usage_of(counts: Iterable[Any]) -> Usage:
 def credible(usage: Usage) -> Usage:
     """One entry's usage, with 0 for a count that cannot be true. Earlier releases stored such counts."""
     counts = _counts_of(usage)
-    return usage if all(map(is_count, counts)) else _usage_of(counts)
+    return usage if min(counts) >= 0 and max(counts) <= _MOST_TOKENS else _usage_of(counts)
 
 
 def read_usage(usage: Mapping[str, object]) -> Usage:

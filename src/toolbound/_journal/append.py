@@ -28,13 +28,16 @@ def store(execute: Execute, conversation: int, run: int, seq: int, body: str, co
 
     If the commit `is_shared`, the caller holds the lock on the conversation.
     """
-    if not inbox.claim(execute, commit.read, run):
+    if commit.read and not inbox.claim(execute, commit.read, run):
         return False
     execute("INSERT INTO entries (run, seq, body) VALUES (?, ?, ?)", [run, seq, body])
-    store_rows(execute, conversation, commit, leases.is_held)
-    rates.lock(execute, leases.database, commit.charged + commit.given_back)
-    rates.uncount(execute, commit.given_back)
-    rates.count(execute, leases.database, commit.charged, run)
+    if commit.is_shared:
+        store_rows(execute, conversation, commit, leases.is_held)
+        inbox.post_late(execute, conversation, filter(None, [commit.late]))
+    if charges := commit.charged + commit.given_back:
+        rates.lock(execute, leases.database, charges)
+        rates.uncount(execute, commit.given_back)
+        rates.count(execute, leases.database, commit.charged, run)
     if commit.cut:
         call_id, cut = commit.cut
         execute(
@@ -43,7 +46,6 @@ def store(execute: Execute, conversation: int, run: int, seq: int, body: str, co
             [conversation, call_id, run, int(cut.is_complete), cut.whole],
         )
     notices.change(execute, leases, run, commit.notices)
-    inbox.post_late(execute, conversation, filter(None, [commit.late]))
     return True
 
 

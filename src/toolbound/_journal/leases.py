@@ -5,13 +5,14 @@ checks the epoch. So an old owner that was presumed dead cannot add entries. The
 """
 
 import asyncio
+import secrets
 import threading
 import time
-import uuid
 import weakref
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from toolbound._core.errors import JournalError, RunConflict
@@ -58,7 +59,7 @@ class Lease:
         on_cancel: Called, from any thread, once the run is cancelled elsewhere.
     """
 
-    ticket: str = field(default_factory=lambda: uuid.uuid4().hex)
+    ticket: str = field(default_factory=partial(secrets.token_hex, 16))
     arrival: Arrival | None = None
     is_enlisted: bool = False
     run: int | None = None
@@ -92,14 +93,9 @@ class Leases:
             self._unreleased: set[Lease] = set()
             self._pulse: threading.Thread | None = None
 
-    @asynccontextmanager
-    async def lend(self, lease: Lease | None = None) -> AsyncIterator[Lease]:
-        """Yield this lease or an empty one, and release whatever it holds when the block ends."""
-        lease = lease or Lease()
-        try:
-            yield lease
-        finally:
-            await self.give_back(lease)
+    def lend(self, lease: Lease | None = None) -> "_Lent":
+        """A context that gives this lease or an empty one, and releases whatever it holds when the block ends."""
+        return _Lent(self, lease or Lease())
 
     async def give_back(self, lease: Lease) -> None:
         if lease in self._held:
@@ -119,12 +115,19 @@ class Leases:
 
         Otherwise a lease could be released before it was acquired, and would then stay held.
         """
-        work = asyncio.ensure_future(self.database.run(function, *args))
+        lock, left = threading.Lock(), [function]
+
+        def once() -> Any:
+            with lock:
+                return left.pop()(*args) if left else None
+
         try:
-            return await asyncio.shield(work)
+            result: T = await self.database.run(once)
         except asyncio.CancelledError:
-            await asyncio.gather(work, return_exceptions=True)
+            # The first call may have been dropped, or be under way. This one takes its place, or waits for it.
+            await asyncio.gather(asyncio.shield(self.database.run(once)), return_exceptions=True)
             raise
+        return result
 
     def enlist(self, execute: Execute, lease: Lease) -> None:
         """Keep the lease's ticket alive. Call this in the transaction that puts it into a queue."""
@@ -221,6 +224,18 @@ class Leases:
                 for (run,) in cancelled:
                     if (lease := self._by_run.get(run)) and lease.on_cancel:
                         lease.on_cancel()
+
+
+@dataclass
+class _Lent:
+    leases: Leases
+    lease: Lease
+
+    async def __aenter__(self) -> Lease:
+        return self.lease
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.leases.give_back(self.lease)
 
 
 def _close(reference: "weakref.ref[Leases]") -> None:

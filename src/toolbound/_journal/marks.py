@@ -36,6 +36,9 @@ def bearing_on(execute: Execute, conversation: int, is_held: IsHeld, call: Looku
 def snapshot(execute: Execute, conversation: int, is_held: IsHeld, run: int | None) -> Snapshot:
     """What it takes to go on from this run, or with None from any, away from the journal."""
     ledger = Ledger()
+    exists = "SELECT 1 FROM marks WHERE conversation = ? UNION ALL SELECT 1 FROM inbox WHERE conversation = ? LIMIT 1"
+    if not execute(exists, [conversation, conversation]).fetchone():
+        return Snapshot(ledger, [])
     ledger.add(_rows(execute, conversation, (*_STANDING, "unread", "open", "waiting", "settled")))
     if ledger.rows or _rows(execute, conversation, ("written", "untrusted"), "TRUE LIMIT 1"):
         told = _last_told(execute, run)

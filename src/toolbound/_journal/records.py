@@ -6,9 +6,12 @@ the one before it are left out too, and named in `same`. A sub-agent's entry nam
 
 import json
 import time
+from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from decimal import Decimal
 from functools import cache
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any
 
 from toolbound._core import entries
@@ -71,15 +74,24 @@ def _defaults(kind: type) -> dict[str, object]:
     return {f.name: f.default if f.default_factory is MISSING else f.default_factory() for f in stored}
 
 
+@cache
+def _layout(kind: type) -> tuple[tuple[str, ...], tuple[object, ...], Callable[[object], tuple[object, ...]]]:
+    """The names of the stored fields, their defaults, and a function that reads them all at once."""
+    names, defaults = tuple(_defaults(kind)), tuple(_defaults(kind).values())
+    # Given fewer than two names, `attrgetter` would not return a tuple.
+    return names, defaults, attrgetter(*names, "__class__", "__class__")
+
+
 def _as_json(value: object) -> Any:
     if isinstance(value, frozenset):
         return sorted(value)
     if isinstance(value, Decimal):
         return str(value)
-    defaults = _defaults(type(value))  # type: ignore[arg-type]
+    names, defaults, read = _layout(type(value))  # type: ignore[arg-type]
+    held = read(value)
+    pairs = zip(names, held, strict=False)
     # Store every field of `Limits`, because its defaults may change between releases.
-    keeps_all = isinstance(value, Limits)
-    return {name: held for name, default in defaults.items() if (held := getattr(value, name)) != default or keeps_all}
+    return dict(pairs if isinstance(value, Limits) else compress(pairs, map(ne, held, defaults)))
 
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode

@@ -20,8 +20,9 @@ _MOST_REMEMBERED, _LEAST_REMEMBERED = 10_000_000, 5000
 
 def as_row(found: Revealed) -> str | None:
     """None if there is nothing to store. It is ASCII, because a value may hold a character that no database takes."""
-    fields = {name: sorted(items) for name, items in found._asdict().items() if items}
-    return json.dumps(fields, separators=(",", ":")) if fields else None
+    if not any(found):
+        return None
+    return json.dumps({name: sorted(items) for name, items in found._asdict().items() if items}, separators=(",", ":"))
 
 
 def found_in(top: State, entry: Entry) -> str | None:

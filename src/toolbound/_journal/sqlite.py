@@ -138,9 +138,11 @@ class Sqlite(Database):
 
         SQLite would keep committing to it, and the commits would be lost.
         """
-        with suppress(FileNotFoundError):
+        try:
             if not self._log or os.path.samestat(self._log, os.stat(self._log_path)):  # noqa: PTH116 (faster)
                 return
+        except FileNotFoundError:
+            pass
         raise JournalError(
             f"{self._path}-wal was deleted while this process was using it. That can follow when a process reads or "
             "copies its own journal's files. Restart it, and make copies with `toolbound runs backup`."

@@ -13,7 +13,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,18 +47,24 @@ _SYSTEM = _SYSTEMS.get(sys.platform)
 AVAILABLE = _SYSTEM is not None
 
 
-def _lock(descriptor: int, kind: int, span: tuple[int, int], command: int = _TAKE) -> int:
-    """Lock a byte range, or raise `BlockingIOError` if it is taken.
-
-    With `_TEST`, return the conflicting lock's kind.
-    """
+def _lock(descriptor: int, kind: int, span: tuple[int, int], command: int = _TAKE) -> bytes:
+    """Lock a byte range, or raise `BlockingIOError` if it is taken. Returns the system's answer."""
     import fcntl
 
     assert _SYSTEM
-    commands, kinds, flock, has_kind_first = _SYSTEM
-    how, where = (kinds[kind], os.SEEK_SET), (*span, 0)
-    answer = fcntl.fcntl(descriptor, commands[command], flock.pack(*(how + where if has_kind_first else where + how)))
-    return kinds.index(flock.unpack(answer)[0 if has_kind_first else len(where)])
+    return fcntl.fcntl(descriptor, _SYSTEM.commands[command], _request(_SYSTEM, kind, span))
+
+
+@cache
+def _request(system: _System, kind: int, span: tuple[int, int]) -> bytes:
+    how, where = (system.kinds[kind], os.SEEK_SET), (*span, 0)
+    return system.flock.pack(*(how + where if system.has_kind_first else where + how))
+
+
+def _is_unlocked(descriptor: int) -> bool:
+    assert _SYSTEM
+    answer = _SYSTEM.flock.unpack(_lock(descriptor, _WRITE, _WHOLE_FILE, _TEST))
+    return bool(answer[0 if _SYSTEM.has_kind_first else 3] == _SYSTEM.kinds[_UNLOCK])
 
 
 def hold_exclusively(path: Path) -> int | None:
@@ -100,7 +106,7 @@ class _Spares:
         with self._lock:
             for descriptor in list(self._descriptors):
                 with suppress(OSError):
-                    if _lock(descriptor, _WRITE, _WHOLE_FILE, _TEST) == _UNLOCK:
+                    if _is_unlocked(descriptor):
                         self._descriptors.remove(descriptor)
                         os.close(descriptor)
 

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
@@ -81,8 +81,7 @@ class ReadElsewhere(NamedTuple):
     run_id: str
 
 
-@dataclass(frozen=True)
-class _Creation:
+class _Creation(NamedTuple):
     """A new run, ready to insert.
 
     With an `arrival`, it may start only in its turn. `replaces` is the queued run whose turn that is.
@@ -90,9 +89,8 @@ class _Creation:
 
     conversation: str
     record: Record
-    started: Started
+    state: State
     body: str
-    secrets: Secrets
     found: str | None
     end: Commits | None
     left_behind: Commits | None
@@ -297,24 +295,22 @@ class Creator:
         body = encode(record, parent.started if parent else None)
         left_behind = await self._overtaking_end(conversation) if end and not new.queues_in else None
         posted_as, replaces = own.name if own else new.named_id, queued.summary if queued else None
-        secrets, row = await self._search(started, len(body), end)
-        return _Creation(
-            conversation, record, started, body, secrets, row, end, left_behind, items, posted_as, arrival, replaces
-        )
-
-    async def _search(self, started: Started, size: int, end: Commits | None) -> tuple[Secrets, str | None]:
-        """The conversation's secrets, and the row to store with the new run's first entry."""
         secrets = end.run.state.position.secrets if end else Secrets(is_stored=True)
-        new = State(started, Position("", 0))
+        # It gets its number when it is inserted.
+        state = State(started, Position(conversation, 0, parent, replaces.created if replaces else record.at, secrets))
+        row = await self._search(state, len(body), end)
+        return _Creation(conversation, record, state, body, row, end, left_behind, items, posted_as, arrival, replaces)
+
+    async def _search(self, new: State, size: int, end: Commits | None) -> str | None:
+        """The row of secrets to store with the new run's first entry."""
+        secrets, started = new.position.secrets, new.started
         if not end:
-            return secrets, await decoding(size, lambda: redactions.as_row(secrets.search_whole([new])))
+            return await decoding(size, lambda: redactions.as_row(secrets.search_whole([new])))
         if not secrets.needs_whole_search(started):
-            return secrets, await decoding(size, lambda: redactions.as_row(secrets.search(new, started)))
+            return await decoding(size, lambda: redactions.as_row(secrets.search(new, started)))
         # After a deploy has made a field sensitive, this happens once in each conversation that goes on.
         earlier = await self._database.read(whole_conversation, end.run.summary.conversation_number)
-        return secrets, await off_loop(
-            None, lambda: redactions.as_row(secrets.search_whole([*earlier.readable(), new]))
-        )
+        return await off_loop(None, lambda: redactions.as_row(secrets.search_whole([*earlier.readable(), new])))
 
     async def _overtaking_end(self, conversation: str) -> Commits | None:
         """Overtake the conversation's last run if it is waiting, because the new branch becomes the end."""
@@ -325,7 +321,8 @@ class Creator:
         return next(map(append.closing, await self._reader.load(find)), None)
 
     def _insert(self, execute: Execute, creation: _Creation, lease: Lease | None) -> Created:
-        started, at, queued = creation.started, creation.record.at, creation.replaces
+        state, at, queued = creation.state, creation.record.at, creation.replaces
+        started = state.started
         caller = Identity.of(started.caller)
         conversation = queue.open_conversation(execute, self._database, creation.conversation, caller)
         if queued and not queue.arrival_of(execute, queued):
@@ -343,8 +340,7 @@ class Creator:
         same = left_out(started, parent.started if parent else None)
         append.put_at_end(execute, conversation, number, parent_number, started.footing, same)
         redactions.add(execute, conversation, creation.found)
-        began = queued.created if queued else at
-        state = State(started, Position(creation.conversation, number, parent, began, creation.secrets))
+        state.position = state.position._replace(number=number)
         commit = commit_of(state, started)
         commit.read = (*(item.number for item in creation.items), *prompt)
         if not append.store(execute, conversation, number, 0, creation.body, commit, self._leases):

@@ -67,7 +67,8 @@ Tallies: TypeAlias = dict[tuple[Kind, str], Tally]
 
 def tally(state: State, worked: float) -> Tallies:
     """The figures of a run. A run with no reply yet is counted under the model that it asked."""
-    tallies: Tallies = defaultdict(Tally, {("run", ""): Tally(seconds=[worked])})
+    whole = Tally(sum(run.replies.rounds for run in state.family), state.usage, state.cost, seconds=[worked])
+    tallies: Tallies = defaultdict(Tally, {("run", ""): whole})
     for run in state.family:
         _add_run(tallies, run)
     if len(tallies) == 1:
@@ -81,7 +82,6 @@ def _add_run(tallies: Tallies, run: State) -> None:
         if not (isinstance(entry, Replied) or (isinstance(entry, Rewritten) and (entry.model or entry.cost != 0))):
             continue
         model = tallies["model", _name(entry.model or run.settings.policy.model)]
-        whole.spend(entry)
         model.spend(entry)
         if isinstance(entry, Rewritten):
             continue

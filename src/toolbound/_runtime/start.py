@@ -26,7 +26,7 @@ from toolbound._tools.spec import Spec
 from toolbound.history import Finding, check, repair
 from toolbound.history._findings import InvalidHistory
 from toolbound.history._models import judged_as
-from toolbound.history._repairs.doubts import Seen, carried_by, loaded_in, seen_in
+from toolbound.history._repairs.doubts import Seen, carried_by, is_only_words, loaded_in, seen_in
 from toolbound.history._repairs.secret_places import noted_secrets
 from toolbound.history._rules.content import is_ordinary
 from toolbound.history._rules.declined import declined
@@ -222,11 +222,13 @@ class RunRequest:
         # The settings and our own system prompt were checked when they were given, which may leave nothing to check.
         if before or history or asked["model"] != self._settings.model or not _is_plain_text(self._prompt["content"]):
             body = _mended(self._settings, body, self._id)
-        from_outside = seen_in(body["messages"][len(history) if before else 0 :], self._carried)
+        from_outside = body["messages"][len(history) if before else 0 :]
         if not before and history:
             base = Checkpoint(tuple(sorted(secrets))) if (secrets := noted_secrets(history)) else None
             inherited = Inherited(base=base, loaded=loaded_in(body["messages"], self._settings.toolbox.reader))
-        doubts |= from_outside.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
+        if self._history or not is_only_words(from_outside):
+            seen = seen_in(from_outside, self._carried)
+            doubts |= seen.doubts(self._policy.tools, self._settings.toolbox.fingerprints_of)
         started = Started(
             run_id=self._id,
             messages=as_opening(body["messages"], stored),
@@ -355,7 +357,9 @@ def _same_caller(run: State, caller: Caller | None) -> Caller | None:
     return caller or owner
 
 
-def _history(given: Any) -> tuple[list[Json], Seen]:
+def _history(given: Any) -> tuple[list[Json], Seen | None]:
+    if given is None:
+        return [], None
     if isinstance(given, str | bytes | dict):
         raise DefinitionError(f"history must be a list of messages, not {type(given).__name__}.")
     if fault := declined(messages := list(given or ())):

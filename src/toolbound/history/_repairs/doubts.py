@@ -113,6 +113,12 @@ def carried_by(messages: Iterable[object]) -> Seen:
     return next((message.carried for message in messages if isinstance(message, _Carrier)), Seen())
 
 
+def is_only_words(messages: list[Json]) -> bool:
+    """Whether they are one plain prompt, which shows nothing. Most runs start from that."""
+    text = messages[0]["content"] if len(messages) == 1 else None
+    return isinstance(text, str) and not text.startswith((wording.NOTE, wording.TOOL_OUTPUT))
+
+
 def seen_in(messages: list[Json], dropped: Seen | None = None) -> Seen:
     """What the messages show. `dropped` is what their list carries besides."""
     seen = Seen(untold=dict(dropped.untold)) if dropped else Seen()
