@@ -49,7 +49,7 @@ def misstates_amount(claim: Claim, answer: str, writes: list[PastCall], seen: li
             return False
         totals |= {total + amount for total in totals}
     right = Evidence([float(each) for total in totals if total for each in (total, total / 100)])
-    parts = [each.value or 0 for money in pattern(_MONEY).findall(answer) for each in _numbers(money)]
+    parts = [each.value or Decimal(0) for money in pattern(_MONEY).findall(answer) for each in _numbers(money)]
     # An answer that has the right figure too, whole or in parts, is explaining it.
     if any(map(right.supports, [*_numbers(answer), Figure("", sum(parts, Decimal(0)))])):
         return False
