@@ -8,6 +8,7 @@ from support import ROOT
 BENCHMARK = runpy.run_path(str(ROOT / "benchmarks" / "conversations.py"))
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 @pytest.mark.skipif(not BENCHMARK["FOLDER"].is_dir(), reason="the conversations are not part of the project")
 def test_they_raise_no_false_alarm_and_miss_little():

@@ -10,6 +10,7 @@ from support import cli
 from toolbound.testing import FakeClaude
 
 
+@pytest.mark.slow
 def test_it_has_runs_in_each_state_goes_on_with_them_and_leaves_nothing_behind(tmp_path):
     with FakeClaude() as other, demo(TMPDIR=str(tmp_path), ANTHROPIC_BASE_URL=other.url) as (process, link):
         api = Api(*link.split("/#token="))

@@ -22,6 +22,7 @@ def deployment(tmp_path, fake, journal):
         yield made
 
 
+@pytest.mark.slow
 def test_it_makes_a_token_and_picks_its_runs_up_after_a_kill(deployment):
     first = deployment.launch("serve", "--port", 0)
     url, token = deployment.ready(first), deployment.ready(first)

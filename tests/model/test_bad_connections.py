@@ -134,6 +134,7 @@ def slowly(data):
     ],
 )
 @pytest.mark.one_in(3)
+@pytest.mark.slow
 def test_a_stalled_stream_is_asked_for_again(ask, hop, begun, filler):
     origin = hop(Answer(*sse(begun), more=partial(slowly, filler)), Answer(*sse(whole(*say("Done.")))))
     assert ask(origin, streamed=True, patience=0.5).text == "Done."

@@ -365,6 +365,7 @@ def test_an_odd_answer(compare, hop, name, streamed):
     assert not run.error or run.error.type != "client_error"
 
 
+@pytest.mark.slow
 @needs_recordings
 def test_every_recorded_reply_and_error(compare, hop):
     origin, count = hop(), 0

@@ -87,7 +87,7 @@ def sources(exchange):
 
 @needs_recordings
 @pytest.mark.parametrize("mode", ["sync", "async"])
-@pytest.mark.parametrize("form", ["json", "stream", "split stream"])
+@pytest.mark.parametrize("form", [pytest.param("json", marks=pytest.mark.slow), "stream", "split stream"])
 def test_every_reply_is_read_and_sent_back_unchanged(replay, mode, form):
     seen = Counter()
     chance = random.Random(1)

@@ -139,6 +139,7 @@ def test_a_write_that_never_left_has_failed(both):
     assert outcomes(run) == [("failed", "tool_error")] and "nothing was sent" in both.told()
 
 
+@pytest.mark.slow
 def test_a_write_whose_handshake_stalls_has_failed(one):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         api = SimpleNamespace(url=f"https://127.0.0.1:{silent.getsockname()[1]}")

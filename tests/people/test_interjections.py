@@ -231,6 +231,7 @@ def _die_after_approving(url, journal):
     )
 
 
+@pytest.mark.slow
 def test_a_decision_survives_the_death_of_the_process_that_held_the_run(site):
     site.fake.add([use("p", "pay"), use("s", "slow")])
     assert was_killed(crashing.start(_die_after_approving, site.fake.url, site.journal))

@@ -62,6 +62,7 @@ def test_the_code_runs(page, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "def test_" in code_in(page)], ids=lambda page: page.name)
+@pytest.mark.slow
 def test_the_tests_in_a_page_pass(page, monkeypatch, tmp_path):
     (tmp_path / "test_page.py").write_text(code_in(page), "utf-8")
     with FakeClaude(then=model) as fake:

@@ -65,6 +65,7 @@ def test_the_sql_assistant_can_only_read_and_within_bounds(fake, tmp_path):
 
 
 @pytest.mark.parametrize(("decision", "quantities"), [("approve", [(2,), (50,)]), ("deny", [(2,)])])
+@pytest.mark.slow
 def test_a_large_order_waits_for_another_process(fake, tmp_path, decision, quantities):
     def ordered():
         with closing(sqlite3.connect(tmp_path / "orders.db")) as db:
@@ -84,6 +85,7 @@ def refunded(folder):
         return dict(db.execute("SELECT id, refunded FROM orders WHERE refunded > 0"))
 
 
+@pytest.mark.slow
 def test_a_refund_waits_while_the_support_chat_goes_on_and_is_edited(fake, tmp_path):
     def chat(*args):
         return example(tmp_path, "support_chat.py", *args)

@@ -49,12 +49,14 @@ def queued(host):
 
 
 @pytest.mark.parametrize(("step", "outcome"), [(REFUND, "denied"), (ASK, "denied"), (SHIP, "unknown")])
+@pytest.mark.slow
 def test_a_timer_expires_the_call_and_the_run_answers(host, no_sweep, step, outcome):
     host.start(limits=Limits(wait=0.3))
     done = host.reported(host.waiting(step, "Too late.").id, "answered")
     assert (done.text, outcomes(done), host.desk.refunds) == ("Too late.", [(outcome, "expired")], [])
 
 
+@pytest.mark.slow
 def test_a_call_expires_after_a_restart(host):
     host.start(limits=Limits(wait=2))
     run = host.waiting(REFUND, "Too late.")
@@ -75,6 +77,7 @@ def test_a_call_that_the_library_left_waiting_and_passed_expires(host):
     assert said(done.messages).count(done.calls[0].result) == 1
 
 
+@pytest.mark.slow
 def test_a_decision_that_races_the_expiry_has_one_winner(host):
     host.start(limits=Limits(wait=0.2))
     for order in range(8):

@@ -108,6 +108,7 @@ def test_the_child_has_no_more_rounds_than_its_parent(both):
 
 @pytest.mark.parametrize("whose", ["parent", "tool"])
 @pytest.mark.one_in(3)
+@pytest.mark.slow
 def test_a_deadline_reaches_into_the_child(both, whose):
     never = threading.Event()
     hang = tool(lambda: never.wait(), name="hang", description="Hang.", effect="read")
