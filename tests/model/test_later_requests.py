@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import logging
+import time
 from functools import wraps
 from itertools import count
 
@@ -81,6 +83,95 @@ def test_a_key_that_is_rotated_during_a_run_is_used_at_once(play):
 def test_headers_that_change_between_runs_are_sent(play):
     _, seen = play(Answer(), runs=2, prepare=lambda client, n: client._client.headers.update({"X-Run": str(n)}))
     assert header(seen, "x-run") == ["0", "1"]
+
+
+@pytest.mark.parametrize("whose", ["http", "sdk"])
+def test_a_header_that_is_rotated_during_a_run_is_used_at_once(play, whose):
+    given = {"X-Team": "blue"}
+
+    def rotate(client):
+        (client._client.headers if whose == "http" else given).update({"X-Token": "two"})
+
+    assert header(play(asking(1), Answer(), between=rotate, default_headers=given)[1], "x-token") == [None, "two"]
+
+
+@pytest.mark.parametrize("where", ["send", "build_request", "first hook"])
+def test_what_is_added_for_one_caller_does_not_go_out_for_the_next(play, is_async, where):
+    def stamp(request):
+        if tenants[-1]:
+            request.headers["X-Tenant-Key"] = tenants[-1]
+        return request
+
+    async def stamp_async(request):
+        stamp(request)
+
+    def prepare(client, number):
+        tenants.append("ann's" if number == 1 else None)
+        http, real = client._client, getattr(client._client, where, None)
+        if number == 1 and where == "first hook":
+            http.event_hooks["request"].insert(0, stamp_async if is_async else stamp)
+        elif number == 1 and where == "send":
+            http.send = lambda request, **options: real(stamp(request), **options)
+        elif number == 1:
+            http.build_request = lambda *args, **options: stamp(real(*args, **options))
+        # So that the SDK builds Ann's request.
+        client.api_key = f"dummy-{min(number, 1)}"
+
+    tenants = []
+    assert header(play(Answer(), runs=3, prepare=prepare)[1], "x-tenant-key") == [None, "ann's", None]
+
+
+def test_a_timeout_that_a_hook_sets_holds_for_that_request_alone(play, is_async):
+    def shorten(request):
+        found.append(request.extensions["timeout"]["read"])
+        request.extensions["timeout"]["read"] -= 1
+
+    async def shorten_async(request):
+        shorten(request)
+
+    def prepare(client, _):
+        client._client.event_hooks["request"].append(shorten_async if is_async else shorten)
+
+    found = []
+    play(asking(1), asking(2), Answer(), prepare=prepare, timeout=60)
+    assert found == [60, 60, 60]
+
+
+def test_a_cookie_that_has_expired_is_not_sent(play):
+    def wait(client):
+        if next(calls):
+            next(iter(client._client.cookies.jar)).expires = int(time.time()) - 1
+
+    calls = count()
+    _, seen = play(asking(1, headers={"set-cookie": "node=a; Max-Age=600"}), asking(2), Answer(), between=wait)
+    assert header(seen, "cookie") == [None, "node=a", None]
+
+
+def test_the_sdks_debug_log_has_every_request(play, caplog):
+    with caplog.at_level(logging.DEBUG, "anthropic"):
+        play(asking(1), Answer())
+    assert caplog.text.count("Sending HTTP Request") == 2
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["first", "later"])
+def test_any_error_in_reading_a_whole_reply_is_retried(play, is_async, failing, monkeypatch):
+    class Broken(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+        def __iter__(self):
+            raise OSError("The tunnel is gone.")
+
+        __aiter__ = __iter__
+
+    def answer(request):
+        if (number := next(numbers)) == failing:
+            return httpx2.Response(200, stream=Broken())
+        return httpx2.Response(200, content=(asking(1) if number < 2 else Answer()).data)
+
+    def prepare(client, _):
+        monkeypatch.setattr(client._client, "_transport", httpx2.MockTransport(answer))
+
+    numbers = count()
+    run, _ = play(prepare=prepare, max_retries=1)
+    assert (run.text, run.error) == ("Done.", None)
 
 
 def test_a_gateways_cookie_goes_back_as_it_was_last_set(play):

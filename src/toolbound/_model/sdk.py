@@ -17,7 +17,7 @@ from toolbound._model.errors import ClientFailed, Disconnected, ErrorReply, Repl
 from toolbound._model.reading import Reader
 from toolbound._model.request import ModelRequest
 from toolbound._model.sdk_limit import limited
-from toolbound._model.sdk_resend import Resender, is_broken_off, lost
+from toolbound._model.sdk_resend import Resender, is_broken_off, is_logged, lost
 from toolbound._threads import Threads
 
 # Bedrock and Vertex build the URL from the body, so they need it as a dict.
@@ -53,7 +53,9 @@ class SdkClient:
         sdk, options = self._sdk, _OPTIONS | {"headers": headers}
         arguments: Json = {"path": PATH, "options": options, "cast_to": httpx2.Response, "stream": request.stream}
         if self._is_plain:
-            return arguments | {"path": _whole_url(sdk.base_url), "content": request.as_bytes()}
+            # In logging a request, the SDK warns of a path that is not text.
+            path = PATH if is_logged() else _whole_url(sdk.base_url)
+            return arguments | {"path": path, "content": request.as_bytes()}
         if sdk.middleware:
             # Middleware expects what `beta.messages.with_raw_response.create` would give it.
             from anthropic.types.beta import BetaMessage, BetaRawMessageStreamEvent
@@ -81,7 +83,7 @@ class SdkClient:
                 async for chunk in response.aiter_bytes():
                     reader.feed(chunk)
         except Exception as error:
-            if again and is_broken_off(error):
+            if again and is_broken_off(error, request):
                 raise lost(again, error) from error
             raise
         finally:
@@ -102,7 +104,7 @@ class SdkClient:
                 for chunk in takewhile(lambda _: not reader.is_abandoned, response.iter_bytes()):
                     reader.feed(chunk)
         except Exception as error:
-            if again and is_broken_off(error):
+            if again and is_broken_off(error, request):
                 raise lost(again, error) from error
             raise
         finally:

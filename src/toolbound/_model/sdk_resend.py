@@ -4,6 +4,7 @@ Building them is a sixth of a round's CPU. Every request still goes through the 
 hooks, proxy and transport.
 """
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,6 +18,7 @@ from toolbound._model.request import ModelRequest
 
 # httpx2 lets some errors of these libraries through as they are.
 _UNDER_HTTPX = ("httpcore2", "h2", "aiohttp", "ssl")
+_sdk_log = logging.getLogger("anthropic._base_client")
 
 
 class _Head(NamedTuple):
@@ -39,13 +41,14 @@ class Resender:
         self._sdk, self._kept = sdk, kept
         http = self._http = sdk._client  # noqa: SLF001 (the SDK does not expose it)
         # An `auth` may sign each request, or renew a token.
-        self._is_on = is_plain and not (sdk.custom_auth or http.auth or any(map(_is_patched, (sdk.post, sdk.request))))
-        self._settings = sdk.default_headers, deepcopy(sdk.default_query), http.headers.raw, http.params
+        self._is_on = is_plain and not (sdk.custom_auth or http.auth or _is_patched(sdk, http) or is_logged())
 
     def _basis(self, headers: Mapping[str, str]) -> object:
         """All that a head is built from. What may change during a run, as a key that is rotated does, is read anew."""
-        sdk, cookies = self._sdk, [(cookie.name, cookie.value) for cookie in self._http.cookies.jar]
-        return self._settings, headers, cookies, sdk.api_key, sdk.auth_token, sdk.base_url, sdk.timeout
+        sdk, http = self._sdk, self._http
+        cookies = [(cookie.name, cookie.value, cookie.is_expired()) for cookie in http.cookies.jar]
+        of_http = http.headers.raw, http.params, http.auth, cookies
+        return headers, of_http, sdk.default_headers, repr(sdk.default_query), sdk.base_url, sdk.timeout
 
     @contextmanager
     def learning(self, headers: Mapping[str, str]) -> Iterator[None]:
@@ -55,9 +58,9 @@ class Resender:
             return
         hooks = self._http.event_hooks
         hook = _note_async if isinstance(self._http, httpx2.AsyncClient) else _note
-        if hook not in hooks["request"]:
+        if hooks["request"][:1] != [hook]:
             # It goes first, because the application's hooks may change the request, and will again.
-            hooks["request"] = [hook, *hooks["request"]]
+            hooks["request"] = [hook, *(other for other in hooks["request"] if other is not hook)]
         basis, heads = self._basis(headers), list[_Head]()
         token = _heads.set(heads)
         try:
@@ -76,6 +79,8 @@ class Resender:
         # Given a stream, httpx2 adds no headers of its own.
         stream = httpx2.ByteStream(body)
         made = httpx2.Request("POST", head.url, headers=head.headers, stream=stream, extensions=head.extensions)
+        # A hook may change this request's timeouts in place.
+        made.extensions["timeout"] = dict(head.extensions["timeout"])
         made.headers["Content-Length"] = str(len(body))
         made.read()
         return made
@@ -97,9 +102,21 @@ class Resender:
             raise lost(request, error) from error
 
 
-def _is_patched(method: object) -> bool:
-    """A mock or a tracer that has taken the method's place must see every request."""
-    return hasattr(method, "__wrapped__") or not getattr(method, "__module__", "").startswith("anthropic.")
+def _is_patched(sdk: Any, http: Any) -> bool:
+    """Whether a mock, a tracer or a subclass has replaced a method that comes before `_note`.
+
+    It must see every request, and what it adds for one caller must not be kept for the next.
+    """
+    methods = sdk.post, sdk.request, sdk._prepare_request, http.build_request, http.send  # noqa: SLF001 (its own hook)
+    return any(
+        hasattr(method, "__wrapped__") or not getattr(method, "__module__", "").startswith(("anthropic.", "httpx2."))
+        for method in methods
+    )
+
+
+def is_logged() -> bool:
+    """Whether the SDK logs each request that it sends."""
+    return _sdk_log.isEnabledFor(logging.DEBUG)
 
 
 def _note(request: httpx2.Request) -> None:
@@ -111,8 +128,10 @@ async def _note_async(request: httpx2.Request) -> None:
     _note(request)
 
 
-def is_broken_off(error: Exception) -> bool:
-    """Whether the connection is why a body could not be read."""
+def is_broken_off(error: Exception, request: ModelRequest) -> bool:
+    """Whether the SDK would blame the connection for a body that cannot be read. Unless it streams, it always does."""
+    if not request.stream:
+        return not isinstance(error, anthropic.AnthropicError)
     library = type(error).__module__.partition(".")[0]
     return isinstance(error, httpx2.TransportError | ConnectionError) or library in _UNDER_HTTPX
 
