@@ -79,6 +79,8 @@ class JournalRecorder:
         self.interjected: set[str] = set()
         # For each entry that it has appended, the rest of its `Record`.
         self.stamps: list[tuple[float, float, int]] = []
+        # Whether, at its rest, the journal would mask more of the run than its state would.
+        self.lacks_secrets = False
         self._charging = asyncio.Lock()
         self._at_rest: Snapshot | None = None
         # Whether a queued run may be waiting for this one to end.
@@ -280,6 +282,7 @@ class JournalRecorder:
                 # Read it here, since the next run of the conversation may start as soon as we commit.
                 self._at_rest = self._snapshot(execute)
                 self.has_queue = queue.has_runs(execute, state.position.conversation)
+                self.lacks_secrets = redactions.found_elsewhere(execute, conversation, state)
             elif isinstance(entry, Settled) or (isinstance(entry, CallFinished) and entry.outcome == "unknown"):
                 append.count_unsettled(
                     execute, number, len(state.unsettled) + (-1 if isinstance(entry, Settled) else 1)

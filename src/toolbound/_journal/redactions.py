@@ -47,6 +47,21 @@ def add(execute: Execute, conversation: int, row: str | None) -> None:
         execute("INSERT INTO redactions VALUES (?, ?, ?, ?)", [conversation, last + 1, time.time(), row])
 
 
+def found_elsewhere(execute: Execute, conversation: int, run: State) -> bool:
+    """Whether another process has found something to mask, while a run that knows of no sensitive value was at work.
+
+    It may have started a branch, or settled an earlier run's write. Neither can happen during a first run.
+    """
+    secrets = run.position.secrets
+    if run.started.after is None or not secrets.is_empty:
+        return False
+    rows = execute("SELECT body FROM redactions WHERE conversation = ?", [conversation]).fetchall()
+    return any(
+        found.values or any(field not in secrets.fields_of(run, tool) for tool, field in found.fields)
+        for found in (_from_row(body) for (body,) in rows)
+    )
+
+
 class _Read(NamedTuple):
     """Secrets, and the number and the time of the last row in them. A restored or recreated journal reuses numbers."""
 

@@ -22,13 +22,14 @@ class Job:
         state: The run's state. It is set when the run begins.
         was_running: Whether it then had anything to do.
         has_queue: Whether a queued run may be waiting for it to end.
-        stamps: As in its `JournalRecorder`, once it is let go.
+        stamps: As in its `JournalRecorder`, once it is let go. So is `lacks_secrets`.
     """
 
     state: State
     was_running = False
     has_queue = True
     stamps: Sequence[tuple[float, float, int]] = ()
+    lacks_secrets = False
 
     def __init__(self, work: Callable[["Job"], Coroutine[Any, Any, Run]]) -> None:
         self.clock = Clock()

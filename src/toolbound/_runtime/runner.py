@@ -217,6 +217,7 @@ class Runner:
                 else:
                     memory = MemoryStore(await recorder.snapshot())
                     job.has_queue, job.stamps = recorder.has_queue, recorder.stamps
+                    job.lacks_secrets = recorder.lacks_secrets
             run = Run(state, self.settings.output, outputs, memory, None if stand_in else self.settings.journal)
             finished = None if state.ended.status == "running" else Finished(run)
         finally:

@@ -159,10 +159,10 @@ class Worker:
 
 
 def _at_rest(submitted: Stored, job: Job) -> Stored | None:
-    """The run as the journal now has it, if it is small, and nobody but the job has added to it."""
+    """The run as the journal now has it, if it is small, and nobody but the job has added to it or to its secrets."""
     summary, state, records = submitted
     added = state.entries[len(records) :]
-    if state.phase.status == "running" or len(added) != len(job.stamps):
+    if state.phase.status == "running" or len(added) != len(job.stamps) or job.lacks_secrets:
         return None
     run = Stored(summary, state, [*records, *(Record(e, *stamp) for e, stamp in zip(added, job.stamps, strict=True))])
     return run if run.is_small else None
