@@ -15,6 +15,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+import anyio
+
 from toolbound._core.errors import JournalError, RunConflict
 from toolbound._journal.at_fork import watch_forks
 from toolbound._journal.database import Database, Execute
@@ -125,7 +127,12 @@ class Leases:
             result: T = await self.database.run(once)
         except asyncio.CancelledError:
             # The first call may have been dropped, or be under way. This one takes its place, or waits for it.
-            await asyncio.gather(asyncio.shield(self.database.run(once)), return_exceptions=True)
+            rest = asyncio.gather(self.database.run(once), return_exceptions=True)
+            # The task may be cancelled again. Frameworks built on anyio do so at every await.
+            with anyio.CancelScope(shield=True):
+                while not rest.done():
+                    with suppress(asyncio.CancelledError):
+                        await asyncio.wait([rest])
             raise
         return result
 
