@@ -94,7 +94,10 @@ def _as_json(value: object) -> Any:
     return dict(pairs if isinstance(value, Limits) else compress(pairs, map(ne, held, defaults)))
 
 
-_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json).encode
+# An entry holds only what has been JSON before, so it has no cycle to look for.
+_encode = json.JSONEncoder(
+    ensure_ascii=False, allow_nan=False, check_circular=False, separators=(",", ":"), default=_as_json
+).encode
 
 
 def settings_for(entry: Entry, state: State) -> Started | None:
