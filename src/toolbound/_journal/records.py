@@ -54,6 +54,7 @@ _KINDS: dict[str, type] = {
 }
 _NAMES = {kind: name for name, kind in _KINDS.items()}
 _SETTINGS = ("system", "limits", "caller", "policy", "inherited_sensitive", "agent", "version")
+_WITH_SETTINGS = tuple(kind for kind in _NAMES if any(each.name in _SETTINGS for each in fields(kind)))
 # Format 1 did not record which writes an approval covered, and had no branches that could add new ones.
 _COVERED_ALL_REPEATS = ("earlier_unknown", "repeated_write")
 
@@ -110,7 +111,7 @@ def settings_for(entry: Entry, state: State) -> Started | None:
 def left_out(entry: Entry, settings: Started | None) -> list[str]:
     """The names of the settings that an entry need not store, because `settings` has them."""
     # A run with a checkpoint is loaded without its parent, so it must store all its settings.
-    if not settings or (isinstance(entry, Started) and entry.footing.base):
+    if not settings or not isinstance(entry, _WITH_SETTINGS) or (isinstance(entry, Started) and entry.footing.base):
         return []
     defaults = _defaults(type(entry))  # type: ignore[arg-type]
     given = (name for name in _SETTINGS if name in defaults and getattr(entry, name) != defaults[name])
@@ -118,14 +119,16 @@ def left_out(entry: Entry, settings: Started | None) -> list[str]:
 
 
 def encode(record: Record, settings: Started | None) -> str:
-    inside, entry = (
-        (record.entry.call_id, record.entry.entry) if isinstance(record.entry, Inside) else (None, record.entry)
-    )
-    given = _as_json(entry) | ({"inside": inside} if inside else {})
-    head = {"format": ENTRY_FORMAT, "kind": _NAMES[type(entry)], "at": record.at, "worked": round(record.worked, 6)}
+    entry = record.entry.entry if isinstance(record.entry, Inside) else record.entry
+    row = {"format": ENTRY_FORMAT, "kind": _NAMES[type(entry)], "at": record.at, "worked": round(record.worked, 6)}
+    given = _as_json(entry)
     if same := left_out(entry, settings):
-        given = {"same": same} | {name: value for name, value in given.items() if name not in same}
-    return _encode(head | given)
+        row["same"] = same
+        given = {name: value for name, value in given.items() if name not in same}
+    row |= given
+    if isinstance(record.entry, Inside) and record.entry.call_id:
+        row["inside"] = record.entry.call_id
+    return _encode(row)
 
 
 def prompt_in(start: str) -> str:

@@ -71,7 +71,8 @@ class Sqlite(Database):
             try:
                 with connection:
                     yield connection.execute
-                if write:
+                # Without our lasting locks, another process may have deleted the log during the transaction.
+                if write and not self._wal_lock.is_held:
                     self._require_log()
             finally:
                 self._let_go(write)

@@ -135,6 +135,10 @@ class WalLock:
     def __init__(self) -> None:
         self._descriptors: list[int] = []
 
+    @property
+    def is_held(self) -> bool:
+        return bool(self._descriptors)
+
     def hold(self, path: Path) -> None:
         """Take the locks. The connection must already have read from the journal, in WAL mode."""
         close_unused()

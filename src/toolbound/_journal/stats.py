@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
+from itertools import chain
+from operator import attrgetter
 from types import EllipsisType
 from typing import Any, Literal, TypeAlias
 
@@ -15,7 +17,7 @@ from toolbound._core.phase import Phase
 from toolbound._core.state import State
 from toolbound._core.text import printable, shorten
 from toolbound._core.values import COUNTS, Call, Json, Usage, credible
-from toolbound._journal.database import Database, Execute
+from toolbound._journal.database import Database, Execute, slots
 from toolbound._journal.reading import OUTCOME_BITS, can_be_stored, in_dollars
 
 Kind: TypeAlias = Literal["run", "model", "tool", "check"]
@@ -109,6 +111,8 @@ By: TypeAlias = Literal["day", "caller", "tenant", "agent", "version", "model", 
 
 _SUMS = ["rounds", "calls", "failures", "unsettled", "sent_back", *COUNTS, "nanodollars"]
 _COLUMNS = ["run", "kind", "name", *_SUMS, "outcomes", "microseconds"]
+_INSERT, _ROW = f"INSERT INTO tallies ({', '.join(_COLUMNS)}) VALUES ", f"({slots(_COLUMNS)})"
+_tokens_of = attrgetter(*COUNTS)
 # The same id in two tenants is two callers, and likewise for a version of two agents.
 _WITHIN = {"caller": "tenant", "version": "agent"}
 _DAY = 86_400
@@ -135,17 +139,15 @@ class Scope:
 def keep(execute: Execute, run: int, tallies: Tallies) -> None:
     """Replace a run's tallies."""
     execute("DELETE FROM tallies WHERE run = ?", [run])
-    rows = ", ".join([f"({', '.join('?' * len(_COLUMNS))})"] * len(tallies))
-    values = [value for key, tally in tallies.items() for value in (run, *key, *_as_row(tally))]
-    execute(f"INSERT INTO tallies ({', '.join(_COLUMNS)}) VALUES {rows}", values)
+    values = [*chain.from_iterable((run, *key, *_as_row(tally)) for key, tally in tallies.items())]
+    execute(_INSERT + ", ".join([_ROW] * len(tallies)), values)
 
 
 def _as_row(tally: Tally) -> list[object]:
     """A tally as a row. Costs and times become integers, the only type that SQLite adds exactly."""
-    tokens = [getattr(tally.usage, name) for name in COUNTS]
     times = " ".join(str(round(seconds * 1e6)) for seconds in tally.seconds)
     counts = tally.rounds, tally.calls, tally.failures, tally.unsettled, tally.sent_back
-    return [*counts, *tokens, tally.nanodollars, tally.outcomes, times]
+    return [*counts, *_tokens_of(tally.usage), tally.nanodollars, tally.outcomes, times]
 
 
 async def fetch(database: Database, by: By, scope: Scope) -> list[Any]:
