@@ -108,6 +108,12 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers(config):
+    """The quick tests wait for a fifth of their time, which one more worker than cores makes use of."""
+    return (yield) + (config.getoption("markexpr") == "not slow")
+
+
 def pytest_ignore_collect(collection_path, config):
     # To deselect the tests of a slow file would still import it, and the frameworks that it tries.
     if config.getoption("markexpr") == "not slow" and collection_path.match("test_*.py"):
