@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from mcp import ClientSession
 from mcp_servers import SERVERS, http_server
 from support import IMAGE, PNG, ROOT, outcomes, text
 from warm import warm_python
@@ -229,6 +230,21 @@ def test_an_unanswered_write_is_unknown_and_the_next_call_works(both, monkeypatc
         run = both.play(call(name), call("echo"), "Done.", tools=server.tools)
     assert outcomes(run) == [("unknown", reason), OK]
     assert (lines("calls"), len(lines("pids"))) == ([name, "echo"], starts)
+
+
+def test_the_next_call_is_not_sent_to_a_hung_server_while_the_last_is_still_being_cancelled(one, monkeypatch):
+    async def slow_to_cancel(session, name, *args, real=ClientSession.call_tool, **options):
+        try:
+            return await real(session, name, *args, **options)
+        except asyncio.CancelledError:
+            await asyncio.sleep(2)
+            raise
+
+    monkeypatch.setattr(ClientSession, "call_tool", slow_to_cancel)
+    monkeypatch.setattr("toolbound.mcp._session._PROBE_SECONDS", 0.1)
+    with raw(options={"hang": {"timeout": 0.5}}) as server:
+        run = one.play(call("hang"), call("echo"), "Done.", tools=server.tools)
+    assert outcomes(run) == [("unknown", "timeout"), OK]
 
 
 def test_a_server_that_died_while_idle_is_restarted_before_a_write(one):

@@ -33,6 +33,8 @@ class Asker(Protocol):
 
     @property
     def is_waiting(self) -> bool: ...
+    @property
+    def is_abandoned(self) -> bool: ...
 
     async def ask(self, params: "ElicitRequestParams") -> Json | None:
         """The response to a question, or None if the call has ended without one."""
@@ -52,6 +54,11 @@ class Askers:
         self._unplaced = self._refused = 0
         self._lingering_until = 0.0
         self._changed = asyncio.Event()
+
+    @property
+    def has_abandoned(self) -> bool:
+        """Whether a call was given up, and its cancellation is still on the way."""
+        return any(call.is_abandoned for call in self._open)
 
     @asynccontextmanager
     async def during(self, call: Asker) -> AsyncIterator[None]:

@@ -45,8 +45,9 @@ class Connection:
             raise NotSent(f"The tool's server is not available{status}, so the call was not sent.") from None
 
     async def healthy(self) -> Session:
-        if self.session and self.session.is_open and not self.session.in_doubt:
-            return self.session
+        session = self.session
+        if session and session.is_open and not (session.in_doubt or session.askers.has_abandoned):
+            return session
         # All waiting calls share one reconnect task. It outlives their timeouts, so a slow start is not restarted again
         # and again.
         if self._mending is None or self._mending.done():

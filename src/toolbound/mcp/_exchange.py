@@ -70,6 +70,10 @@ class CallExchange:
     def is_waiting(self) -> bool:
         return any(not asked.response.done() for asked in self._asked)
 
+    @property
+    def is_abandoned(self) -> bool:
+        return bool(self._task.cancelling())
+
     async def ask(self, params: "ElicitRequestParams") -> Json | None:
         try:
             question = question_of(params, self._credentials)
