@@ -73,6 +73,9 @@ class Claims:
         else:
             conversation = Conversation(intent.conversation, intent.name, intent.journal, origin, {*origin.lacked})
             conversation.story += origin.story
+            # Without a journal, `after=` goes on in the very same conversation. A copy of one gets no waiver.
+            if origin.way == "after=" and intent.journal is None:
+                conversation.remembered |= origin.remembered
             conversation.uses = ledger.uses.setdefault(intent.agent if intent.journal is None else intent.journal, [])
             if origin.way:
                 self.counts[f"begun by {origin.way}, in {'no' if intent.journal is None else 'a'} journal"] += 1

@@ -25,6 +25,7 @@ def origin_of(run, way, *, is_copy=False):
         knows=run.knows_after(is_closed=run.status != "waiting").union(*(each.tells for each in conversation.late)),
         told=run.told_after,
         lacked={*conversation.lacked},
+        remembered={*conversation.remembered},
         story=[*conversation.story, f"A new conversation goes on from {run.id}, by {way}{' a copy' * is_copy}"],
     )
 

@@ -50,7 +50,7 @@ class Origin:
         may_doubt: The tool and the orders of every call over there, each of which can excuse an extra hold.
         named: The orders that the user named on the way.
         has_untrusted_prompt: As in `Conversation`. `may_be_untrusted` also counts the runs that it cannot know of.
-        knows: As in `Run`, like `told`. `lacked` and `story` are as in `Conversation`.
+        knows: As in `Run`, like `told`. `lacked`, `remembered` and `story` are as in `Conversation`.
     """
 
     way: str | None = None
@@ -62,6 +62,7 @@ class Origin:
     knows: set = field(default_factory=set)
     told: set = field(default_factory=set)
     lacked: set = field(default_factory=set)
+    remembered: set = field(default_factory=set)
     story: list = field(default_factory=list)
 
 

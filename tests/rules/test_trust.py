@@ -239,6 +239,15 @@ def test_remember_waives_untrusted_content_for_one_tool_in_one_conversation(both
     assert waits_for(turn(both, agent, TICKET, refund(), conversation="d")) == UNTRUSTED
 
 
+def test_remember_lasts_through_after_without_a_journal_and_not_into_a_copy(one, desk, journal, tmp_path):
+    agent = one.agent(desk.tools(), journal=journal)
+    run = go_on(one, agent, turn(one, agent, TICKET, refund()), remember=True)
+    in_memory, elsewhere = one.agent(desk.tools()), one.agent(desk.tools(), journal=tmp_path / "other.db")
+    assert outcomes(turn(one, in_memory, refund("A-2"), after=run)) == [OK]
+    assert outcomes(turn(one, in_memory, refund("A-3"), history=run.messages)) == [DENIED]
+    assert waits_for(turn(one, elsewhere, refund("A-4"), after=run)) == UNTRUSTED
+
+
 @pytest.mark.parametrize(("answer", "questions"), [("remember", 1), (True, 3)])
 def test_an_approver_function_can_have_its_approval_remembered(one, desk, answer, questions):
     asked = []
