@@ -158,7 +158,8 @@ def _input(ask):
     if ask.tool == HELPER:
         return {"prompt": str(ask.order)}
     # Only writes are known by their values. A deploy may change one tool's default, and so make two writes of one.
-    if not ask.is_respelled or ask.tool in (ALWAYS_ASKS, *READS):
+    # As text, the invalid order would be valid, and so another call.
+    if not ask.is_respelled or ask.tool in (ALWAYS_ASKS, *READS) or ask.order == INVALID:
         return {"order": ask.order}
     return {"order": str(ask.order), "currency": CURRENCIES[0]}
 
