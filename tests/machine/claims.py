@@ -283,7 +283,7 @@ class Claims:
         self._judge_sources(call, entry["why"].get("sources", ()), reasons)
         self._count_hold(call, verdict, reasons, passed)
         call.held_for, call.caps_shown, call.decision, call.until = reasons, passed, None, self.ledger.now + WAIT
-        call.currency_shown = call.currency
+        call.currency_shown, call.order_shown = call.currency, call.order
 
     def _judge_caps(self, call, shown):
         seen = [(caps.read(each), each["is_passed"]) for each in shown]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from machine import caps, sources
-from machine.facts import ALWAYS_ASKS, ELSEWHERE, MAYBE, NEVER_ASKS, SURE, TRUSTS, UNTRUSTED
+from machine.facts import ALWAYS_ASKS, CAPS, ELSEWHERE, MAYBE, NEVER_ASKS, SURE, TRUSTS, UNTRUSTED
 
 # The gravest first.
 REASONS = ("earlier_unknown", "repeated_write", "over_cap", "untrusted_content", "approval_required")
@@ -154,7 +154,9 @@ def _not_covered(call, reasons, now):
     """An approval covers the reasons, the twins, the caps and the values that were shown, and no later ones."""
     later = {reason: certainty for reason, certainty in reasons.items() if reason not in call.held_for}
     later["repeated_write"] = _new_repeat(call)
-    later["over_cap"] = caps.passed(call, now) - call.caps_shown and SURE
+    # A cap for each order is another cap once an edit has changed the order.
+    shown = {n for n in call.caps_shown if call.order == call.order_shown or not CAPS[call.tool][n].is_per_order}
+    later["over_cap"] = caps.passed(call, now) - shown and SURE
     later["values"] = call.currency_shown != call.currency and SURE
     return {certainty for certainty in later.values() if certainty}
 

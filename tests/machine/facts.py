@@ -175,6 +175,7 @@ class Call:
     typed: set[int] = field(default_factory=set)
     held_for: tuple[str, ...] = ()
     caps_shown: set[int] = field(default_factory=set)
+    order_shown: int | None = None
     decision: bool | None = None
     until: int = 0
     is_out: bool = False
